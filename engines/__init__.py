@@ -1,0 +1,1 @@
+"""Builds TensorRT engines from a bundle's graphs, and verifies both against frozen tensors."""

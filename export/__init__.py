@@ -1,0 +1,1 @@
+"""Checkpoints to bundles: reading, tracing, lowering and freezing."""

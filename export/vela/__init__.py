@@ -1,0 +1,1 @@
+"""Exports and freezes Vela 2.0 decoder checkpoints."""

@@ -1,0 +1,83 @@
+"""The one contract behind which every backend runs graphs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from s1rt.runtime.errors import BackendError
+from s1rt.runtime.manifest import GraphFile
+from s1rt.scoring.arrays import Array, Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One run of one graph."""
+
+    graph: str
+    inputs: Mapping[str, Array | str]
+    """A host array, or the name of an earlier step's output."""
+    output: str
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """The steps of one pass. Only the outputs named in `fetch` return to the host."""
+
+    steps: tuple[Step, ...]
+    fetch: tuple[str, ...]
+
+
+class Backend(ABC):
+    """Runs programs, on one thread at a time.
+
+    Zeros appended along a dynamic axis of a graph's inputs never change the rest of its output, so a
+    backend may pad to any size that suits it. It returns outputs without the padding.
+    """
+
+    name: str
+    exact: bool
+    """Whether it computes in FP32, and is judged by the FP32 gates rather than the BF16 ones."""
+    graphs: Mapping[str, GraphFile]
+    limits: Mapping[str, int]
+    """The largest size of each dynamic axis."""
+    hardware: str
+
+    def run(self, program: Program) -> dict[str, Floats]:
+        """Check a program against the graphs' declared inputs, run it, and return arrays that the caller owns."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        axes = []
+        for step in program.steps:
+            sizes = self._axes(step, shapes)
+            output = self.graphs[step.graph].output
+            shapes[step.output] = tuple(sizes[a] if isinstance(a, str) else a for a in output.shape)
+            axes.append(sizes)
+        return self._run(program, axes)
+
+    @abstractmethod
+    def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
+        """Run a checked program. `axes` holds the size of each dynamic axis, step by step."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the graphs and all memory. Safe to call twice."""
+
+    def _axes(self, step: Step, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for spec in self.graphs[step.graph].inputs:
+            where = f"Input {spec.name} of graph {step.graph}"
+            value = step.inputs.get(spec.name)
+            if value is None:
+                raise BackendError(f"{where} is missing.")
+            if not isinstance(value, str) and value.dtype != spec.dtype:
+                raise BackendError(f"{where} is {value.dtype}, not {spec.dtype}.")
+            shape = shapes[value] if isinstance(value, str) else value.shape
+            expected = tuple(
+                sizes.setdefault(axis, size) if isinstance(axis, str) else axis
+                for axis, size in zip(spec.shape, shape, strict=False)
+            )
+            if len(shape) != len(spec.shape) or shape != expected:
+                raise BackendError(f"{where} has shape {shape}, which does not match {spec.shape}.")
+        for axis, size in sizes.items():
+            if not 1 <= size <= self.limits[axis]:
+                raise BackendError(f"Graph {step.graph} takes 1 to {self.limits[axis]} {axis}, not {size}.")
+        return sizes

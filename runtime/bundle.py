@@ -1,0 +1,85 @@
+"""Opens a bundle: one relocatable folder that holds everything needed to answer requests."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from s1rt.runtime.digests import damaged_files, digest_of, refuse_escaping_paths
+from s1rt.runtime.documents import read_json
+from s1rt.runtime.errors import BundleError
+from s1rt.runtime.manifest import FORMAT, FORMAT_VERSION, GraphFile, Manifest, Variant
+
+MANIFEST = "manifest.json"
+MODEL = "model"
+"""The folder with the family's own files, such as the tokenizer, and the known answer."""
+FROZEN = "frozen"
+
+
+@dataclass(frozen=True)
+class Header:
+    """The keys that every version of every s1rt manifest has."""
+
+    format: str = ""
+    version: int = 0
+
+
+def format_of(folder: Path) -> str:
+    """The format that a folder's manifest declares; empty if it has none."""
+    try:
+        return read_json(folder / MANIFEST, Header, BundleError).format
+    except BundleError:
+        return ""
+
+
+def check_header(folder: Path, format: str, version: int) -> None:
+    header = read_json(folder / MANIFEST, Header, BundleError)
+    if header.format != format:
+        raise BundleError(f"{folder / MANIFEST} does not have the format {format}.")
+    if header.version > version:
+        raise BundleError(
+            f"{folder} has format version {header.version}; this s1rt reads {version}. Upgrade s1rt."
+        )
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: str | PathLike[str]) -> "Bundle":
+        """Read the manifest. `check` tests the other files."""
+        folder = Path(path)
+        if not (folder / MANIFEST).is_file():
+            reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+            raise BundleError(
+                f"{folder} is not a bundle: {reason}. Make one with `s1rt compile CHECKPOINT -o BUNDLE`."
+            )
+        check_header(folder, FORMAT, FORMAT_VERSION)
+        manifest = read_json(folder / MANIFEST, Manifest, BundleError)
+        refuse_escaping_paths(folder, manifest.files)
+        return cls(folder, manifest)
+
+    def check(self, names: Iterable[str]) -> None:
+        """Fail unless these files match their digests."""
+        wanted = set(names)
+        if unlisted := wanted - self.manifest.files.keys():
+            raise BundleError(
+                f"{self.folder} does not hold {min(unlisted)}. If it was slimmed for another backend, use the full bundle."
+            )
+        if damage := damaged_files(self.folder, {name: self.manifest.files[name] for name in sorted(wanted)}):
+            raise BundleError(f"{self.folder} is damaged: {'; '.join(damage)}. Copy or compile it again.")
+
+    def graphs(self, variant: Variant) -> dict[str, GraphFile]:
+        return {graph.name: graph.variants[variant] for graph in self.manifest.graphs}
+
+    def graph_files(self, variant: Variant) -> list[str]:
+        return [name for graph in self.graphs(variant).values() for name in (graph.path, *graph.weights)]
+
+    def graph_digest(self, graph: GraphFile) -> str:
+        """Identifies a graph together with its weights."""
+        return digest_of([self.manifest.files[name].sha256 for name in (graph.path, *graph.weights)])
+
+    def files_under(self, folder: str) -> list[str]:
+        return [name for name in self.manifest.files if name.startswith(f"{folder}/")]

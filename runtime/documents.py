@@ -1,0 +1,70 @@
+"""Reads and writes JSON files, however an editor saved them."""
+
+import codecs
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+
+from s1rt.runtime.errors import S1rtError
+
+Json: TypeAlias = dict[str, Any]
+"""A JSON object at the edge of the program: a request body or a response."""
+
+T = TypeVar("T")
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def encoding_of(head: bytes) -> str:
+    """The encoding of a text file that starts with these bytes."""
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    # UTF-16 without a mark: the first character of JSON or of a table header is nearly always ASCII.
+    if head[1:2] == b"\0":
+        return "utf-16-le"
+    return "utf-16-be" if head[:1] == b"\0" else "utf-8-sig"
+
+
+def decode_text(raw: bytes, source: object, error: type[S1rtError] = S1rtError) -> str:
+    """The text of a file's bytes; `source` names the file in errors."""
+    try:
+        return raw.decode(encoding_of(raw))
+    except UnicodeDecodeError as cause:
+        line = raw.count(b"\n", 0, cause.start) + 1
+        raise error(f"{source} is not UTF-8 or UTF-16 text (line {line}). Save it as UTF-8.") from cause
+
+
+def refuse_lfs_pointer(head: bytes, path: Path, error: type[S1rtError]) -> None:
+    """Fail if `head`, the start of the file at `path`, is Git LFS's placeholder for it."""
+    if head.startswith(_LFS_POINTER):
+        raise error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+
+
+def read_text(path: Path, error: type[S1rtError] = S1rtError) -> str:
+    try:
+        raw = path.read_bytes()
+    except OSError as cause:
+        raise error(f"Cannot read {path}: {cause.strerror}.") from cause
+    refuse_lfs_pointer(raw, path, error)
+    return decode_text(raw, path, error)
+
+
+def read_json(path: Path, schema: type[T], error: type[S1rtError] = S1rtError) -> T:
+    """Parse a file into `schema`, usually a dataclass. Keys that the schema lacks are ignored."""
+    try:
+        return msgspec.json.decode(read_text(path, error), type=schema)
+    except (msgspec.DecodeError, RecursionError) as cause:
+        raise error(f"{path} is not valid: {cause}.") from cause
+
+
+def write_json(path: Path, value: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n")

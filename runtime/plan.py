@@ -1,0 +1,127 @@
+"""What a model family hands to the rest of s1rt: trees of tokens to run, and how to read their logits.
+
+Packing, the backends and the verifier know requests only through these types.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from s1rt.runtime.documents import Json
+from s1rt.scoring.arrays import Array, Doubles, Floats, Ints
+
+
+@dataclass(frozen=True, eq=False)
+class GraphCall:
+    """One run of a head or an encoder. Zeros appended to its inputs must not change its result."""
+
+    graph: str
+    inputs: Mapping[str, Array] = field(default_factory=dict)
+    rows: Mapping[str, Ints] = field(default_factory=dict)
+    """Further inputs, which name tokens by their index in prefix + block."""
+    joinable: bool = False
+    """Output row i depends on row i of each input alone, so the calls of one pass can run as one."""
+
+
+class Readout(Protocol):
+    """Turns the hidden states of one block into its logits."""
+
+    def calls(self) -> Sequence[GraphCall]:
+        """At least one head call."""
+
+    def logits(self, outputs: Sequence[Floats]) -> Floats:
+        """The block's logits, from the outputs of `calls`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Tokens that see their tree's prefix and themselves. There may be none."""
+
+    name: str
+    """Says which block this is in reports, such as the question's id. Unique within a plan."""
+    ids: Ints
+    readout: Readout
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """Features that replace the embeddings of some prefix tokens."""
+
+    tokens: Ints
+    """Indices in the prefix, one per feature row."""
+    features: Floats | GraphCall
+    """[rows, hidden], or the encoder call that computes them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """A prefix of at least one token, and the blocks that continue it."""
+
+    prefix: Ints
+    blocks: tuple[Block, ...]
+    image: Image | None = None
+    positions: Ints | None = None
+    """[3, prefix] rotary positions; by default 0, 1, 2, ... Blocks count on from the highest."""
+
+
+@dataclass(frozen=True)
+class MarkedSpan:
+    start: int
+    end: int
+    label: str
+
+
+@dataclass(frozen=True, eq=False)
+class OptionDecision:
+    """The outcome of a question about options, in the form that the gates judge."""
+
+    question: str
+    kind: str
+    names: tuple[str, ...]
+    probabilities: Doubles
+    threshold: float | None = None
+    """Options above it are selected. With None, the most probable option is chosen."""
+
+
+@dataclass(frozen=True, eq=False)
+class SpanDecision:
+    """The outcome of a question about words, in the form that the gates judge."""
+
+    question: str
+    text: str
+    words: Ints
+    """[words, 2] ranges in `text`."""
+    logits: Doubles
+    """[words, labels], merged over windows and divided by the temperature."""
+    threshold: float
+    spans: tuple[MarkedSpan, ...]
+    windowed: bool = False
+    other_thresholds: tuple[float, ...] = ()
+    """Thresholds that took part in choosing `threshold`, such as a probe's."""
+
+
+Decision = OptionDecision | SpanDecision
+
+
+class Plan(Protocol):
+    """A checked and tokenised request. `logits` hold one array per block, in the order of `trees`."""
+
+    @property
+    def trees(self) -> Sequence[Tree]: ...
+
+    def respond(self, logits: Sequence[Floats]) -> Json:
+        """The System One response."""
+
+    def decisions(self, logits: Sequence[Floats]) -> Sequence[Decision]:
+        """One decision per question."""
+
+
+class Planner(Protocol):
+    """A family's request handling. It needs no backend, and is safe to call from many threads."""
+
+    @property
+    def name(self) -> str:
+        """The model name that requests give."""
+
+    def plan(self, body: object) -> Plan:
+        """Check and tokenise a System One body, or raise `RequestError`."""

@@ -1,0 +1,1 @@
+"""Logits to answers: calibration, words, windows and span decoding, as pure functions."""
