@@ -1,6 +1,7 @@
 """Opens a bundle: one relocatable folder that holds everything needed to answer requests."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -9,11 +10,14 @@ from s1rt.runtime.digests import damaged_files, digest_of, refuse_escaping_paths
 from s1rt.runtime.documents import read_json
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.manifest import FORMAT, FORMAT_VERSION, GraphFile, Manifest, Variant
+from s1rt.runtime.staging import link_or_copy, staged_folder
 
 MANIFEST = "manifest.json"
 MODEL = "model"
 """The folder with the family's own files, such as the tokenizer, and the known answer."""
 FROZEN = "frozen"
+QUALIFICATION = "gpu-qualification.json"
+"""Written by `verify` on a GPU. It names the engines by digest, and is the one file outside the manifest."""
 
 
 @dataclass(frozen=True)
@@ -22,14 +26,17 @@ class Header:
 
     format: str = ""
     version: int = 0
+    schema: str = ""
+    """What other tools' manifests have in place of `format`."""
 
 
 def format_of(folder: Path) -> str:
     """The format that a folder's manifest declares; empty if it has none."""
     try:
-        return read_json(folder / MANIFEST, Header, BundleError).format
+        header = read_json(folder / MANIFEST, Header, BundleError)
     except BundleError:
         return ""
+    return header.format or header.schema
 
 
 def check_header(folder: Path, format: str, version: int) -> None:
@@ -83,3 +90,41 @@ class Bundle:
 
     def files_under(self, folder: str) -> list[str]:
         return [name for name in self.manifest.files if name.startswith(f"{folder}/")]
+
+    @contextlib.contextmanager
+    def rewritten(self, target: Path, keep: Iterable[str]) -> Iterator[Path]:
+        """Yield a folder with links to the files in `keep`. It replaces `target` once it has a manifest."""
+        with staged_output(target, FORMAT) as staging:
+            for name in keep:
+                link_or_copy(self.folder / name, staging / name)
+            yield staging
+
+
+@contextlib.contextmanager
+def staged_output(target: Path, format: str) -> Iterator[Path]:
+    """Stage a folder that replaces `target`, unless that holds something other than earlier output.
+
+    The caller writes the manifest last, so that the folder of an interrupted run does not load.
+    """
+    _refuse_foreign(target, format)
+    with staged_folder(target) as staging:
+        yield staging
+        _refuse_foreign(target, format)
+
+
+@dataclass(frozen=True)
+class _Listing:
+    files: dict[str, object]
+
+
+def _refuse_foreign(target: Path, format: str) -> None:
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if format_of(target) != format:
+        raise BundleError(f"{target} exists and is not an earlier output ({format}). Choose another path.")
+    listed = {MANIFEST, *read_json(target / MANIFEST, _Listing, BundleError).files}
+    present = (path.relative_to(target).as_posix() for path in target.rglob("*") if not path.is_dir())
+    if strays := sorted(set(present) - listed - {QUALIFICATION}):
+        raise BundleError(
+            f"Replacing {target} would delete {strays[0]}, which is not part of it. Move that first."
+        )

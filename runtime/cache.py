@@ -1,0 +1,77 @@
+"""Keeps the results of slow steps by the digest of all that they depend on."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+
+from s1rt.runtime.digests import damaged_files, digest_of, records_of
+from s1rt.runtime.documents import read_json, write_json
+from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.manifest import FileRecord
+from s1rt.runtime.staging import link_or_copy, staged_folder
+
+_INDEX = "entry.json"
+
+
+def cache_folder() -> Path:
+    if named := os.environ.get("S1RT_CACHE"):
+        return Path(named)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "s1rt"
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    files: dict[str, FileRecord]
+    cached: bool
+    """Whether an earlier run made it."""
+
+    def link_into(self, target: Path, under: str) -> dict[str, FileRecord]:
+        """Put the files in `target / under`, and return their records by their paths in `target`."""
+        for name in self.files:
+            link_or_copy(self.folder / name, target / under / name)
+        return {f"{under}/{name}": record for name, record in self.files.items()}
+
+
+def cached(kind: str, key: object, make: Callable[[Path], None]) -> Entry:
+    """The files for `key`. If the cache lacks them, or holds them damaged, `make` writes them to a folder."""
+    folder = _entry_folder(kind, key)
+    try:
+        files = read_json(folder / _INDEX, dict[str, FileRecord])
+        # Bundles hard-link these files, so an edit to a bundle reaches the cache too.
+        if not damaged_files(folder, files):
+            os.utime(folder)  # so that unused entries can be found by age
+            return Entry(folder, files, cached=True)
+    except (S1rtError, OSError):
+        pass
+    with staged_folder(folder) as staging:
+        make(staging)
+        files = records_of(staging)
+        write_json(staging / _INDEX, files)
+    return Entry(folder, files, cached=False)
+
+
+def is_cached(kind: str, key: object) -> bool:
+    """Whether there is an entry, without checking its files."""
+    return (_entry_folder(kind, key) / _INDEX).is_file()
+
+
+def tool_versions(*distributions: str) -> dict[str, str]:
+    return {name: metadata.version(name) for name in ("s1rt", *distributions)}
+
+
+@cache
+def source_digest(package: ModuleType) -> str:
+    """Identifies a package's code for cache keys, since a checkout changes while its version stays."""
+    folder = Path(package.__path__[0])
+    return digest_of(
+        records_of(folder, (path.relative_to(folder).as_posix() for path in folder.rglob("*.py")))
+    )
+
+
+def _entry_folder(kind: str, key: object) -> Path:
+    return cache_folder() / kind / digest_of(key)[:40]

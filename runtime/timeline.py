@@ -1,0 +1,35 @@
+"""Times the steps of a command, and tells a listener as each one ends."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Activity:
+    name: str
+    start: float
+    """Seconds from the start of the command."""
+    seconds: float = 0.0
+    cached: bool = False
+    note: str = ""
+
+
+@dataclass
+class Timeline:
+    listener: Callable[[Activity], None] = lambda activity: None
+    activities: list[Activity] = field(default_factory=list)
+    origin: float = field(default_factory=time.monotonic)
+
+    def now(self) -> float:
+        return time.monotonic() - self.origin
+
+    @contextlib.contextmanager
+    def activity(self, name: str) -> Iterator[Activity]:
+        """Time a block, which may set `cached` and `note` on what it is given."""
+        activity = Activity(name, self.now())
+        yield activity
+        activity.seconds = self.now() - activity.start
+        self.activities.append(activity)
+        self.listener(activity)
