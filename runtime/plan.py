@@ -116,12 +116,24 @@ class Plan(Protocol):
         """One decision per question."""
 
 
+@dataclass(frozen=True)
+class ModelCard:
+    """A model's entry in `GET /v1/models`."""
+
+    name: str
+    release_date: str
+    description: str
+
+
 class Planner(Protocol):
     """A family's request handling. It needs no backend, and is safe to call from many threads."""
 
     @property
     def name(self) -> str:
         """The model name that requests give."""
+
+    @property
+    def card(self) -> ModelCard: ...
 
     def plan(self, body: object) -> Plan:
         """Check and tokenise a System One body, or raise `RequestError`."""
