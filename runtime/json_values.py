@@ -1,0 +1,69 @@
+"""Checks that a Python value is one that JSON text could have given, before anything recurses into it."""
+
+import math
+from dataclasses import dataclass
+
+MAX_DEPTH = 64
+"""Objects and arrays inside one another, counting the outermost."""
+
+MAX_VALUES = 4 * 2**20
+"""Also bounds the walk of a value that holds the same list many times over."""
+
+_MAX_INTEGER_BITS = 14_280  # Python refuses to print more than 4,300 digits
+
+
+@dataclass(frozen=True)
+class JsonFault:
+    path: tuple[str | int, ...]
+    """The keys and indices that lead to the fault. They are safe to print and to encode."""
+    message: str
+
+
+def json_fault(value: object, max_depth: int = MAX_DEPTH) -> JsonFault | None:
+    """The first reason why `value` cannot be written as UTF-8 JSON, if there is one. Tuples count as arrays."""
+    remaining = MAX_VALUES
+
+    def visit(item: object, depth: int) -> JsonFault | None:
+        nonlocal remaining
+        if not isinstance(item, (dict, list, tuple)):
+            message = _scalar_fault(item)
+            return JsonFault((), message) if message else None
+        if depth == max_depth:
+            return JsonFault((), f"objects and arrays may be nested at most {max_depth} deep")
+        remaining -= len(item)
+        if remaining < 0:
+            return JsonFault((), f"a request may hold at most {MAX_VALUES:,} values")
+        if isinstance(item, dict):
+            for key in item:
+                if not isinstance(key, str):
+                    return JsonFault((), f"object keys must be strings, not {type(key).__name__}")
+                if not is_unicode(key):
+                    return JsonFault((), "an object key holds a lone surrogate, which is not valid Unicode")
+        for key, child in item.items() if isinstance(item, dict) else enumerate(item):
+            if child is None or (type(child) is str and child.isascii()):
+                continue
+            if fault := visit(child, depth + 1):
+                return JsonFault((key, *fault.path), fault.message)
+        return None
+
+    return visit(value, 0)
+
+
+def is_unicode(text: str) -> bool:
+    """False if the text holds a lone surrogate, as the JSON escape `\\ud800` gives."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return False
+    return True
+
+
+def _scalar_fault(value: object) -> str | None:
+    if isinstance(value, str):
+        return None if is_unicode(value) else "the text holds a lone surrogate, which is not valid Unicode"
+    if isinstance(value, float):
+        return None if math.isfinite(value) else "numbers must be finite: JSON has no NaN or infinity"
+    if isinstance(value, int):
+        return None if value.bit_length() <= _MAX_INTEGER_BITS else "the integer has too many digits"
+    return None if value is None else f"a value of type {type(value).__name__} is not JSON"
