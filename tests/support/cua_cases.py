@@ -1,0 +1,74 @@
+"""The recorded Cua-S1 cases, and planners for the tiny checkpoint."""
+
+import base64
+import json
+import shutil
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from s1rt.runtime.cua.config import CONFIG, CuaConfig
+from s1rt.runtime.cua.planner import CuaPlanner
+from s1rt.runtime.cua.tokens import TOKENIZER_FILES
+from s1rt.runtime.documents import write_json
+
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "cua"
+BASE = FIXTURES / "tiny" / "base"
+ADAPTERS = {mode: FIXTURES / "tiny" / "adapter" / mode for mode in ("text", "multimodal")}
+
+
+def _names(prefix):
+    return sorted(path.stem for path in (FIXTURES / "cases").glob(f"{prefix}-*.json"))
+
+
+TEXT_CASES, IMAGE_CASES, VARIANT_CASES = _names("text"), _names("image"), _names("variant")
+CASES = {"text": TEXT_CASES, "multimodal": IMAGE_CASES + VARIANT_CASES}
+"""Names by adapter. Variants record no prompts, ids or logits."""
+
+COMBINING_MARKS = "text-combining-marks"
+"""Its logits and response come from the ids of transformers 5.17, which are not the tokenizer file's."""
+
+
+def load_case(name):
+    return json.loads((FIXTURES / "cases" / f"{name}.json").read_bytes())
+
+
+def write_model_folder(folder, mode, max_pixels=None):
+    write_json(folder / CONFIG, CuaConfig.from_checkpoint(BASE, mode, max_pixels))
+    for name in TOKENIZER_FILES:
+        shutil.copyfile(BASE / name, folder / name)
+    return folder
+
+
+@cache
+def planner_for(mode, max_pixels=None):
+    with tempfile.TemporaryDirectory() as folder:
+        return CuaPlanner.open(write_model_folder(Path(folder), mode, max_pixels), ("letters", "vision"))
+
+
+@dataclass(frozen=True)
+class ErrorCase:
+    name: str
+    adapter: str
+    status: int
+    """200 marks a body that only the other adapter refuses."""
+    recorded: dict
+
+    def __str__(self):
+        return f"{self.adapter}: {self.name}"
+
+    @property
+    def raw(self):
+        """The HTTP body, which may have megabytes."""
+        if "body_base64" in self.recorded:
+            return base64.b64decode(self.recorded["body_base64"])
+        body = self.recorded["body"]
+        if repeat := self.recorded.get("repeat"):
+            body = body.replace(repeat["marker"], repeat["text"] * repeat["count"])
+        return body.encode()
+
+
+ERRORS = [
+    ErrorCase(case["name"], case["adapter"], case["status"], case) for case in load_case("errors")["cases"]
+]
