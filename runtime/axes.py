@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from s1rt.runtime.manifest import Manifest
+from s1rt.runtime.manifest import Manifest, TensorSpec
 
 CHUNK = 64
 """Tokens per chunk of the delta rule."""
@@ -32,6 +32,11 @@ def axis_limits(manifest: Manifest, max_tokens: int) -> dict[str, int]:
     )
 
 
+def shape_at(spec: TensorSpec, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """A tensor's shape when the dynamic axes have these sizes."""
+    return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape)
+
+
 def chunks_in(tokens: int) -> int:
     return -(-tokens // CHUNK)
 
@@ -50,7 +55,21 @@ def bucketed(sizes: Mapping[str, int], limits: Mapping[str, int]) -> dict[str, i
     return padded
 
 
+def usual_sizes(limits: Mapping[str, int]) -> list[dict[str, int]]:
+    """The bucketed sizes of passes with few blocks and no image: one or two for each bucket of tokens."""
+    smallest = dict.fromkeys(limits, 1)
+    sizes: list[dict[str, int]] = []
+    for tokens in sorted({_bucket("tokens", size) for size in range(1, limits["tokens"] + 1, CHUNK)}):
+        for spare in _SPARE_CHUNKS[:2]:
+            padded = bucketed(smallest | {"tokens": tokens, "chunks": chunks_in(tokens) + spare}, limits)
+            if padded not in sizes:
+                sizes.append(padded)
+    return sizes
+
+
 def _bucket(axis: str, size: int) -> int:
+    if (axis, size) == ("image_tokens", 1):
+        return 1  # the dummy row of a pass without an image
     if axis in ("tokens", "image_tokens"):
         step = max(CHUNK, 1 << max(0, (size - 1).bit_length() - 2))  # 64, 128, 192, 256, 384, 512, 768, ...
         return -(-size // step) * step
