@@ -20,7 +20,7 @@ class JsonFault:
 
 
 def json_fault(value: object, max_depth: int = MAX_DEPTH) -> JsonFault | None:
-    """The first reason why `value` cannot be written as UTF-8 JSON, if there is one. Tuples count as arrays."""
+    """The first reason why `value` cannot be written as UTF-8 JSON, if any. Tuples count as arrays."""
     remaining = MAX_VALUES
 
     def visit(item: object, depth: int) -> JsonFault | None:

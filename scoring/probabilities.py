@@ -1,0 +1,39 @@
+"""Probabilities from logits, and the figures that answers derive from them. All in float64."""
+
+import heapq
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from s1rt.scoring.arrays import Doubles
+
+_MAX_EXPONENT = 709.0  # above this, exp overflows
+
+
+def softmax(logits: Doubles) -> Doubles:
+    weights: Doubles = np.exp(logits - logits.max())
+    return weights / float(weights.sum())
+
+
+def sigmoid(logits: Doubles) -> Doubles:
+    odds_against: Doubles = np.exp(np.minimum(-logits, _MAX_EXPONENT))
+    return 1 / (1 + odds_against)
+
+
+def expectation(values: Iterable[float], probabilities: Sequence[float]) -> float:
+    return math.fsum(value * p for value, p in zip(values, probabilities, strict=True))
+
+
+def choice_confidence(probabilities: Sequence[float]) -> float:
+    """The lead of the best of two or more options."""
+    first, second = heapq.nlargest(2, probabilities)
+    return first - second
+
+
+def score_confidence(probabilities: Sequence[float]) -> float:
+    """1 when one of two or more levels is certain; 0 when the variance is that of a guess, or more."""
+    levels = range(len(probabilities))
+    mean = expectation(levels, probabilities)
+    variance = expectation(((level - mean) ** 2 for level in levels), probabilities)
+    return max(0.0, 1 - variance / ((len(levels) ** 2 - 1) / 12))

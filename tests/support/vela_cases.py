@@ -1,0 +1,141 @@
+"""The published runtime's recorded answers on the tiny Vela checkpoint, and ways to replay them."""
+
+import json
+import math
+import shutil
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from s1rt.runtime.vela.planner import VelaPlanner
+from s1rt.runtime.vela.readouts import OptionReadout
+
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "vela"
+TINY = FIXTURES / "tiny"
+
+
+def read(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+CASES = sorted(path.stem for path in (FIXTURES / "cases").glob("*.safetensors"))
+ERRORS = read(FIXTURES / "cases" / "errors.json")["errors"]
+METHOD_CALLS = read(FIXTURES / "cases" / "methods.json")["calls"]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    overrides: dict
+    request: dict
+    response: dict
+    """As recorded, with the `x_truncated` that the recorded rows imply. So is `predict`."""
+    predict_request: dict
+    predict: dict
+    rows: list
+    tensors: dict
+
+
+def load_case(name):
+    case = read(FIXTURES / "cases" / f"{name}.json")
+    if truncated := _recorded_truncation(case):
+        case["response"]["x_truncated"] = case["predict"]["meta"]["x_truncated"] = truncated
+    keys = ("name", "overrides", "request", "response", "predict_request", "predict", "rows")
+    return Case(*(case[key] for key in keys), load_file(FIXTURES / "cases" / f"{name}.safetensors"))
+
+
+def _recorded_truncation(case):
+    totals = case["predict"]["meta"]["tokens"]
+    targets = {answer["id"]: answer.get("target_part") for answer in case["predict"]["answers"]}
+    losses = []
+    for row in case["rows"]:
+        if any(block.get("used", True) for block in row["blocks"]):
+            losses.append({role: totals[role] - kept for role, kept in row["kept_tokens"].items()})
+        target = targets[row["blocks"][-1]["question"]]
+        offered, seen = set(), set()
+        for window in row["windows"]:
+            (start, end), kept = window["token_range"], window["kept_tokens"]
+            offered.update(range(start, end))
+            seen.update(range(start, start + kept[target]))
+            losses.append({role: totals[role] - kept[role] for role in kept if role != target})
+        losses.append({target: len(offered - seen)})
+    worst = {role: max(loss.get(role, 0) for loss in losses) for role in totals}
+    return {role: lost for role, lost in worst.items() if lost}
+
+
+def write_model_files(folder, overrides):
+    """Write the tiny checkpoint's config, calibration and tokenizer, with a case's overrides."""
+    config, calibration = read(TINY / "config.json"), read(TINY / "calibration.json")
+    config["max_length"] = overrides.get("max_length", config["max_length"])
+    for key in overrides.get("calibration_without", ()):
+        del calibration[key]
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "calibration.json").write_text(json.dumps(calibration))
+    shutil.copyfile(TINY / "tokenizer.json", folder / "tokenizer.json")
+
+
+def planner_for(overrides=None, **options):
+    """The tiny checkpoint's planner, with a case's overrides and `VelaPlanner.open`'s options."""
+    return _planner(json.dumps(overrides or {}), **options)
+
+
+@cache
+def _planner(overrides, **options):
+    overrides = json.loads(overrides)
+    graphs = ["candidate", "span_router", *["span_broad"] * overrides.get("broad_head", True)]
+    options.setdefault("noul_calibration", overrides.get("noul_calibration", False))
+    with tempfile.TemporaryDirectory() as folder:
+        write_model_files(Path(folder), overrides)
+        return VelaPlanner.open(Path(folder), graphs, **options)
+
+
+def blocks_of(trees):
+    return [block for tree in trees for block in tree.blocks]
+
+
+def recorded_logits(case, plan):
+    """One array per block of the plan."""
+    return replay(case, plan.trees)
+
+
+def replay(case, trees):
+    def key(name):
+        question, _, number = name.removesuffix(")").partition(" (window ")
+        return f"window_logits/{int(number) - 1}/{question}" if number else f"logits/{name}"
+
+    return [case.tensors[key(block.name)] for block in blocks_of(trees)]
+
+
+def logit_shape(block):
+    readout = block.readout
+    if isinstance(readout, OptionReadout):
+        return (len(readout.entries),)
+    return len(readout.words), len(readout.label_ranges)
+
+
+def random_logits(trees, seed=0):
+    generator = np.random.default_rng(seed)
+    return [generator.normal(-1, 2, logit_shape(block)).astype(np.float32) for block in blocks_of(trees)]
+
+
+def assert_same(actual, expected, tolerance, path="$"):
+    """Equal structure, key order and discrete values; floats within `tolerance`, and never NaN."""
+    assert type(actual) is type(expected), f"{path}: {actual!r} is not of the type of {expected!r}"
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected), f"{path}: keys {list(actual)} are not {list(expected)}"
+        for key, value in expected.items():
+            assert_same(actual[key], value, tolerance, f"{path}.{key}")
+    elif isinstance(expected, list):
+        assert len(actual) == len(expected), f"{path}: {len(actual)} items, not {len(expected)}"
+        for index, value in enumerate(expected):
+            assert_same(actual[index], value, tolerance, f"{path}[{index}]")
+    elif isinstance(expected, float):
+        assert math.isfinite(actual) and abs(actual - expected) <= tolerance, (
+            f"{path}: {actual} is not {expected}"
+        )
+    else:
+        assert actual == expected, f"{path}: {actual!r} is not {expected!r}"
