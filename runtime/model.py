@@ -1,26 +1,84 @@
 """The model object that `s1rt.load` returns."""
 
-from collections.abc import Sequence
-from typing import Generic, Protocol, TypeVar
+import asyncio
+from typing import Generic, Self, TypeVar
+
+from numpy.typing import ArrayLike
 
 from s1rt.runtime.documents import Json
-from s1rt.runtime.plan import Planner, Tree
+from s1rt.runtime.language import boundary_tree
+from s1rt.runtime.plan import Planner
+from s1rt.runtime.scheduler import Counters, Scheduler
 from s1rt.scoring.arrays import Floats
 
 P = TypeVar("P", bound=Planner, covariant=True)
 
 
-class Runner(Protocol):
-    def run(self, trees: Sequence[Tree]) -> list[Floats]:
-        """The logits of every block, in order."""
-
-
 class Model(Generic[P]):
-    def __init__(self, planner: P, runner: Runner) -> None:
+    """Safe to call from many threads. Close it, or use it in a `with` block, to release the device."""
+
+    def __init__(self, planner: P, runner: Scheduler) -> None:
         self.planner = planner
         self._runner = runner
+
+    @property
+    def name(self) -> str:
+        return self.planner.name
+
+    @property
+    def backend(self) -> str:
+        """The backend in use: "tensorrt", "cuda" or "cpu"."""
+        return self._runner.backend.name
+
+    @property
+    def hardware(self) -> str:
+        return self._runner.backend.hardware
+
+    @property
+    def healthy(self) -> bool:
+        """False once the model is closed, or has lost its device."""
+        return self._runner.healthy
+
+    @property
+    def queued(self) -> int:
+        """The requests that wait for a pass."""
+        return self._runner.queued
+
+    @property
+    def counters(self) -> Counters:
+        return self._runner.counters
 
     def system_one_request(self, body: object) -> Json:
         """Answer one System One request, or raise `RequestError`."""
         plan = self.planner.plan(body)
         return plan.respond(self._runner.run(plan.trees))
+
+    async def system_one_request_async(self, body: object) -> Json:
+        """`system_one_request` without blocking the event loop. Cancelling it drops the request."""
+        plan = await asyncio.to_thread(self.planner.plan, body)
+        logits = await asyncio.wrap_future(self._runner.submit(plan.trees))
+        return await asyncio.to_thread(plan.respond, logits)
+
+    def hidden_states(
+        self,
+        token_ids: ArrayLike,
+        image_features: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+    ) -> Floats:
+        """The [S, hidden] states after the final norm, for `token_ids` of the shape [S] or [1, S].
+
+        `image_features` replace the embeddings of the image placeholders, in order. `position_ids` are
+        [3, 1, S] or [3, S]: time, height and width.
+        """
+        tree = boundary_tree(self._runner.manifest.backbone, token_ids, image_features, position_ids)
+        return self._runner.run([tree])[0]
+
+    def close(self) -> None:
+        """Finish the queued requests and release the backend. Safe to call twice."""
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -26,12 +26,25 @@ class Program:
     steps: tuple[Step, ...]
     fetch: tuple[str, ...]
 
+    def expiries(self) -> list[list[str]]:
+        """For each step, the outputs that nothing needs once it has run."""
+        last_use = {
+            name: index
+            for index, step in enumerate(self.steps)
+            for name in (step.output, *step.inputs.values())
+            if isinstance(name, str) and name not in self.fetch
+        }
+        expiries: list[list[str]] = [[] for _ in self.steps]
+        for name, index in last_use.items():
+            expiries[index].append(name)
+        return expiries
+
 
 class Backend(ABC):
     """Runs programs, on one thread at a time.
 
-    Zeros appended along a dynamic axis of a graph's inputs never change the rest of its output, so a
-    backend may pad to any size that suits it. It returns outputs without the padding.
+    Zeros appended along a dynamic axis of an engine graph's inputs never change the rest of its output,
+    so a backend may pad to any size that suits it. It returns outputs without the padding.
     """
 
     name: str
@@ -56,6 +69,9 @@ class Backend(ABC):
     @abstractmethod
     def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
         """Run a checked program. `axes` holds the size of each dynamic axis, step by step."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Do now whatever would slow the first requests."""
 
     @abstractmethod
     def close(self) -> None:

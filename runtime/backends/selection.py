@@ -1,0 +1,69 @@
+"""Chooses and starts a backend."""
+
+import logging
+import pkgutil
+from typing import Literal, Protocol, cast, get_args
+
+from s1rt.runtime.backends.contract import Backend
+from s1rt.runtime.bundle import Bundle
+from s1rt.runtime.errors import BackendError, BundleError, DeviceLostError, S1rtError
+
+BackendName = Literal["tensorrt", "cuda", "cpu"]
+"""Fastest first."""
+BackendChoice = Literal["auto", "tensorrt", "cuda", "cpu"]
+
+_CLASSES = {
+    "tensorrt": "s1rt.runtime.backends.tensorrt:TensorRtBackend",
+    "cuda": "s1rt.runtime.backends.cuda:CudaBackend",
+    "cpu": "s1rt.runtime.backends.cpu:CpuBackend",
+}
+_log = logging.getLogger("s1rt")
+
+
+class BackendClass(Protocol):
+    def __call__(self, bundle: Bundle) -> Backend: ...
+
+    def files(self, bundle: Bundle) -> list[str]:
+        """The files of the bundle that it reads."""
+
+    def check_available(self, bundle: Bundle) -> None:
+        """Fail, quickly, if it cannot run on this machine."""
+
+
+def backend_class(name: str) -> BackendClass:
+    if name not in _CLASSES:
+        raise S1rtError(f"There is no backend {name!r}. Choose from {', '.join(get_args(BackendChoice))}.")
+    return cast(BackendClass, pkgutil.resolve_name(_CLASSES[name]))
+
+
+def why_unavailable(bundle: Bundle, name: str) -> str | None:
+    """Why a backend cannot run this bundle on this machine; None if it can."""
+    chosen = backend_class(name)
+    try:
+        chosen.check_available(bundle)
+        if missing := set(chosen.files(bundle)) - bundle.manifest.files.keys():
+            return f"The bundle was slimmed for another backend, and lacks {min(missing)}."
+    except (BundleError, DeviceLostError):
+        raise
+    except S1rtError as error:
+        return str(error)
+    return None
+
+
+def start_backend(bundle: Bundle, choice: str) -> Backend:
+    """`auto` passes over backends that the machine lacks. One that is there and then fails is an error."""
+    reasons = []
+    for name in get_args(BackendName) if choice == "auto" else (choice,):
+        if reason := why_unavailable(bundle, name):
+            reasons.append(f"{name}: {reason}")
+            continue
+        chosen = backend_class(name)
+        bundle.check(chosen.files(bundle))
+        backend = chosen(bundle)
+        if reasons:
+            _log.warning("Using the %s backend (%s). Passed over %s", name, backend.hardware, " ".join(reasons))
+        else:
+            _log.info("Using the %s backend (%s).", name, backend.hardware)
+        return backend
+    subject = "No backend can" if choice == "auto" else "The backend cannot"
+    raise BackendError(f"{subject} run {bundle.folder}. {' '.join(reasons)}")

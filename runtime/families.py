@@ -1,0 +1,92 @@
+"""The model families. This is the one place that names them; each part is imported when it is needed."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, cast
+
+from s1rt.runtime.documents import Json
+from s1rt.runtime.errors import BundleError, S1rtError
+from s1rt.runtime.model import Model
+from s1rt.runtime.plan import Planner
+from s1rt.runtime.scheduler import Scheduler
+
+Mode = Literal["fast", "standard", "audit"]
+"""How much is frozen and verified."""
+
+
+@dataclass(frozen=True)
+class ForeignFormat:
+    """Another project's format for frozen tensors."""
+
+    option: str
+    """Its name after `freeze --format`."""
+    reader: str
+    writer: str
+
+
+@dataclass(frozen=True)
+class Family:
+    """Strings with a colon name an object by module and attribute."""
+
+    name: str
+    model_type: str
+    """In a checkpoint's config.json."""
+    checkpoint_reader: str
+    planner: str
+    model: str
+    sampler: str
+    options: tuple[str, ...] = ()
+    """What `s1rt.load` passes on to the planner."""
+    foreign_formats: Mapping[str, ForeignFormat] = field(default_factory=dict)
+    """By the format that their manifests declare."""
+
+    def open_planner(self, folder: Path, graphs: list[str], **options: object) -> Planner:
+        if unknown := options.keys() - set(self.options):
+            known = ", ".join(self.options) or "none"
+            raise S1rtError(f"A {self.name} model has no option {min(unknown)!r}. Its options: {known}.")
+        return cast(Planner, pkgutil.resolve_name(self.planner).open(folder, graphs, **options))
+
+    def make_model(self, planner: Planner, scheduler: Scheduler) -> Model[Planner]:
+        return cast(Model[Planner], pkgutil.resolve_name(self.model)(planner, scheduler))
+
+    def samples(self, mode: Mode, planner: Planner) -> dict[str, Json]:
+        """The built-in requests, by name. The first is short, and becomes the known answer."""
+        sampler: Callable[[Mode, Planner], dict[str, Json]] = pkgutil.resolve_name(self.sampler)
+        return sampler(mode, planner)
+
+
+FAMILIES = (
+    Family(
+        name="vela",
+        model_type="vela2-decoder",
+        checkpoint_reader="s1rt.export.vela.checkpoint:read",
+        planner="s1rt.runtime.vela.planner:VelaPlanner",
+        model="s1rt.runtime.vela.model:VelaModel",
+        sampler="s1rt.runtime.vela.samples:samples",
+        options=("noul_calibration", "overflow"),
+    ),
+    Family(
+        name="cua-s1",
+        model_type="qwen3_5",
+        checkpoint_reader="s1rt.export.cua.checkpoint:read",
+        planner="s1rt.runtime.cua.planner:CuaPlanner",
+        model="s1rt.runtime.cua.model:CuaModel",
+        sampler="s1rt.runtime.cua.samples:samples",
+        foreign_formats={
+            "cua-s1-multimodal-reference-v1": ForeignFormat(
+                option="boundary",
+                reader="s1rt.runtime.cua.boundary_cases:read_cases",
+                writer="s1rt.export.cua.boundary:freeze_boundary",
+            )
+        },
+    ),
+)
+
+
+def family_named(name: str) -> Family:
+    for family in FAMILIES:
+        if family.name == name:
+            return family
+    raise BundleError(f"This s1rt does not know the model family {name!r}. Upgrade s1rt.")

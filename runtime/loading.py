@@ -1,0 +1,45 @@
+"""From a bundle's path to a model that has proved itself."""
+
+import weakref
+from os import PathLike
+
+from s1rt.runtime.backends.selection import BackendChoice, start_backend
+from s1rt.runtime.bundle import MODEL, Bundle
+from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.families import family_named
+from s1rt.runtime.known_answer import check_known_answer
+from s1rt.runtime.model import Model
+from s1rt.runtime.plan import Planner
+from s1rt.runtime.scheduler import MAX_QUEUE, Scheduler
+
+
+def open_planner(bundle: Bundle, **options: object) -> Planner:
+    """The bundle's request handling, which needs no backend."""
+    bundle.check(bundle.files_under(MODEL))
+    graphs = [graph.name for graph in bundle.manifest.graphs]
+    return family_named(bundle.manifest.family).open_planner(bundle.folder / MODEL, graphs, **options)
+
+
+def load(
+    bundle: str | PathLike[str], backend: BackendChoice = "auto", *, max_queue: int = MAX_QUEUE, **options: object
+) -> Model[Planner]:
+    """Check a bundle's hashes, start a backend, and replay a known answer on it.
+
+    `backend` is "tensorrt", "cuda", "cpu", or "auto" for the first of those that the machine has.
+    Requests beyond `max_queue` waiting ones are refused with status 429. `options` go to the model's
+    family: Vela takes `noul_calibration` and `overflow`.
+    """
+    if max_queue < 1:
+        raise S1rtError(f"max_queue must be at least 1, not {max_queue}.")
+    opened = Bundle.open(bundle)
+    planner = open_planner(opened, **options)
+    scheduler = Scheduler(start_backend(opened, backend), opened.manifest, max_queue)
+    try:
+        scheduler.backend.warm_up()
+        check_known_answer(opened, planner, scheduler)
+    except BaseException:
+        scheduler.close()
+        raise
+    model = family_named(opened.manifest.family).make_model(planner, scheduler)
+    weakref.finalize(model, scheduler.close)
+    return model
