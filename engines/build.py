@@ -63,27 +63,16 @@ def build(
     library = library_for(flavour, BuildError)
     builder = _builder_identity(library, card)
     _require_files(bundle)
-    graphs = bundle.graphs("bf16")
     recipes = {
         name: _Recipe(
             bundle.graph_digest(graph),
             Options(flavour, card.capability, tuple(_ranges(graph, sizes) for sizes in limits.values())),
             builder,
         )
-        for name, graph in graphs.items()
+        for name, graph in bundle.graphs("bf16").items()
     }
-
-    built: dict[str, _Built] = {}
+    built = _engines(bundle, recipes, list(limits), card, timeline or Timeline())
     budget = _budget(bundle, list(limits), built)
-    budget.require_fit(card)
-    missing = [graphs[name] for name, recipe in recipes.items() if not is_cached(ENGINES, recipe)]
-    require_disk(cache_folder(), sum(_weight_bytes(bundle, g) for g in missing), "Building the engines")
-    with contextlib.closing(BuilderProcess()) as process:
-        for name, recipe in recipes.items():
-            built[name] = _engine(bundle, name, recipe, process, timeline or Timeline())
-            budget = _budget(bundle, list(limits), built)
-            budget.require_fit(card)
-
     record = Build(
         gpu=card.name,
         flavour=flavour,
@@ -162,6 +151,27 @@ def _budget(bundle: Bundle, profile_tokens: Sequence[int], built: Mapping[str, _
         for index, tokens in enumerate(profile_tokens)
     }
     return Budget(bundle.manifest, weights, activations)
+
+
+def _engines(
+    bundle: Bundle,
+    recipes: Mapping[str, _Recipe],
+    profile_tokens: Sequence[int],
+    card: Card,
+    timeline: Timeline,
+) -> dict[str, _Built]:
+    """Build the stages last. They are alike, so from the first of them on the budget is close to final."""
+    _budget(bundle, [CHUNK], {}).require_fit(card)  # the weights alone
+    graphs = bundle.manifest.graphs
+    missing = [graph.variants["bf16"] for graph in graphs if not is_cached(ENGINES, recipes[graph.name])]
+    require_disk(cache_folder(), sum(_weight_bytes(bundle, g) for g in missing), "Building the engines")
+    built: dict[str, _Built] = {}
+    with contextlib.closing(BuilderProcess()) as process:
+        for graph in sorted(graphs, key=lambda graph: graph.role == "stage"):
+            built[graph.name] = _engine(bundle, graph.name, recipes[graph.name], process, timeline)
+            if graph.role == "stage":
+                _budget(bundle, profile_tokens, built).require_fit(card)
+    return {graph.name: built[graph.name] for graph in graphs}
 
 
 def _engine(

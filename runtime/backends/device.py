@@ -67,10 +67,11 @@ class Device:
     def pin(self, size: int) -> Pinned:
         (address,) = self._call("cudaHostAlloc", size, self._cuda.cudaHostAllocDefault)
         self._owned[address] = "cudaFreeHost"
-        return Pinned(address, np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8))
+        return Pinned(address, np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)))
 
     def free(self, address: int) -> None:
-        self._call(self._owned.pop(address), address)
+        self._call(self._owned[address], address)
+        del self._owned[address]
 
     def upload(self, target: int, source: Pinned, size: int) -> None:
         kind = self._cuda.cudaMemcpyKind.cudaMemcpyHostToDevice

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from mmap import mmap
 from typing import TYPE_CHECKING, Literal
 
-from s1rt.runtime.errors import BackendError, BuildError, S1rtError, require
+from s1rt.runtime.errors import BuildError, S1rtError, require
 from s1rt.runtime.manifest import Flavour
 
 if TYPE_CHECKING:
@@ -60,8 +60,8 @@ class Library(ABC):
         specialisation: Specialisation,
         *,
         capture: bool,
-    ) -> None:
-        """Say how kernels are compiled at run time, and whether they are captured as CUDA graphs."""
+    ) -> bool:
+        """Set how kernels are compiled, and whether they are captured as CUDA graphs. False on a refusal."""
 
 
 class Rtx(Library):
@@ -86,9 +86,7 @@ class Rtx(Library):
         return " and ".join(reasons) or f"{self.title} finds it invalid"
 
     def new_jit_cache(self, config: trt.IRuntimeConfig) -> trt.IRuntimeCache:
-        if (cache := config.create_runtime_cache()) is None:
-            raise BackendError(f"{self.title} could not create its JIT cache.")
-        return cache
+        return config.create_runtime_cache()
 
     def tune(
         self,
@@ -97,13 +95,12 @@ class Rtx(Library):
         specialisation: Specialisation,
         *,
         capture: bool,
-    ) -> None:
-        if not config.set_runtime_cache(cache):
-            raise BackendError(f"{self.title} refused its JIT cache.")
+    ) -> bool:
         strategies = self.api.DynamicShapesKernelSpecializationStrategy
         config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, specialisation.upper())
         graphs = self.api.CudaGraphStrategy
         config.cuda_graph_strategy = graphs.WHOLE_GRAPH_CAPTURE if capture else graphs.DISABLED
+        return cache is not None and bool(config.set_runtime_cache(cache))
 
 
 class Classic(Library):
@@ -128,8 +125,8 @@ class Classic(Library):
         specialisation: Specialisation,
         *,
         capture: bool,
-    ) -> None:
-        pass
+    ) -> bool:
+        return True
 
 
 _LIBRARIES: dict[Flavour, type[Library]] = {"rtx": Rtx, "classic": Classic}

@@ -1,12 +1,15 @@
 """A bundle of small hand-made graphs with the roles and axes of a real one, and programs to run on it."""
 
+import dataclasses
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
+import pytest
 
+from s1rt.engines.build import build
 from s1rt.runtime.backends.contract import Program, Step
 from s1rt.runtime.bundle import MANIFEST, Bundle
 from s1rt.runtime.digests import records_of
@@ -89,6 +92,19 @@ def toy_program(tokens, *, image_tokens=0, heads=((5, 3),), fetch_all=False, see
         inputs = {"hidden": "last", "word_rows": indices(reads, words), "label_rows": indices(reads, labels)}
         steps.append(Step("head", inputs, f"logits{index}"))
     return Program(tuple(steps), tuple(step.output for step in steps if fetch_all or step.graph == "head"))
+
+
+def with_build(bundle: Bundle, **changes) -> Bundle:
+    """The bundle, with other values in the record of its build."""
+    record = dataclasses.replace(bundle.manifest.build, **changes)
+    return Bundle(bundle.folder, dataclasses.replace(bundle.manifest, build=record))
+
+
+def built_toy_bundle(folder: Path) -> Bundle:
+    """A toy bundle with real engines."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("S1RT_CACHE", str(folder / "cache"))
+        return build(toy_bundle(folder / "bundle"))
 
 
 def _write_graph(folder, name, variant, text, weight) -> GraphFile:
