@@ -3,14 +3,13 @@
 import base64
 import bisect
 import io
-from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 from PIL import Image
 
 from s1rt.runtime.axes import CHUNK
-from s1rt.runtime.cua.config import CuaConfig, Vision, largest_image
+from s1rt.runtime.cua.config import CuaConfig, largest_image
 from s1rt.runtime.cua.planner import CuaPlanner
 from s1rt.runtime.cua.request import MAX_OPTIONS, MODEL_NAME
 from s1rt.runtime.documents import Json
@@ -48,17 +47,16 @@ def samples(mode: Literal["fast", "standard", "audit"], planner: CuaPlanner) -> 
     if mode == "standard":
         return requests
 
-    def padded(text: str) -> Json:
-        return _request(dialog, next=_choice(f"Open one of these.\n{text}", open="Open", back="Go back"))
-
     every_letter = {f"item{number}": f"Click {_row(number)}" for number in range(MAX_OPTIONS)}
     requests["26-options"] = _request(dialog, next=_choice("Open the latest report.", **every_letter))
-    edge = (_length(planner, padded("")) // CHUNK + 2) * CHUNK
+    edge = (_length(planner, _listing(dialog, "")) // CHUNK + 2) * CHUNK
     for name, length in (("below", edge - 1), ("at", edge), ("above", edge + 1)):
-        requests[f"chunk-edge-{name}"] = _of_length(planner, padded, length)
+        requests[f"chunk-edge-{name}"] = _of_length(planner, dialog, length)
+    largest = dialog
     if config.vision:
-        requests["largest-image"] = _largest(config, config.vision)
-    requests["longest-prompt"] = _of_length(planner, padded, config.max_tokens)
+        largest = _screenshot(config, *largest_image(config.vision, config.max_pixels))
+        requests["largest-image"] = _request(largest, next=_choice("Read on.", open="Open", scroll="Scroll"))
+    requests["longest-prompt"] = _of_length(planner, largest, config.max_tokens)
     return requests
 
 
@@ -74,23 +72,22 @@ def _row(number: int) -> str:
     return f'{_CONTROLS[number % len(_CONTROLS)]} "{_ITEMS[number % len(_ITEMS)]} {number * 7919 % 100_000}"'
 
 
-def _largest(config: CuaConfig, vision: Vision) -> Json:
-    state = _screenshot(config, *largest_image(vision, config.max_pixels))
-    return _request(state, next=_choice("Open the first item.", first="Click it", scroll="Scroll down"))
+def _listing(state: object, rows: str) -> Json:
+    return _request(state, next=_choice(f"Open one of these.\n{rows}", open="Open", back="Go back"))
 
 
 def _length(planner: CuaPlanner, request: Json) -> int:
     return len(planner.plan(request).prompts[0].ids)
 
 
-def _of_length(planner: CuaPlanner, padded: Callable[[str], Json], length: int) -> Json:
+def _of_length(planner: CuaPlanner, state: object, length: int) -> Json:
     """A request whose prompt has exactly `length` tokens: rows of a list, then digits at a token each."""
 
     def filled(count: int) -> Json | None:
         rows = "".join(f"{_row(number)}\n" for number in range(count)) + "0"
         try:
-            spare = length - _length(planner, padded(rows))
-            request = padded(rows + "".join(str(index % 10) for index in range(spare)))
+            spare = length - _length(planner, _listing(state, rows))
+            request = _listing(state, rows + "".join(str(index % 10) for index in range(spare)))
             return request if _length(planner, request) == length else None
         except RequestError:  # too many tokens or characters
             return None

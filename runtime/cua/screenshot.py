@@ -25,6 +25,8 @@ Format = Literal["png", "jpeg"]
 
 _FORMATS: dict[str, Format] = {"data:image/png;base64": "png", "data:image/jpeg;base64": "jpeg"}
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_MAX_PARTS = 1 << 16
+"""Chunks of a PNG, or reads of a JPEG. Each costs time in Python; a screenshot has far fewer."""
 _MAX_SCANS = 1000
 """A scan of a progressive JPEG can be a few bytes, and costs a sweep of the image. About ten are usual."""
 _ONE_PICTURE = re.compile(rb"\xb0\x01\0\x04\0\0\0\x01\0\0\0\x01|\x01\xb0\x04\0\x01\0\0\0\x01\0\0\0")
@@ -78,6 +80,16 @@ class _PlainJpeg(JpegImagePlugin.JpegImageFile):
         return Image.Exif()
 
 
+class _Metered(io.BytesIO):
+    reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.reads += 1
+        if self.reads > _MAX_PARTS:
+            raise _refused("has too many segments. Save it again without metadata")
+        return super().read(size)
+
+
 @contextlib.contextmanager
 def _opened(file: bytes, format: Format) -> Iterator[ImageFile.ImageFile]:
     try:
@@ -91,7 +103,9 @@ def _opened(file: bytes, format: Format) -> Iterator[ImageFile.ImageFile]:
 
 def _open_png(file: bytes) -> ImageFile.ImageFile:
     kept = [_PNG_SIGNATURE]
-    for kind, chunk in _png_chunks(file):
+    for index, (kind, chunk) in enumerate(_png_chunks(file)):
+        if index == _MAX_PARTS:
+            raise _refused(f"has more than {_MAX_PARTS} chunks. Save it again")
         if kind == b"fdAT" or (kind == b"acTL" and int.from_bytes(chunk[8:12]) > 1):
             raise _refused("is animated. Send one frame")
         if kind in (b"IHDR", b"PLTE", b"IDAT", b"IEND"):
@@ -118,7 +132,7 @@ def _png_chunks(file: bytes) -> Iterator[tuple[bytes, bytes]]:
 def _open_jpeg(file: bytes) -> ImageFile.ImageFile:
     if file.count(b"\xff\xda") > _MAX_SCANS:
         raise _refused(f"has more than {_MAX_SCANS} scans. Save it as a baseline JPEG")
-    image = _PlainJpeg(io.BytesIO(file))
+    image = _PlainJpeg(_Metered(file))
     # An Ultra HDR file lists its gain map as a second picture, which Pillow does not count as a frame.
     if "mp" in image.info and not _ONE_PICTURE.search(image.info["mp"]) and b' hdrgm:Version="' not in file:
         raise _refused("holds several pictures. Send one frame")
