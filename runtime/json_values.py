@@ -19,8 +19,11 @@ class JsonFault:
     message: str
 
 
-def json_fault(value: object, max_depth: int = MAX_DEPTH) -> JsonFault | None:
-    """The first reason why `value` cannot be written as UTF-8 JSON, if any. Tuples count as arrays."""
+def json_fault(value: object, depth: int = 0) -> JsonFault | None:
+    """The first reason why `value` cannot be written as UTF-8 JSON, if any. Tuples count as arrays.
+
+    `depth` is the number of objects and arrays that already lie around it.
+    """
     remaining = MAX_VALUES
 
     def visit(item: object, depth: int) -> JsonFault | None:
@@ -28,8 +31,8 @@ def json_fault(value: object, max_depth: int = MAX_DEPTH) -> JsonFault | None:
         if not isinstance(item, (dict, list, tuple)):
             message = _scalar_fault(item)
             return JsonFault((), message) if message else None
-        if depth == max_depth:
-            return JsonFault((), f"objects and arrays may be nested at most {max_depth} deep")
+        if depth >= MAX_DEPTH:
+            return JsonFault((), f"objects and arrays may be nested at most {MAX_DEPTH} deep")
         remaining -= len(item)
         if remaining < 0:
             return JsonFault((), f"a request may hold at most {MAX_VALUES:,} values")
@@ -46,7 +49,7 @@ def json_fault(value: object, max_depth: int = MAX_DEPTH) -> JsonFault | None:
                 return JsonFault((key, *fault.path), fault.message)
         return None
 
-    return visit(value, 0)
+    return visit(value, depth)
 
 
 def is_unicode(text: str) -> bool:

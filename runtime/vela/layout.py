@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from s1rt.runtime.errors import BackendError
+from s1rt.runtime.errors import BackendError, RequestError
 from s1rt.runtime.plan import Block, Readout, Tree
 from s1rt.runtime.vela.answers import Answer, OptionScorer, Scorer, SpanScorer, Words
 from s1rt.runtime.vela.budget import Budget, Demand
-from s1rt.runtime.vela.prompt import QuestionTokens
+from s1rt.runtime.vela.prompt import SLICE_CHARACTERS, QuestionTokens
 from s1rt.runtime.vela.readouts import AXIS_LIMITS, OptionReadout, SpanReadout
 from s1rt.runtime.vela.refusals import MAX_TOKENS, MAX_WORD_SCORES, invalid, limit_characters, too_long
 from s1rt.runtime.vela.request import Question, Request
@@ -65,10 +65,7 @@ class _Forest:
     def charge(self, tokens: int) -> None:
         self._tokens += tokens
         if self._tokens > MAX_TOKENS:
-            raise too_long(
-                ("questions",),
-                f"the request needs over {MAX_TOKENS:,} tokens; send less text or fewer span questions",
-            )
+            raise _too_many_tokens()
 
     def add(self, prefix: Ints, name: str, ids: Ints, readout: Readout) -> str:
         """Add a block and return its name, which differs from `name` if that is taken."""
@@ -145,9 +142,9 @@ class LayoutBuilder:
             if role not in span_targets:
                 self._parts[role] = self._prompt.encode(text)
                 continue
+            if len(text) > SLICE_CHARACTERS and self._prompt.exceeds(text, MAX_TOKENS):
+                raise _too_many_tokens()  # as its windows would, after much more work
             self._parts[role], token_ranges = self._prompt.encode_with_ranges(text)
-            if len(token_ranges) > MAX_TOKENS:  # refuse now what the windows would refuse after much work
-                self._forest.charge(len(token_ranges))
             ranges, firsts = first_tokens(split_words(text), token_ranges)
             self._words[role] = Words(text, ranges, firsts, units_of(text, ranges))
 
@@ -243,6 +240,11 @@ class LayoutBuilder:
             )
             raise too_long(("questions",), message)
         self._scorers[span.question.id] = SpanScorer(span.question, span.route, words, blocks, windows)
+
+
+def _too_many_tokens() -> RequestError:
+    message = f"the request needs over {MAX_TOKENS:,} tokens; send less text or fewer span questions"
+    return too_long(("questions",), message)
 
 
 def _target_of(question: Question) -> str:

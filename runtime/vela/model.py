@@ -1,5 +1,6 @@
 """A loaded Vela 2.0 model, with the methods of the published runtime."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import TypeAlias, TypeVar, overload
@@ -159,7 +160,13 @@ class VelaModel(Model[VelaPlanner]):
 
     def _ask(self, parts: Mapping[str, str], *questions: Json) -> list[Json]:
         listed = [{"type": role, "text": text} for role, text in parts.items()]
-        answers: list[Json] = self.predict({"parts": listed, "questions": questions})["answers"]
+        result = self.predict({"parts": listed, "questions": questions})
+        if lost := result["meta"].get("x_truncated"):  # these methods' results have no place to say so
+            message = (
+                f'Tokens were cut to fit the window: {lost}. Load with overflow="error" to refuse instead.'
+            )
+            warnings.warn(message, stacklevel=3)
+        answers: list[Json] = result["answers"]
         return answers
 
     def _predict(self, requests: Sequence[object], dialect: Dialect) -> list[Json]:

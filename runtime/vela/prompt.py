@@ -1,6 +1,7 @@
 """The model's prompt format. Each piece is tokenised on its own, as in training."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -25,6 +26,10 @@ _ABSTAIN = ("[ABS]", "None of the shown options applies.")
 # Services ask the same questions of every text, so headings and entries are kept. Texts never are.
 _CACHED_PIECES = 4096
 _CACHED_CHARACTERS = 1024
+
+SLICE_CHARACTERS = 2**18
+"""The tokenizer needs hundreds of bytes per token, so longer texts reach it in slices."""
+_WORD_END = re.compile(r"(?<=\w) ")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +58,11 @@ class Prompt:
         self.repeat = self.encode("\n\nText:\n")
 
     def encode(self, text: str) -> Ints:
-        # The batch calls release the GIL, and the fast one skips the offsets.
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
-        return np.array(encoding.ids, np.int32)
+        return np.concatenate([self._encode_slice(piece) for piece in _slices(text)])
+
+    def exceeds(self, text: str, tokens: int) -> bool:
+        """Whether the text has more than so many tokens. Reads no further than it must."""
+        return any(total > tokens for total in accumulate(map(len, map(self._encode_slice, _slices(text)))))
 
     def encode_with_ranges(self, text: str) -> tuple[Ints, Ints]:
         """The ids, and the [tokens, 2] ranges of `text` that they stand for."""
@@ -89,3 +96,22 @@ class Prompt:
         """A block that repeats the target after the labels, and the index at which that copy starts."""
         before = (question.opening, self.repeat, self.open[role])
         return np.concatenate((*before, target, self.close, question.ending)), sum(map(len, before))
+
+    def _encode_slice(self, text: str) -> Ints:
+        # The batch calls release the GIL, and the fast one skips the offsets.
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return np.array(encoding.ids, np.int32)
+
+
+def _slices(text: str) -> Iterator[str]:
+    """Cut before a space that follows a word, where Qwen's tokenizer always starts a new token.
+
+    Text without one is cut anywhere. That lies far past the window, and may move the count of lost tokens.
+    """
+    start = 0
+    while (end := start + SLICE_CHARACTERS) < len(text):
+        if boundary := _WORD_END.search(text, end, end + SLICE_CHARACTERS // 4):
+            end = boundary.start()
+        yield text[start:end]
+        start = end
+    yield text[start:]

@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 from s1rt.runtime.errors import RequestError
-from s1rt.runtime.json_values import MAX_DEPTH, json_fault
+from s1rt.runtime.json_values import json_fault
 
 Location: TypeAlias = tuple[str | int, ...]
 """The keys and indices that lead from the body to a value."""
@@ -26,7 +26,7 @@ def too_long(location: Location, message: str) -> RequestError:
 
 
 def require_json(value: object, location: Location = ()) -> None:
-    if fault := json_fault(value, MAX_DEPTH - len(location)):
+    if fault := json_fault(value, len(location)):
         raise invalid((*location, *fault.path), fault.message)
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from itertools import cycle, islice
-from typing import Literal
 
 from s1rt.runtime.axes import CHUNK
 from s1rt.runtime.documents import Json
 from s1rt.runtime.errors import RequestError
+from s1rt.runtime.families import Mode
 from s1rt.runtime.plan import Tree
 from s1rt.runtime.vela.planner import VelaPlanner
 from s1rt.scoring.windows import WINDOW_ABOVE
@@ -34,7 +34,7 @@ _LOW_THRESHOLD = 0.05
 """Trained weights pass it on names and addresses, and random weights on many words."""
 
 
-def samples(mode: Literal["fast", "standard", "audit"], planner: VelaPlanner) -> dict[str, Json]:
+def samples(mode: Mode, planner: VelaPlanner) -> dict[str, Json]:
     """Requests by name. The first is short, and serves as the known answer."""
     found = {"choice": _body(planner, _COMPLAINT, team=_TEAM)}
     if mode == "fast":
@@ -62,7 +62,6 @@ def _standard(planner: VelaPlanner) -> dict[str, Json]:
             "type": "span",
             "instructions": "Which spans are named entities of these types?",
             "criteria": {"person": None, "city": None},
-            "threshold": _LOW_THRESHOLD,
         }
     return {
         "options": _body(
