@@ -163,7 +163,7 @@ def test_the_token_limit_counts_what_is_computed():
     assert refusal(request(fitting + 1))[0] == 413
 
 
-@pytest.mark.parametrize("text", ["\U0001f9ed" * 70_000, "0 f " * 2**20], ids=["emoji", "hex"])
+@pytest.mark.parametrize("text", ["\U0001f9ed" * 80_000, "0 f " * 2**20], ids=["emoji", "hex"])
 def test_a_span_target_with_too_many_tokens_is_refused(text):
     assert "262,144 tokens" in refusal(body(text, q=SPAN))[2]
 
