@@ -1,0 +1,1 @@
+"""Measurements at real dimensions. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,78 @@
+"""The dimensions of a Qwen3.5 text backbone. Settings that we do not implement fail to parse."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+import msgspec
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+LayerType = Literal["linear_attention", "full_attention"]
+
+
+@dataclass(frozen=True)
+class Rope:
+    rope_theta: Positive
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)]
+    mrope_section: tuple[int, int, int] = (11, 11, 10)
+    mrope_interleaved: bool = True
+    rope_type: Literal["default"] = "default"
+
+
+@dataclass(frozen=True)
+class BackboneConfig:
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    layer_types: tuple[LayerType, ...]
+    num_attention_heads: Size
+    num_key_value_heads: Size
+    head_dim: Size
+    linear_num_key_heads: Size
+    linear_num_value_heads: Size
+    linear_key_head_dim: Size
+    linear_value_head_dim: Size
+    linear_conv_kernel_dim: Annotated[int, msgspec.Meta(ge=2)]
+    rms_norm_eps: Positive
+    rope_parameters: Rope
+    model_type: Literal["qwen3_5_text"] = "qwen3_5_text"
+    hidden_act: Literal["silu"] = "silu"
+    attention_bias: bool = False
+    attn_output_gate: bool = True
+
+    def __post_init__(self) -> None:
+        rules = {
+            "layer_types must name num_hidden_layers layers": len(self.layer_types) == self.num_hidden_layers,
+            "num_key_value_heads must divide num_attention_heads": (
+                self.num_attention_heads % self.num_key_value_heads == 0
+            ),
+            "linear_num_key_heads must divide linear_num_value_heads": (
+                self.linear_num_value_heads % self.linear_num_key_heads == 0
+            ),
+            "an even number of channels must be rotated": self.rotary_size > 0 and self.rotary_size % 2 == 0,
+            "attention_bias must be false": not self.attention_bias,
+            "attn_output_gate must be true": self.attn_output_gate,
+            "mrope_interleaved must be true": self.rope_parameters.mrope_interleaved,
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise ValueError("; ".join(broken))  # msgspec adds the place in the file
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.head_dim * self.rope_parameters.partial_rotary_factor)
+
+    def stages(self) -> dict[str, range]:
+        """The layers of each stage, by its graph's name.
+
+        A stage ends with each full-attention layer, since TensorRT-RTX 1.7 crashes on a Scan that
+        follows an Attention node.
+        """
+        stops = {i + 1 for i, kind in enumerate(self.layer_types) if kind == "full_attention"}
+        edges = sorted({0, *stops, self.num_hidden_layers})
+        return {f"stage{i}": range(edges[i], edges[i + 1]) for i in range(len(edges) - 1)}
+
+    def cut_to(self, layers: range) -> "BackboneConfig":
+        return replace(
+            self, num_hidden_layers=len(layers), layer_types=self.layer_types[layers.start : layers.stop]
+        )

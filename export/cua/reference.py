@@ -1,0 +1,69 @@
+"""Cua-S1 as its publisher runs it: the stock vision tower, and the adapter unmerged, through PEFT."""
+
+from collections.abc import Mapping, Sequence
+
+import peft
+import torch
+from torch import Tensor
+from transformers.models.qwen3_5 import Qwen3_5VisionConfig, Qwen3_5VisionModel
+
+from s1rt.export.cua.adapter import LANGUAGE, VISION, Adapter
+from s1rt.export.reference import M, Reference, precision, to_bf16_and_back
+from s1rt.export.tensors import Weight
+from s1rt.runtime.cua.plan import LETTERS_GRAPH, LetterReadout
+from s1rt.runtime.documents import Json
+from s1rt.runtime.plan import GraphCall, Readout
+
+
+class CuaReference(Reference):
+    def __init__(self, config: Json, tensors: Mapping[str, Weight], adapter: Adapter) -> None:
+        super().__init__(config["text_config"], tensors, LANGUAGE)
+        self._vision_config = Qwen3_5VisionConfig(**config["vision_config"])
+        self._vision_config._attn_implementation = "sdpa"
+        self._adapter = adapter
+
+    def logits(self, readout: Readout, states: Tensor, bf16: bool) -> Tensor:
+        assert isinstance(readout, LetterReadout)
+        logits = self.tensors[LETTERS_GRAPH].read()[: readout.options] @ states[readout.last]
+        return self.between_layers(logits, bf16)
+
+    def between_layers(self, states: Tensor, bf16: bool) -> Tensor:
+        """The publisher's BF16 model holds every tensor in BF16, the logits included."""
+        return to_bf16_and_back(states) if bf16 else states
+
+    def encode(self, calls: Sequence[GraphCall]) -> list[tuple[Tensor, Tensor]]:
+        with torch.device("meta"):
+            tower = Qwen3_5VisionModel(self._vision_config)
+        tower.rotary_emb = type(tower.rotary_emb)(self._vision_config)  # its buffer is in no checkpoint
+        tower = self.load(tower, VISION)
+
+        def features(call: GraphCall, bf16: bool) -> Tensor:
+            pixels = torch.tensor(call.inputs["pixels"]).flatten(0, 1)
+            grid = torch.tensor([[1, *(call.inputs["grid_positions"].max(axis=(0, 1)) + 1)]])
+            hooks = [
+                b.register_forward_hook(lambda _, __, out: self.between_layers(out, bf16))
+                for b in tower.blocks
+            ]
+            with precision(bf16):
+                output: Tensor = tower(pixels, grid).pooler_output
+            for hook in hooks:
+                hook.remove()
+            return output
+
+        return [(features(call, False), features(call, True)) for call in calls]
+
+    def load(self, module: M, prefix: str) -> M:
+        module = super().load(module, prefix)
+        pairs = {
+            name.removeprefix(prefix).removesuffix(".weight"): merged
+            for name, merged in self._adapter.merged.items()
+            if name.startswith(prefix)
+        }
+        if pairs:
+            lora = self._adapter.config
+            config = peft.LoraConfig(r=lora.r, lora_alpha=lora.lora_alpha, target_modules=list(pairs))
+            peft.inject_adapter_in_model(config, module)
+            for name, pair in pairs.items():
+                module.get_parameter(f"{name}.lora_A.default.weight").data = pair.down.read()
+                module.get_parameter(f"{name}.lora_B.default.weight").data = pair.up.read()
+        return module.eval()

@@ -1,0 +1,89 @@
+"""From a checkpoint to a bundle of graphs and frozen tensors."""
+
+import math
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from s1rt.export.checkpoint import Checkpoint, write_model_files
+from s1rt.export.freezing import frozen_entry
+from s1rt.export.graphs import GRAPHS, graph_key, write_graph
+from s1rt.export.keys import TOOLS
+from s1rt.export.source import GraphSource
+from s1rt.runtime.bundle import FROZEN, MANIFEST, MODEL, Bundle, staged_output
+from s1rt.runtime.cache import cache_folder, cached, is_cached, tool_versions
+from s1rt.runtime.digests import records_of
+from s1rt.runtime.documents import read_json, write_json
+from s1rt.runtime.families import Mode
+from s1rt.runtime.frozen import read_frozen
+from s1rt.runtime.known_answer import KNOWN_ANSWER, KnownAnswer
+from s1rt.runtime.manifest import FORMAT, FileRecord, Graph, Manifest
+from s1rt.runtime.packing import branches_of
+from s1rt.runtime.staging import require_disk
+from s1rt.runtime.timeline import Timeline
+
+
+def export(
+    checkpoint: Checkpoint, output: Path, *, mode: Mode = "standard", timeline: Timeline | None = None
+) -> Bundle:
+    """Write a bundle without engines. An earlier bundle at `output` stays whole until this one is."""
+    timeline, contents = timeline or Timeline(), checkpoint.contents
+    with staged_output(output, FORMAT) as staging:
+        _require_disk(contents.graphs, staging)
+        files: dict[str, FileRecord] = {}
+        graphs = []
+        for source in contents.graphs:
+            with timeline.activity(f"export {source.name}") as activity:
+                entry = cached(GRAPHS, graph_key(source), partial(write_graph, source))
+                activity.cached = entry.cached
+                files |= entry.link_into(staging, GRAPHS)
+            listing = f"{GRAPHS}/{source.name}.json"
+            graphs.append(read_json(staging / listing, Graph))
+            (staging / listing).unlink()
+            del files[listing]
+
+        requests = checkpoint.family.samples(mode, checkpoint.planner)
+        files |= frozen_entry(checkpoint, requests, timeline).link_into(staging, FROZEN)
+        write_model_files(contents, staging / MODEL)
+        write_json(staging / KNOWN_ANSWER, _known_answer(checkpoint, staging / FROZEN))
+        files |= records_of(staging, (f"{MODEL}/{path.name}" for path in (staging / MODEL).iterdir()))
+
+        manifest = Manifest(
+            family=checkpoint.family.name,
+            source=checkpoint.source,
+            tools=tool_versions(*TOOLS),
+            backbone=contents.backbone,
+            axis_limits=dict(contents.axis_limits),
+            graphs=tuple(graphs),
+            files=files,
+        )
+        write_json(staging / MANIFEST, manifest)
+    return Bundle(output, manifest)
+
+
+def _known_answer(checkpoint: Checkpoint, folder: Path) -> KnownAnswer:
+    frozen = read_frozen(folder)
+    case, gates = frozen.cases[0], frozen.gates
+    assert gates is not None
+    trees = checkpoint.planner.plan(case.request).trees
+    heads = [
+        gates.tensors[branch.calls[0].graph] for _, branches in branches_of(trees) for branch in branches
+    ]
+    logits = np.concatenate([block.ravel() for block in case.logits]).tolist()
+    return KnownAnswer(
+        case.request, logits, max(gate.fp32 for gate in heads), max(gate.bf16 for gate in heads)
+    )
+
+
+def _require_disk(graphs: tuple[GraphSource, ...], staging: Path) -> None:
+    def size(source: GraphSource) -> int:
+        """At worst, an FP32 weight is stored a second time in BF16."""
+        return sum(
+            math.prod(weight.shape) * (2 if weight.is_bf16 else 6) for weight in source.weights.values()
+        )
+
+    missing = sum(size(source) for source in graphs if not is_cached(GRAPHS, graph_key(source)))
+    require_disk(cache_folder(), missing, "Exporting")
+    if cache_folder().exists() and cache_folder().stat().st_dev != staging.stat().st_dev:
+        require_disk(staging, sum(map(size, graphs)), "Storing the bundle")  # as copies, not links

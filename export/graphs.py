@@ -1,0 +1,71 @@
+"""Writes one graph in its three variants, with each weight stored once per precision."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+
+from s1rt.export.keys import code_key
+from s1rt.export.lowering.cpu import CpuTarget
+from s1rt.export.lowering.engine import EngineTarget
+from s1rt.export.lowering.target import Target, stored_weight_of
+from s1rt.export.source import GraphSource
+from s1rt.export.tensors import Weight, raw_bytes
+from s1rt.export.tracing import trace
+from s1rt.runtime.documents import write_json
+from s1rt.runtime.manifest import Graph, GraphFile, Variant
+
+GRAPHS = "graphs"
+"""The bundle's folder for graphs and their weights."""
+
+_ALIGNMENT = 4096
+"""So that ONNX Runtime can map a tensor rather than read it."""
+
+
+def graph_key(source: GraphSource) -> object:
+    return code_key(), source.name, type(source.module).__name__, source.module.settings, source.digests
+
+
+def write_graph(source: GraphSource, folder: Path) -> None:
+    """Write NAME.VARIANT.onnx and the weights, and NAME.json, which is the graph's entry in the manifest."""
+    traced = trace(source.module)
+    narrow = {name for node in traced if (name := stored_weight_of(node))}
+    exact: dict[str, ir.TensorProtocol] = {}
+    rounded: dict[str, ir.TensorProtocol] = {}
+    for name, weight in source.weights.items():
+        if name in narrow and not weight.is_bf16:
+            exact[name] = _append(folder / f"{source.name}.fp32.bin", name, weight, torch.float32)
+            rounded[name] = _append(folder / f"{source.name}.bf16.bin", name, weight, torch.bfloat16)
+        else:
+            dtype = torch.bfloat16 if weight.is_bf16 else torch.float32
+            exact[name] = rounded[name] = _append(folder / f"{source.name}.bin", name, weight, dtype)
+
+    targets: dict[Variant, tuple[Target, Mapping[str, ir.TensorProtocol]]] = {
+        "cpu": (CpuTarget(), exact),
+        "fp32": (EngineTarget(ir.DataType.FLOAT), exact),
+        "bf16": (EngineTarget(ir.DataType.BFLOAT16), rounded),
+    }
+    variants = {}
+    for variant, (target, weights) in targets.items():
+        file = f"{source.name}.{variant}.onnx"
+        ir.save(target.lower(traced, source.module, weights), folder / file)
+        locations = {str(w.location) for w in weights.values() if isinstance(w, ir.ExternalTensor)}
+        variants[variant] = GraphFile(
+            f"{GRAPHS}/{file}",
+            tuple(f"{GRAPHS}/{location}" for location in sorted(locations)),
+            target.input_specs,
+            source.module.output,
+        )
+    write_json(folder / f"{source.name}.json", Graph(source.name, source.role, variants))
+
+
+def _append(path: Path, name: str, weight: Weight, dtype: torch.dtype) -> ir.ExternalTensor:
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        offset = file.tell()
+        for slab in weight.slabs():
+            file.write(raw_bytes(slab.to(dtype)))
+        length = file.tell() - offset
+    onnx_type = ir.DataType.BFLOAT16 if dtype == torch.bfloat16 else ir.DataType.FLOAT
+    return ir.ExternalTensor(path.name, offset, length, onnx_type, shape=ir.Shape(weight.shape), name=name)

@@ -1,0 +1,1 @@
+"""Rewrites the traced operators of `ops` for each target."""

@@ -1,0 +1,155 @@
+"""Lowers to ONNX Runtime's fused CPU operators.
+
+The matrix products see the whole pass. The mixers loop over it, so that no work goes on padding or on
+pairs of tokens that cannot see each other.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import Value
+from onnxscript import OpBuilder
+
+from s1rt.export.lowering.target import BOOL, FLOAT, INT32, INT64, L2_EPSILON, MICROSOFT, DeltaSizes, Target
+from s1rt.runtime.layout import Resume
+
+_Step = Callable[[OpBuilder, Sequence[Value], Sequence[Value]], tuple[Value, Sequence[Value]]]
+"""From a row of a table and the carried values, to that row's tokens' result and the new carried values."""
+
+
+class CpuTarget(Target):
+    def project(self, rows: Value, weight: Value) -> Value:
+        product: Value = self.op.Gemm(rows, self.op.Cast(weight, to=FLOAT), transB=1)  # cast once, on loading
+        return product
+
+    def look_up(self, indices: Value, table: Value) -> Value:
+        rows: Value = self.op.Cast(self.op.Gather(table, indices), to=FLOAT)
+        return rows
+
+    def delta_rule(self, qkv: Value, taps: Value, log_decay: Value, beta: Value, **sizes: int) -> Value:
+        size = DeltaSizes(**sizes)
+        previous = self.table("previous", "tokens", size.conv_width - 1)
+        edges = [0, size.keys, 2 * size.keys, 2 * size.keys + size.values]
+        kernels = [self.op.Unsqueeze(self.op.Slice(taps, [edges[i]], [edges[i + 1]]), [2]) for i in range(3)]
+        # x / sqrt(sum(x²) + ε) is an RMS norm with another scale and ε.
+        unit_scale = self.constant(np.full(size.key_size, size.key_size**-0.5, np.float32))
+
+        def step(
+            op: OpBuilder, tile: Sequence[Value], states: Sequence[Value]
+        ) -> tuple[Value, Sequence[Value]]:
+            (start, stop, resume, save), (running, saved) = tile, states
+            before = op.Reshape(op.Gather(previous, start), [-1, 1])
+            history = op.Where(
+                op.Greater(before, 0), op.Gather(qkv, op.Reshape(op.Sub(before, 1), [-1])), 0.0
+            )
+            window = op.Concat(history, op.Slice(qkv, start, stop), axis=0)
+            query, key, value = (
+                _convolve(
+                    op, op.Slice(window, [edges[i]], [edges[i + 1]], [1]), kernels[i], edges[i + 1] - edges[i]
+                )
+                for i in range(3)
+            )
+            query, key = (
+                op.RMSNormalization(
+                    op.Reshape(x, [-1, size.key_size]), unit_scale, epsilon=L2_EPSILON / size.key_size
+                )
+                for x in (query, key)
+            )
+            resumed = op.Where(op.Equal(resume, Resume.SAVED.value), saved, 0.0)
+            output, end = op.LinearAttention(
+                op.Reshape(query, [1, -1, size.keys]),
+                op.Reshape(key, [1, -1, size.keys]),
+                op.Reshape(value, [1, -1, size.values]),
+                op.Where(op.Equal(resume, Resume.RUNNING.value), running, resumed),
+                *(op.Unsqueeze(op.Slice(x, start, stop), [0]) for x in (log_decay, beta)),
+                q_num_heads=size.key_heads,
+                kv_num_heads=size.value_heads,
+                scale=size.key_size**-0.5,
+                _domain=MICROSOFT,
+                _outputs=2,
+            )
+            return output, [end, op.Where(op.Equal(save, 1), end, saved)]
+
+        zero = self.zeros(1, size.value_heads, size.key_size, size.value_size)
+        joined = self._for_each_row("tiles", step, [zero, zero])
+        output: Value = self.op.Reshape(joined, [-1, size.value_heads, size.value_size])
+        return output
+
+    def tree_attention(
+        self, query: Value, key: Value, value: Value, *, heads: int, key_heads: int, size: int
+    ) -> Value:
+        def step(
+            op: OpBuilder, segment: Sequence[Value], _: Sequence[Value]
+        ) -> tuple[Value, Sequence[Value]]:
+            start, stop, past_start, past_stop = segment
+            own = (
+                op.Reshape(op.Slice(x, start, stop), [1, -1, count * size])
+                for x, count in ((query, heads), (key, key_heads), (value, key_heads))
+            )
+            past = (
+                op.Unsqueeze(op.Transpose(op.Slice(x, past_start, past_stop), perm=[1, 0, 2]), [0])
+                for x in (key, value)
+            )
+            total = op.Cast(op.Add(op.Sub(stop, start), op.Sub(past_stop, past_start)), to=INT32)
+            output, _key, _value = op.GroupQueryAttention(
+                *own,
+                *past,
+                op.Sub(total, 1),
+                op.Squeeze(total),
+                num_heads=heads,
+                kv_num_heads=key_heads,
+                _domain=MICROSOFT,
+                _outputs=3,
+            )
+            return output, []
+
+        output: Value = self.op.Reshape(self._for_each_row("segments", step, []), [-1, heads, size])
+        return output
+
+    def full_attention(
+        self, query: Value, key: Value, value: Value, valid: Value, *, heads: int, size: int
+    ) -> Value:
+        """Nothing pads the CPU graphs' inputs, so every row is valid."""
+        flat = (self.op.Reshape(x, [1, -1, heads * size]) for x in (query, key, value))
+        attended = self.op.MultiHeadAttention(*flat, num_heads=heads, _domain=MICROSOFT)
+        output: Value = self.op.Reshape(attended, [-1, heads, size])
+        return output
+
+    def _for_each_row(self, name: str, step: _Step, carried: Sequence[Value]) -> Value:
+        """Loop over a table of four columns, and join the [1, tokens, width] results."""
+        table = self.op.Cast(self.table(name, name, 4), to=INT64)
+
+        def iteration(
+            op: OpBuilder, index: Value, go_on: Value, results: Value, *states: Value
+        ) -> list[Value]:
+            row = op.Split(op.Gather(table, index), num_outputs=4, _outputs=4)
+            result, new_states = step(op, row, states)
+            return [op.Identity(go_on), op.SequenceInsert(results, result), *new_states]
+
+        def variables(suffix: str) -> list[Value]:
+            return [
+                ir.val(f"go_on{suffix}", BOOL, ()),
+                ir.val(f"results{suffix}", type=ir.SequenceType(ir.TensorType(FLOAT))),
+                *(ir.val(f"state{i}{suffix}", FLOAT) for i in range(len(carried))),
+            ]
+
+        body = self.body(iteration, [ir.val("index", INT64, ()), *variables("")], variables("_after"))
+        count = self.op.Squeeze(self.op.Shape(table, end=1))
+        finals = self.op.Loop(
+            count, True, self.op.SequenceEmpty(), *carried, body=body, _outputs=1 + len(carried)
+        )
+        joined: Value = self.op.ConcatFromSequence(finals[0] if carried else finals, axis=1)
+        return joined
+
+
+def _convolve(op: OpBuilder, window: Value, kernel: Value, channels: int) -> Value:
+    """SiLU of a depthwise convolution along the rows.
+
+    As a 2D convolution between two transposes, ONNX Runtime 1.32 runs it in its blocked layout, several
+    times faster than its own CausalConvWithState.
+    """
+    image = op.Transpose(op.Reshape(window, [1, 1, -1, channels]), perm=[0, 3, 1, 2])
+    rows = op.Transpose(op.Conv(image, kernel, group=channels), perm=[0, 2, 3, 1])
+    activated: Value = op.QuickGelu(rows, alpha=1.0, _domain=MICROSOFT)
+    return activated

@@ -1,0 +1,167 @@
+"""What a target must lower, and the walk that rebuilds a traced graph for it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import Value
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
+from onnxscript import GraphBuilder, OpBuilder
+
+from s1rt.export.ops import DOMAIN, Traceable, ints
+from s1rt.export.tracing import OPSET
+from s1rt.runtime.manifest import TensorSpec
+from s1rt.scoring.arrays import Array
+
+FLOAT, INT32, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL
+MICROSOFT = "com.microsoft"
+L2_EPSILON = 1e-6
+
+_IR_VERSION = 11
+_TAKE_STORED_WEIGHT = ("project", "look_up")
+
+
+@dataclass(frozen=True)
+class DeltaSizes:
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+    conv_width: int
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_size
+
+
+class Target(ABC):
+    """Builds one graph. Its abstract methods define the operators of `ops`; tensors are FP32 unless noted."""
+
+    def __init__(self) -> None:
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET})
+        self.builder = GraphBuilder(self.graph)
+        self.op = self.builder.op
+        self._inputs: dict[TensorSpec, Value] = {}
+
+    @abstractmethod
+    def project(self, rows: Value, weight: Value) -> Value:
+        """rows [n, in] times the transpose of weight [out, in], which has its stored type."""
+
+    @abstractmethod
+    def look_up(self, indices: Value, table: Value) -> Value:
+        """Rows of a table that has its stored type."""
+
+    @abstractmethod
+    def delta_rule(self, qkv: Value, taps: Value, log_decay: Value, beta: Value, **sizes: int) -> Value:
+        """Causal convolution, SiLU, L2 norms and the gated delta rule, along each token's own path.
+
+        qkv [tokens, channels]; taps [channels, 1, width]; log_decay and beta [tokens, value heads];
+        the result is [tokens, value heads, value size].
+        """
+
+    @abstractmethod
+    def tree_attention(
+        self, query: Value, key: Value, value: Value, *, heads: int, key_heads: int, size: int
+    ) -> Value:
+        """Each token attends to its own path. All tensors are [tokens, heads or key heads, size]."""
+
+    @abstractmethod
+    def full_attention(
+        self, query: Value, key: Value, value: Value, valid: Value, *, heads: int, size: int
+    ) -> Value:
+        """Each row of [rows, heads, size] attends to all those whose `valid` is not zero."""
+
+    @property
+    def input_specs(self) -> tuple[TensorSpec, ...]:
+        return tuple(self._inputs)
+
+    def input(self, spec: TensorSpec) -> Value:
+        if spec not in self._inputs:
+            self._inputs[spec] = self.builder.input(spec.name, _dtype(spec), spec.shape)
+        return self._inputs[spec]
+
+    def table(self, name: str, *shape: int | str) -> Value:
+        """One of the index tables of `Layout`, as a further input of the graph."""
+        return self.input(ints(name, *shape))
+
+    def constant(self, array: Array) -> Value:
+        return self.builder.initializer(
+            ir.tensor(array), f"constant_{len(self.graph.initializers)}", qualify=False
+        )
+
+    def zeros(self, *shape: int) -> Value:
+        zeros: Value = self.op.Expand(self.constant(np.zeros((), np.float32)), list(shape))
+        return zeros
+
+    def body(
+        self, build: Callable[..., Sequence[Value]], inputs: Sequence[Value], outputs: Sequence[Value]
+    ) -> ir.Graph:
+        """The body of a loop. Its values get a scope, as ONNX forbids shadowing."""
+        scope = f"body{self.graph.num_nodes()}"
+        for value in (*inputs, *outputs):
+            value.name = f"{scope}.{value.name}"
+        self.builder.push_module(scope)
+        try:
+            return self.builder.subgraph(build, inputs, outputs, name=scope)
+        finally:
+            self.builder.pop_module()
+
+    def lower(
+        self, traced: ir.Graph, module: Traceable, weights: Mapping[str, ir.TensorProtocol]
+    ) -> ir.Model:
+        """Copy a traced graph node by node, with its weights bound and its custom operators lowered."""
+        stored = {name: self.builder.initializer(tensor, name) for name, tensor in weights.items()}
+        values = {spec.name: self.input(spec) for spec in module.inputs}
+        values |= {name: self.op.Cast(weight, to=FLOAT) for name, weight in stored.items()}
+        for name, initializer in traced.initializers.items():
+            assert initializer.const_value is not None
+            values[name] = self.constant(initializer.const_value.numpy())
+
+        for node in traced:
+            inputs = [value and values[str(value.name)] for value in node.inputs]
+            if weight := stored_weight_of(node):
+                inputs[1] = stored.get(weight, inputs[1])
+            if node.domain == DOMAIN:
+                sizes = {name: attribute.value for name, attribute in node.attributes.items()}
+                outputs: Sequence[Value] = [getattr(self, node.op_type)(*inputs, **sizes)]
+            else:
+                outputs = [Value(name=value.name, type=value.type) for value in node.outputs]
+                copy = ir.Node(
+                    "", node.op_type, inputs, node.attributes.values(), outputs=outputs, name=node.name
+                )
+                self.graph.append(copy)
+            values |= {str(old.name): new for old, new in zip(node.outputs, outputs, strict=True)}
+        return self._finish(values[module.output.name], module.output)
+
+    def _finish(self, output: Value, spec: TensorSpec) -> ir.Model:
+        output.type, output.shape = ir.TensorType(_dtype(spec)), ir.Shape(spec.shape)
+        self.builder.add_output(output, spec.name)
+        self.graph.name = "s1rt"
+        for domain in {node.domain for node in self.graph.all_nodes()}:
+            self.graph.opset_imports.setdefault(domain, 1)
+        model = ir.Model(self.graph, ir_version=_IR_VERSION, producer_name="s1rt")
+        RemoveUnusedNodesPass()(model)
+        ClearMetadataAndDocStringPass()(model)
+        return model
+
+
+def stored_weight_of(node: ir.Node) -> str | None:
+    """The name of the matrix or table that a traced node takes, and that engines may hold in BF16."""
+    if node.domain == DOMAIN and node.op_type in _TAKE_STORED_WEIGHT and (weight := node.inputs[1]):
+        return weight.name
+    return None
+
+
+def columns(op: OpBuilder, matrix: Value, start: int, stop: int) -> Value:
+    part: Value = op.Slice(matrix, [start], [stop], [1])
+    return part
+
+
+def _dtype(spec: TensorSpec) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(spec.dtype))

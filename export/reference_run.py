@@ -1,0 +1,148 @@
+"""Runs the reference on plain prefix-plus-block sequences, a stage at a time, in FP32 and in BF16.
+
+Every graph's result is cached under the weights that it depends on, so a changed layer redoes only the
+stages from its own on.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from s1rt.export.keys import code_key
+from s1rt.export.reference import precision, to_bf16_and_back
+from s1rt.export.source import Contents, GraphSource
+from s1rt.runtime.cache import cached
+from s1rt.runtime.digests import digest_of
+from s1rt.runtime.packing import Branch, branches_of
+from s1rt.runtime.plan import GraphCall, Tree
+from s1rt.runtime.timeline import Timeline
+from s1rt.scoring.arrays import Array
+
+_FILE = "states.safetensors"
+
+
+class States(NamedTuple):
+    """One tensor, as the FP32 run and as the BF16 run give it."""
+
+    fp32: Tensor
+    bf16: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """A prefix and one of its blocks."""
+
+    tree: Tree
+    branch: Branch
+
+    @cached_property
+    def token_ids(self) -> Tensor:
+        return torch.from_numpy(np.concatenate([self.tree.prefix, self.branch.ids])).long()
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """[3, tokens]"""
+        if self.tree.positions is None:
+            return torch.arange(len(self.token_ids)).expand(3, -1)
+        prefix = torch.from_numpy(self.tree.positions).long()
+        return torch.cat([prefix, (prefix.max() + 1 + torch.arange(len(self.branch.ids))).expand(3, -1)], 1)
+
+
+def prompts_of(trees: Sequence[Tree]) -> list[Prompt]:
+    return [Prompt(tree, branch) for tree, branches in branches_of(trees) for branch in branches]
+
+
+class ReferenceRun:
+    def __init__(self, contents: Contents, prompts: Sequence[Prompt], timeline: Timeline) -> None:
+        self.reference = contents.reference()
+        self._contents = contents
+        self._prompts = prompts
+        self._timeline = timeline
+        self._images = {
+            p.tree: p.tree.image.features
+            for p in prompts
+            if p.tree.image and isinstance(p.tree.image.features, GraphCall)
+        }
+
+    def graphs(self) -> Iterator[tuple[GraphSource, list[States | None]]]:
+        """The output of each graph but the heads, by prompt. An encoder has none for a prompt of text."""
+        arrays = [a for p in self._prompts for a in (p.token_ids.numpy(), p.positions.numpy())]
+        arrays += [array for call in self._images.values() for array in call.inputs.values()]
+        key = digest_of(code_key(), [_digest(array) for array in arrays])
+        features: dict[Tree, States] = {}
+        states: list[States] = []
+        for graph in (graph for graph in self._contents.graphs if graph.role != "head"):
+            key = digest_of(key, graph.module.settings, graph.digests)
+            if graph.role == "encoder":
+                encoded = self._cached(graph, key, self._encode)
+                features = dict(zip(self._images, encoded, strict=True))
+                yield graph, [features.get(prompt.tree) for prompt in self._prompts]
+                continue
+            if graph.role == "input":
+                states = self._cached(graph, key, self._embed, features)
+            else:
+                states = self._cached(graph, key, self._stage, graph.name, states)
+            yield graph, list(states)
+
+    def _cached(
+        self, graph: GraphSource, key: str, compute: Callable[..., list[States]], *given: object
+    ) -> list[States]:
+        def make(folder: Path) -> None:
+            with torch.inference_mode():
+                results = compute(*given)
+            save_file(
+                {str(index): torch.stack(result) for index, result in enumerate(results)}, folder / _FILE
+            )
+
+        with self._timeline.activity(f"freeze {graph.name}") as activity:
+            entry = cached("reference", key, make)
+            activity.cached = entry.cached
+            stored = load_file(entry.folder / _FILE)
+            return [States(*stored[str(index)]) for index in range(len(stored))]
+
+    def _encode(self) -> list[States]:
+        return [States(*pair) for pair in self.reference.encode(list(self._images.values()))]
+
+    def _embed(self, features: dict[Tree, States]) -> list[States]:
+        ids = [prompt.token_ids for prompt in self._prompts]
+        results = []
+        for prompt, words in zip(
+            self._prompts, self.reference.embed(torch.cat(ids)).split(list(map(len, ids))), strict=True
+        ):
+            result = States(words.clone(), to_bf16_and_back(words))
+            if image := prompt.tree.image:
+                for embeddings, rows in zip(result, features[prompt.tree], strict=True):
+                    embeddings[torch.from_numpy(image.tokens).long()] = rows
+            results.append(result)
+        return results
+
+    def _stage(self, name: str, states: list[States]) -> list[States]:
+        config = self._contents.config
+        rotary = [self.reference.rotary(prompt.positions) for prompt in self._prompts]
+        for index in config.stages()[name]:
+            layer = self.reference.layer(index)
+            states = [self._both(layer, pair, angles) for pair, angles in zip(states, rotary, strict=True)]
+            del layer  # before the next one loads
+        if index == config.num_hidden_layers - 1:
+            norm = self.reference.final_norm()
+            states = [self._both(norm, pair) for pair in states]
+        return states
+
+    def _both(self, module: torch.nn.Module, states: States, *arguments: object) -> States:
+        def run(hidden: Tensor, bf16: bool) -> Tensor:
+            with precision(bf16):
+                return self.reference.between_layers(module(hidden[None], *arguments)[0], bf16)
+
+        return States(run(states.fp32, False), run(states.bf16, True))
+
+
+def _digest(array: Array) -> str:
+    return digest_of(array.shape, hashlib.sha256(np.ascontiguousarray(array).data).hexdigest())

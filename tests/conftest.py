@@ -1,0 +1,34 @@
+"""Bundles are compiled once per run, into a cache of the run's own. Tests must not change them: copy first."""
+
+import os
+
+import pytest
+
+from tests.support import bundles
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Set S1RT_TEST_CACHE to keep traces, graphs and engines from one run to the next."""
+    folder = os.environ.get("S1RT_TEST_CACHE") or tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("S1RT_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def vela_bundle(cache, tmp_path_factory):
+    return bundles.compiled(bundles.VELA, tmp_path_factory.mktemp("vela"))
+
+
+@pytest.fixture(scope="session")
+def cua_text_bundle(cache, tmp_path_factory):
+    return bundles.compiled(
+        bundles.CUA_BASE, tmp_path_factory.mktemp("text"), adapter=bundles.CUA_ADAPTERS / "text"
+    )
+
+
+@pytest.fixture(scope="session")
+def cua_image_bundle(cache, tmp_path_factory):
+    adapter = bundles.CUA_ADAPTERS / "multimodal"
+    return bundles.compiled(bundles.CUA_BASE, tmp_path_factory.mktemp("image"), adapter=adapter)
