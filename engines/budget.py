@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from s1rt.runtime.axes import CHUNK, axis_limits
 from s1rt.runtime.backends.tensorrt_layout import SLOTS, slot_bytes
 from s1rt.runtime.errors import BuildError
-from s1rt.runtime.manifest import Manifest
+from s1rt.runtime.manifest import Build, Manifest
 
 RESERVE_BYTES = 1 << 30
 """An allowance, not a measurement: for the driver, the CUDA context, kernels, inputs and logits."""
@@ -73,3 +73,19 @@ class Budget:
         known = {0: 0, **self.activation_bytes}
         low, high = max(n for n in known if n < tokens), min(n for n in known if n >= tokens)
         return known[low] + (known[high] - known[low]) * (tokens - low) // (high - low)
+
+
+def memory_summary(build: Build) -> str:
+    weights = sum(engine.weight_bytes for engine in build.engines.values())
+    activations = ", ".join(
+        f"{_amount(p.activation_bytes)} at {p.limits['tokens']:,} tokens" for p in build.profiles
+    )
+    card = card_named(build.gpu)
+    return (
+        f"weights {_amount(weights)}; activations {activations}; "
+        f"{_amount(build.device_bytes)} in all, of an {card.title}'s {_amount(card.memory_bytes)}"
+    )
+
+
+def _amount(size: int) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"

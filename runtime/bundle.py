@@ -78,6 +78,10 @@ class Bundle:
         if damage := damaged_files(self.folder, {name: self.manifest.files[name] for name in sorted(wanted)}):
             raise BundleError(f"{self.folder} is damaged: {'; '.join(damage)}. Copy or compile it again.")
 
+    @property
+    def size(self) -> int:
+        return sum(record.size for record in self.manifest.files.values())
+
     def graphs(self, variant: Variant) -> dict[str, GraphFile]:
         return {graph.name: graph.variants[variant] for graph in self.manifest.graphs}
 

@@ -67,7 +67,8 @@ def _positions(position_ids: ArrayLike, length: int) -> Ints:
     positions = _indices("position_ids", position_ids, MAX_POSITION)
     if positions.shape not in ((3, length), (3, 1, length)):
         raise RequestError(
-            422, f"position_ids must have the shape [3, 1, {length}] or [3, {length}], not {list(positions.shape)}."
+            422,
+            f"position_ids must have the shape [3, 1, {length}] or [3, {length}], not {list(positions.shape)}.",
         )
     return positions.reshape(3, length)
 
@@ -80,7 +81,8 @@ def _indices(name: str, value: ArrayLike, stop: int) -> Ints:
         raise RequestError(422, f"{name} must be integers, not {array.dtype}.")
     if array.min() < 0 or array.max() >= stop:
         raise RequestError(
-            422, f"{name} must lie between 0 and {stop - 1}, but they run from {array.min()} to {array.max()}."
+            422,
+            f"{name} must lie between 0 and {stop - 1}, but they run from {array.min()} to {array.max()}.",
         )
     return array.astype(np.int32)
 

@@ -54,13 +54,17 @@ class Layout:
             prefix = self._append(len(piece.tree.prefix), 0, 0)
             blocks = [self._append(len(branch.ids), prefix.start, prefix.stop) for branch in piece.branches]
             self.placed.append((piece, prefix, blocks))
-        self._segments = [s for _, prefix, blocks in self.placed for s in (prefix, *blocks) if s.stop > s.start]
+        self._segments = [
+            s for _, prefix, blocks in self.placed for s in (prefix, *blocks) if s.stop > s.start
+        ]
 
     @cached_property
     def token_ids(self) -> Ints:
         """[tokens]"""
         parts = [
-            ids for piece, _, _ in self.placed for ids in (piece.tree.prefix, *(b.ids for b in piece.branches))
+            ids
+            for piece, _, _ in self.placed
+            for ids in (piece.tree.prefix, *(b.ids for b in piece.branches))
         ]
         return np.concatenate(parts, dtype=np.int32)
 

@@ -21,7 +21,11 @@ def open_planner(bundle: Bundle, **options: object) -> Planner:
 
 
 def load(
-    bundle: str | PathLike[str], backend: BackendChoice = "auto", *, max_queue: int = MAX_QUEUE, **options: object
+    bundle: str | PathLike[str],
+    backend: BackendChoice = "auto",
+    *,
+    max_queue: int = MAX_QUEUE,
+    **options: object,
 ) -> Model[Planner]:
     """Check a bundle's hashes, start a backend, and replay a known answer on it.
 

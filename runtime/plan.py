@@ -5,7 +5,7 @@ Packing, the backends and the verifier know requests only through these types.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from s1rt.runtime.documents import Json
 from s1rt.scoring.arrays import Array, Doubles, Floats, Ints
@@ -82,6 +82,11 @@ class OptionDecision:
     threshold: float | None = None
     """Options above it are selected. With None, the most probable option is chosen."""
 
+    @property
+    def scores(self) -> Doubles:
+        """What the gate for its kind applies to."""
+        return self.probabilities
+
 
 @dataclass(frozen=True, eq=False)
 class SpanDecision:
@@ -98,6 +103,11 @@ class SpanDecision:
     windowed: bool = False
     other_thresholds: tuple[float, ...] = ()
     """Thresholds that took part in choosing `threshold`, such as a probe's."""
+    kind: ClassVar[str] = "span"
+
+    @property
+    def scores(self) -> Doubles:
+        return self.logits
 
 
 Decision = OptionDecision | SpanDecision

@@ -143,7 +143,9 @@ class Scheduler:
     def _requeue(self, batch: list[tuple[_Job, Piece]]) -> None:
         """Unfinished requests go behind those that arrived during their pass."""
         with self._changed:
-            self._waiting.extend(dict.fromkeys(job for job, _ in batch if job.pieces and not job.future.done()))
+            self._waiting.extend(
+                dict.fromkeys(job for job, _ in batch if job.pieces and not job.future.done())
+            )
 
     def _run_batch(self, batch: list[tuple[_Job, Piece]]) -> None:
         batch = [(job, piece) for job, piece in batch if not job.future.done()]
@@ -180,10 +182,14 @@ class Scheduler:
     def _with_features(self, job: _Job, piece: Piece) -> Piece:
         """Encode an image apart from the pass if later pieces need it too, so that it is encoded once."""
         tree, image = piece.tree, piece.tree.image
-        if not (image and isinstance(image.features, GraphCall) and job.pieces and job.pieces[0].tree is tree):
+        if not (
+            image and isinstance(image.features, GraphCall) and job.pieces and job.pieces[0].tree is tree
+        ):
             return piece
         step = Step(image.features.graph, image.features.inputs, "features")
         features = self.backend.run(Program((step,), (step.output,)))[step.output]
         encoded = replace(tree, image=Image(image.tokens, features))
-        job.pieces = deque(replace(later, tree=encoded) if later.tree is tree else later for later in job.pieces)
+        job.pieces = deque(
+            replace(later, tree=encoded) if later.tree is tree else later for later in job.pieces
+        )
         return replace(piece, tree=encoded)

@@ -27,9 +27,14 @@ class Timeline:
 
     @contextlib.contextmanager
     def activity(self, name: str) -> Iterator[Activity]:
-        """Time a block, which may set `cached` and `note` on what it is given."""
+        """Time a block, which may set `cached` and `note` on what it is given.
+
+        If other activities run inside it, it counts from the end of the last, so no time is told twice.
+        """
         activity = Activity(name, self.now())
         yield activity
+        if self.activities:
+            activity.start = max(activity.start, self.activities[-1].start + self.activities[-1].seconds)
         activity.seconds = self.now() - activity.start
         self.activities.append(activity)
         self.listener(activity)

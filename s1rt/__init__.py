@@ -1,0 +1,56 @@
+"""Runs System One decision models from compiled bundles, without PyTorch.
+
+with s1rt.load("bundle") as model:
+    response = model.system_one_request(body)
+"""
+
+import pkgutil
+from typing import TYPE_CHECKING
+
+from s1rt.runtime.errors import (
+    BackendError,
+    BuildError,
+    BundleError,
+    CheckpointError,
+    DeviceLostError,
+    RequestError,
+    S1rtError,
+)
+
+if TYPE_CHECKING:
+    from s1rt.runtime.cua.model import CuaModel
+    from s1rt.runtime.loading import load
+    from s1rt.runtime.model import Model
+    from s1rt.runtime.vela.model import VelaModel
+
+__all__ = [
+    "BackendError",
+    "BuildError",
+    "BundleError",
+    "CheckpointError",
+    "CuaModel",
+    "DeviceLostError",
+    "Model",
+    "RequestError",
+    "S1rtError",
+    "VelaModel",
+    "load",
+]
+
+_LAZY = {
+    "CuaModel": "s1rt.runtime.cua.model",
+    "Model": "s1rt.runtime.model",
+    "VelaModel": "s1rt.runtime.vela.model",
+    "load": "s1rt.runtime.loading",
+}
+
+if not TYPE_CHECKING:  # type checkers would take it to allow any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 's1rt' has no attribute {name!r}")
+        return pkgutil.resolve_name(f"{_LAZY[name]}:{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -81,7 +81,9 @@ def cpu_session(path: Path, rewritten: bytes | None = None) -> "InferenceSession
     # ONNX Runtime's global pool would break every other session in a process that embeds us.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if rewritten is not None:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(path.parent)
+        )
     with failing_as_backend_error(f"load {path}"):
         return ort.InferenceSession(rewritten or str(path), options, providers=["CPUExecutionProvider"])
 

@@ -34,7 +34,9 @@ class CudaBackend(Backend):
         self.limits = axis_limits(bundle.manifest, bundle.manifest.backbone.max_tokens)
         self.hardware = "CUDA device 0"
         try:
-            self._sessions = {name: self._open(str(bundle.folder / g.path)) for name, g in self.graphs.items()}
+            self._sessions = {
+                name: self._open(str(bundle.folder / g.path)) for name, g in self.graphs.items()
+            }
         except BackendError as error:
             if _OUT_OF_MEMORY.search(str(error)):
                 needed = 4 * bundle.manifest.backbone.matrix_weights / 1e9
@@ -51,7 +53,9 @@ class CudaBackend(Backend):
     def check_available(bundle: Bundle) -> None:
         ort = require("onnxruntime", "cuda")
         if _PROVIDER not in ort.get_available_providers():
-            raise BackendError("ONNX Runtime has no CUDA provider; install the [cuda] extra in place of [cpu].")
+            raise BackendError(
+                "ONNX Runtime has no CUDA provider; install the [cuda] extra in place of [cpu]."
+            )
         with failing_as_backend_error("reach a GPU"):
             ort.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32), _DEVICE)
 
@@ -89,8 +93,12 @@ class CudaBackend(Backend):
             binding = session.io_binding()
             for name, value in step.inputs.items():
                 if not isinstance(value, str) and id(value) not in uploads:
-                    uploads[id(value)] = self._ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(value), _DEVICE)
-                binding.bind_ortvalue_input(name, outputs[value] if isinstance(value, str) else uploads[id(value)])
+                    uploads[id(value)] = self._ort.OrtValue.ortvalue_from_numpy(
+                        np.ascontiguousarray(value), _DEVICE
+                    )
+                binding.bind_ortvalue_input(
+                    name, outputs[value] if isinstance(value, str) else uploads[id(value)]
+                )
             binding.bind_output(self.graphs[step.graph].output.name, _DEVICE)
             session.run_with_iobinding(binding, options)
             (outputs[step.output],) = binding.get_outputs()

@@ -61,7 +61,9 @@ def start_backend(bundle: Bundle, choice: str) -> Backend:
         bundle.check(chosen.files(bundle))
         backend = chosen(bundle)
         if reasons:
-            _log.warning("Using the %s backend (%s). Passed over %s", name, backend.hardware, " ".join(reasons))
+            _log.warning(
+                "Using the %s backend (%s). Passed over %s", name, backend.hardware, " ".join(reasons)
+            )
         else:
             _log.info("Using the %s backend (%s).", name, backend.hardware)
         return backend

@@ -48,6 +48,11 @@ class TensorRtBackend(Backend):
         """The files of a bundle that this backend reads."""
         return [engine.path for engine in _build_of(bundle).engines.values()]
 
+    @staticmethod
+    def check_available(bundle: Bundle) -> None:
+        library_for(_build_of(bundle).flavour, BackendError)
+        Device().close()
+
     def __init__(self, bundle: Bundle, *, specialisation: Specialisation = "lazy") -> None:
         if specialisation not in (choices := get_args(Specialisation)):
             raise BackendError(f"Specialisation must be one of {', '.join(choices)}, not {specialisation!r}.")

@@ -1,0 +1,54 @@
+"""The command line: a thin layer on the packages, each of which is imported only by the commands that use it."""
+
+import logging
+import sys
+
+import typer
+
+from s1rt.cli import answering, bundles, compiling, verifying
+from s1rt.cli.console import BAD_INPUT, stderr
+from s1rt.runtime.errors import S1rtError
+
+app = typer.Typer(
+    help="Compile System One decision models to TensorRT engines, verify them, and run them.\n\n"
+    "Exit status: 0 fine, 1 a check failed, 2 bad input or set-up.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("compile")(compiling.compile_)
+app.command()(compiling.export)
+app.command()(compiling.freeze)
+app.command()(compiling.build)
+app.command()(verifying.verify)
+app.command()(answering.ask)
+app.command()(bundles.slim)
+app.command()(bundles.inspect)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        print(metadata.version("s1rt"))
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: bool = typer.Option(
+        False, "--version", callback=_show_version, is_eager=True, help="Show the version."
+    ),
+) -> None:
+    logger = logging.getLogger("s1rt")
+    logger.setLevel(logging.INFO)
+    logger.handlers = [logging.StreamHandler()]
+    logger.propagate = False
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="s1rt")
+    except (S1rtError, OSError) as error:
+        stderr.print(f"error: {error}")
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,1 @@
+"""Writes what a verification found, for people and for CI."""

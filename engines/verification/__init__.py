@@ -1,0 +1,1 @@
+"""Holds a bundle to frozen tensors."""

@@ -1,0 +1,3 @@
+from s1rt.cli import main
+
+main()

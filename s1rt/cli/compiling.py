@@ -1,0 +1,129 @@
+"""compile, and the steps that it is made of."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from s1rt.cli import options
+from s1rt.cli.console import print_json, progress, stderr
+from s1rt.cli.verifying import run_verification
+from s1rt.runtime.errors import require
+from s1rt.runtime.timeline import Timeline
+
+if TYPE_CHECKING:
+    from s1rt.export.checkpoint import Checkpoint
+    from s1rt.runtime.bundle import Bundle
+
+
+def compile_(
+    checkpoint: options.Checkpoint,
+    output: options.Output,
+    adapter: options.Adapter = None,
+    revision: options.Revision = None,
+    max_pixels: options.MaxPixels = None,
+    gpu: options.Gpu = "rtx4090",
+    max_tokens: options.MaxTokens = None,
+    tensorrt: options.TensorRt = "rtx",
+    backend: options.Backend = "auto",
+    mode: options.ModeOption = "standard",
+    report: options.Report = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Export a checkpoint, build its engines and verify them. It needs no GPU."""
+    from s1rt.engines.budget import card_named
+    from s1rt.runtime.backends.flavours import library_for
+    from s1rt.runtime.errors import BuildError
+
+    # Whatever would stop a later step should stop the command now, not after minutes of exporting.
+    card_named(gpu)
+    library_for(tensorrt, BuildError)
+    require("s1rt.engines.verification", "verify")
+    require("onnxruntime", "cpu")
+
+    timeline = progress()
+    bundle = _export(_open(checkpoint, adapter, revision, max_pixels, timeline), output, mode, timeline)
+    bundle = _build(bundle, gpu, max_tokens, tensorrt, timeline)
+    run_verification(bundle.folder, timeline, backend=backend, mode=mode, report=report, as_json=as_json)
+
+
+def export(
+    checkpoint: options.Checkpoint,
+    output: options.Output,
+    adapter: options.Adapter = None,
+    revision: options.Revision = None,
+    max_pixels: options.MaxPixels = None,
+    mode: options.ModeOption = "standard",
+) -> None:
+    """Trace a checkpoint to ONNX graphs and freeze its tensors. The bundle then runs on the CPU."""
+    timeline = progress()
+    _export(_open(checkpoint, adapter, revision, max_pixels, timeline), output, mode, timeline)
+    stderr.print(f"Wrote {output}. `s1rt build` adds the engines, and `s1rt verify` checks it.")
+
+
+def freeze(
+    checkpoint: options.Checkpoint,
+    output: options.Output,
+    adapter: options.Adapter = None,
+    revision: options.Revision = None,
+    max_pixels: options.MaxPixels = None,
+    requests: Annotated[
+        Path | None,
+        Option(help="Your own requests in place of the built-in ones: JSON Lines, or one JSON value."),
+    ] = None,
+    mode: options.ModeOption = "standard",
+    format: Annotated[str, Option(help="native, or boundary for Cua-S1's upstream format.")] = "native",
+) -> None:
+    """Record what the reference model computes, for `s1rt verify --frozen`."""
+    from s1rt.runtime.request_files import read_requests
+
+    bodies = read_requests(requests) if requests else None
+    timeline = progress()
+    opened = _open(checkpoint, adapter, revision, max_pixels, timeline)
+    from s1rt.export import freezing
+
+    freezing.freeze(opened, output, mode=mode, requests=bodies, format=format, timeline=timeline)
+    stderr.print(f"Wrote {output}.")
+
+
+def build(
+    bundle: options.BundlePath,
+    gpu: options.Gpu = "rtx4090",
+    max_tokens: options.MaxTokens = None,
+    tensorrt: options.TensorRt = "rtx",
+    as_json: options.AsJson = False,
+) -> None:
+    """Build a bundle's TensorRT engines."""
+    from s1rt.runtime.bundle import Bundle
+
+    built = _build(Bundle.open(bundle), gpu, max_tokens, tensorrt, progress())
+    if as_json:
+        print_json(built.manifest.build)
+
+
+def _open(
+    checkpoint: str, adapter: str | None, revision: str | None, max_pixels: int | None, timeline: Timeline
+) -> "Checkpoint":
+    with timeline.activity("read checkpoint"):
+        require("s1rt.export.exporter", "export")
+        from s1rt.export.checkpoint import open_checkpoint
+
+        return open_checkpoint(checkpoint, adapter=adapter, revision=revision, max_pixels=max_pixels)
+
+
+def _export(checkpoint: "Checkpoint", output: Path, mode: options.Mode, timeline: Timeline) -> "Bundle":
+    from s1rt.export import exporter
+
+    return exporter.export(checkpoint, output.resolve(), mode=mode, timeline=timeline)
+
+
+def _build(
+    bundle: "Bundle", gpu: str, max_tokens: int | None, flavour: options.TensorRt, timeline: Timeline
+) -> "Bundle":
+    from s1rt.engines import build as builder
+    from s1rt.engines.budget import memory_summary
+
+    built = builder.build(bundle, gpu=gpu, max_tokens=max_tokens, flavour=flavour, timeline=timeline)
+    assert built.manifest.build is not None
+    stderr.print(f"Built the engines: {memory_summary(built.manifest.build)}.")
+    return built

@@ -1,0 +1,43 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+# Spelt out, since importing them from the runtime would slow every command's start.
+Mode = Literal["fast", "standard", "audit"]
+BackendChoice = Literal["auto", "tensorrt", "cuda", "cpu"]
+
+Checkpoint = Annotated[str, Argument(help="A folder, or a Hub id such as owner/model.", show_default=False)]
+BundlePath = Annotated[Path, Argument(help="A folder that `s1rt compile` wrote.", show_default=False)]
+Output = Annotated[
+    Path, Option("--output", "-o", help="The folder to write. It replaces only an earlier output.")
+]
+Adapter = Annotated[
+    str | None, Option(help="Cua-S1's LoRA adapter: a folder, or owner/repo/subfolder[@revision].")
+]
+Revision = Annotated[str | None, Option(help="The branch, tag or commit of a Hub id.")]
+MaxPixels = Annotated[
+    int | None, Option(help="Cua-S1's largest image, as width times height; 2073600 for 1920x1080.")
+]
+Gpu = Annotated[str, Option(help="The card to build for.")]
+MaxTokens = Annotated[
+    int | None, Option(help="The most tokens in one pass.", show_default="the model's window")
+]
+TensorRt = Annotated[
+    Literal["rtx", "classic"], Option(help="TensorRT-RTX needs no GPU to build; classic does.")
+]
+Backend = Annotated[
+    BackendChoice, Option(help="`auto` takes the first of tensorrt, cuda and cpu that can run.")
+]
+ModeOption = Annotated[
+    Mode,
+    Option(
+        help="fast: one request. standard: every kind of question. audit: also edges, windows and the longest."
+    ),
+]
+Report = Annotated[
+    Path | None, Option(help="Write HTML, JSON, JUnit, Markdown and Polygraphy files to this folder.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

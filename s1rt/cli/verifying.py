@@ -1,0 +1,8 @@
+"""verify."""
+
+
+def verify() -> None:
+    raise NotImplementedError
+
+
+run_verification = verify
