@@ -101,7 +101,7 @@ def _write_shards(folder: Path, shapes: Mapping[str, Shape], narrow: set[str]) -
         if sum(math.prod(shapes[earlier]) for earlier in shards[-1]) > _SHARD_VALUES:
             shards.append([])
         shards[-1].append(name)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         dtypes = {name: torch.bfloat16 if name in narrow else torch.float32 for name in names}

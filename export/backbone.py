@@ -75,7 +75,7 @@ class Layer(nn.Module):
         mixed = (
             self.self_attn(h, cos, sin, rows) if self.kind == "full_attention" else self.linear_attn(h, rows)
         )
-        x = _kept(x, rows) + mixed
+        x = torch.add(_kept(x, rows), mixed)
         return x + self.mlp.forward(self.post_attention_layernorm(x))
 
 

@@ -29,11 +29,8 @@ class Checkpoint:
     @property
     def source(self) -> Source:
         digest = digest_of({graph.name: graph.digests for graph in self.contents.graphs})
-        adapter = self.options.adapter
-        pinned = adapter and (
-            adapter.name.partition("@")[0] + f"@{adapter.revision}" if adapter.revision else adapter.name
-        )
-        return Source(self.location.name, self.location.revision, pinned, digest)
+        adapter = self.options.adapter.pinned if self.options.adapter else None
+        return Source(self.location.name, self.location.revision, adapter, digest)
 
 
 @dataclass(frozen=True)
@@ -85,5 +82,6 @@ def _family_of(location: Location) -> Family:
             return family
     supported = " and ".join(f"{family.model_type} ({family.name})" for family in FAMILIES)
     raise CheckpointError(
-        f"{location.name} has the model type {model_type!r}. s1rt compiles decoders with a Qwen3.5 backbone: {supported}."
+        f"{location.name} has the model type {model_type!r}. "
+        f"s1rt compiles decoders with a Qwen3.5 backbone: {supported}."
     )

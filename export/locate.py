@@ -25,11 +25,15 @@ class Location:
     revision: str | None = None
     """The commit, for a Hub id."""
 
+    @property
+    def pinned(self) -> str:
+        return f"{self.name.partition('@')[0]}@{self.revision}" if self.revision else self.name
+
 
 def locate(
     name: str, revision: str | None = None, patterns: tuple[str, ...] = (*_READ, "SHA256SUMS")
 ) -> Location:
-    """A folder, or `owner/repo[/subfolder][@revision]`, of which the files matching `patterns` are fetched."""
+    """A folder, or `owner/repo[/subfolder][@revision]`, whose files that match `patterns` are fetched."""
     path = Path(name).expanduser()
     if path.is_dir():
         if revision:

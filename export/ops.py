@@ -79,7 +79,7 @@ def full_attention(query: Tensor, key: Tensor, value: Tensor, valid: Tensor) -> 
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn channel j with channel j + n, for the n angles given. heads: [rows, heads, size]; cos: [rows, n]."""
+    """Turn channel j with channel j + n, for n angles. heads: [rows, heads, size]; cos: [rows, n]."""
     n = cos.shape[-1]
     cos, sin = cos[:, None], sin[:, None]
     first, second = heads[..., :n], heads[..., n : 2 * n]

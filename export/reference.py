@@ -4,6 +4,7 @@ It shares no model code with the exported graphs, and knows nothing of packing.
 """
 
 import contextlib
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -27,7 +28,7 @@ from s1rt.runtime.plan import GraphCall, Readout
 M = TypeVar("M", bound=nn.Module)
 
 # Its one warning is that the optional CUDA kernels are missing, which the reference must not use anyway.
-transformers.logging.get_logger("transformers.integrations.hub_kernels").setLevel("ERROR")
+transformers.logging.get_logger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
 
 
 def to_bf16_and_back(value: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ class Reference(ABC):
         return states
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        distinct, inverse = token_ids.unique(return_inverse=True)
+        distinct, inverse = torch.unique(token_ids, return_inverse=True)
         return Rows(self.tensors[f"{self._prefix}embed_tokens.weight"], tuple(distinct.tolist())).read()[
             inverse
         ]

@@ -113,10 +113,9 @@ class ReferenceRun:
 
     def _embed(self, features: dict[Tree, States]) -> list[States]:
         ids = [prompt.token_ids for prompt in self._prompts]
+        embedded = torch.split(self.reference.embed(torch.cat(ids)), list(map(len, ids)))
         results = []
-        for prompt, words in zip(
-            self._prompts, self.reference.embed(torch.cat(ids)).split(list(map(len, ids))), strict=True
-        ):
+        for prompt, words in zip(self._prompts, embedded, strict=True):
             result = States(words.clone(), to_bf16_and_back(words))
             if image := prompt.tree.image:
                 for embeddings, rows in zip(result, features[prompt.tree], strict=True):

@@ -1,4 +1,4 @@
-"""Traces a module to ONNX with its parameters as inputs, so that one trace serves every stage of its shape."""
+"""Traces a module to ONNX with its parameters as inputs, so that one trace serves many stages."""
 
 import contextlib
 import logging

@@ -73,7 +73,8 @@ class Bundle:
         wanted = set(names)
         if unlisted := wanted - self.manifest.files.keys():
             raise BundleError(
-                f"{self.folder} does not hold {min(unlisted)}. If it was slimmed for another backend, use the full bundle."
+                f"{self.folder} does not hold {min(unlisted)}. "
+                "If it was slimmed for another backend, use the full bundle."
             )
         if damage := damaged_files(self.folder, {name: self.manifest.files[name] for name in sorted(wanted)}):
             raise BundleError(f"{self.folder} is damaged: {'; '.join(damage)}. Copy or compile it again.")

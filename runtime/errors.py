@@ -1,4 +1,4 @@
-"""The errors that s1rt raises on purpose. Each message names the cause and, where there is one, the remedy."""
+"""The errors that s1rt raises on purpose. Each message names the cause and, if it can, the remedy."""
 
 import importlib
 from types import ModuleType

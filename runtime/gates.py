@@ -73,4 +73,5 @@ def magnitudes(states: Floats) -> Floats:
     sizes = np.abs(states)
     token = 1.5 * np.median(sizes, axis=1, keepdims=True)  # the standard deviation, were they normal
     channel = np.sqrt(np.mean(np.square(states, dtype=np.float64), axis=0)).astype(np.float32)
-    return np.maximum(np.maximum(sizes, np.finfo(np.float32).tiny), np.maximum(token, channel))
+    largest: Floats = np.maximum(sizes, np.maximum(token, channel))
+    return largest.clip(np.finfo(np.float32).tiny)

@@ -68,7 +68,8 @@ def _positions(position_ids: ArrayLike, length: int) -> Ints:
     if positions.shape not in ((3, length), (3, 1, length)):
         raise RequestError(
             422,
-            f"position_ids must have the shape [3, 1, {length}] or [3, {length}], not {list(positions.shape)}.",
+            f"position_ids must have the shape [3, 1, {length}] or [3, {length}], "
+            f"not {list(positions.shape)}.",
         )
     return positions.reshape(3, length)
 

@@ -98,7 +98,8 @@ class Layout:
             last[prefix.start : prefix.stop] = blocks[-1].stop - 1
             for block in blocks:
                 last[block.start : block.stop] = block.stop - 1
-        return last - np.arange(self.length, dtype=np.int32)
+        last -= np.arange(self.length, dtype=np.int32)
+        return last
 
     @cached_property
     def previous(self) -> Ints:

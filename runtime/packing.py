@@ -89,8 +89,9 @@ def split(trees: Sequence[Tree], capacity: Size) -> list[Piece]:
             if not (prefix + added).within(capacity):
                 raise RequestError(
                     413,
-                    f"{branch.block.name!r} needs {prefix.tokens + added.tokens} tokens in one pass, but this "
-                    f"bundle runs at most {capacity.tokens}. Shorten the request, or build with more --max-tokens.",
+                    f"{branch.block.name!r} needs {prefix.tokens + added.tokens} tokens in one pass, "
+                    f"but this bundle runs at most {capacity.tokens}. "
+                    "Shorten the request, or build with more --max-tokens.",
                 )
             if not (size + added).within(capacity):
                 pieces.append(Piece(tree, tuple(taken), size))

@@ -42,5 +42,6 @@ def write_qualification(bundle: Bundle, record: Qualification) -> None:
         )
     except OSError as error:
         raise BundleError(
-            f"The engines passed, but {bundle.folder} cannot take the record ({error.strerror}). Make it writable."
+            f"The engines passed, but {bundle.folder} cannot take the record ({error.strerror}). "
+            "Make it writable."
         ) from error

@@ -1,4 +1,4 @@
-"""Bundles are compiled once per run, into a cache of the run's own. Tests must not change them: copy first."""
+"""Bundles are compiled once per run, with a cache of the run's own. Copy one before you change it."""
 
 import os
 

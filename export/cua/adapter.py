@@ -88,7 +88,8 @@ def read_adapter(folder: Path, base: Mapping[str, Stored]) -> Adapter:
     if absent := [target for target, names in targets.items() if not names]:
         raise CheckpointError(
             f"{folder / ADAPTER_CONFIG} targets {listing(absent)}, but the "
-            f"tensors beside it are for a {mode} model, which has no such matrices. Take both files from one adapter."
+            f"tensors beside it are for a {mode} model, which has no such matrices. "
+            "Take both files from one adapter."
         )
 
     def pair(name: str) -> tuple[str, str]:

@@ -69,6 +69,7 @@ class VisionTower(Traceable):
     ) -> Tensor:
         x = ops.project(pixels.view(-1, self.values), self.projection.weight.view(-1, self.values))
         corners = ops.look_up(table_rows.view(-1, _CORNERS), self.pos_embed.weight)
+        assert self.projection.bias is not None
         x = x + self.projection.bias + (corners * table_weights.view(-1, _CORNERS, 1)).sum(1)
 
         half = self.config.hidden_size // self.config.num_heads // 2

@@ -1,6 +1,7 @@
 """Cua-S1 as its publisher runs it: the stock vision tower, and the adapter unmerged, through PEFT."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import peft
 import torch
@@ -61,7 +62,9 @@ class CuaReference(Reference):
         }
         if pairs:
             lora = self._adapter.config
-            config = peft.LoraConfig(r=lora.r, lora_alpha=lora.lora_alpha, target_modules=list(pairs))
+            config = peft.LoraConfig(
+                r=lora.r, lora_alpha=cast(int, lora.lora_alpha), target_modules=list(pairs)
+            )
             peft.inject_adapter_in_model(config, module)
             for name, pair in pairs.items():
                 module.get_parameter(f"{name}.lora_A.default.weight").data = pair.down.read()

@@ -56,7 +56,7 @@ class Backend(ABC):
     hardware: str
 
     def run(self, program: Program) -> dict[str, Floats]:
-        """Check a program against the graphs' declared inputs, run it, and return arrays that the caller owns."""
+        """Check a program against the graphs' declared inputs, and run it. The caller owns the results."""
         shapes: dict[str, tuple[int, ...]] = {}
         axes = []
         for step in program.steps:

@@ -41,7 +41,8 @@ class CudaBackend(Backend):
             if _OUT_OF_MEMORY.search(str(error)):
                 needed = 4 * bundle.manifest.backbone.matrix_weights / 1e9
                 raise BackendError(
-                    f"The model does not fit this GPU in FP32 (over {needed:.0f} GB). Use the tensorrt backend."
+                    f"The model does not fit this GPU in FP32 (over {needed:.0f} GB). "
+                    "Use the tensorrt backend."
                 ) from error
             raise
 

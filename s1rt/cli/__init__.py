@@ -1,4 +1,4 @@
-"""The command line: a thin layer on the packages, each of which is imported only by the commands that use it."""
+"""The command line: a thin layer on the packages, which each command imports only as it needs them."""
 
 import logging
 import sys

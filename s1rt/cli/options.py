@@ -33,9 +33,7 @@ Backend = Annotated[
 ]
 ModeOption = Annotated[
     Mode,
-    Option(
-        help="fast: one request. standard: every kind of question. audit: also edges, windows and the longest."
-    ),
+    Option(help="fast: one request. standard: all question kinds. audit: also edges, windows, the longest."),
 ]
 Report = Annotated[
     Path | None, Option(help="Write HTML, JSON, JUnit, Markdown and Polygraphy files to this folder.")
