@@ -1,0 +1,83 @@
+"""Writes a report's files, in a folder that may hold other people's."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from s1rt.engines.reports.data import FORMAT, as_json
+from s1rt.engines.reports.junit import as_junit
+from s1rt.engines.reports.markdown import as_markdown
+from s1rt.engines.reports.page import as_page
+from s1rt.engines.verification.results import Verification
+from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.staging import write_atomically
+
+POLYGRAPHY = "polygraphy"
+
+_PAGE, _JSON, _JUNIT, _SUMMARY = "report.html", "report.json", "junit.xml", "summary.md"
+_NOTICE = "README.txt"
+_SIGNATURE = f'"{FORMAT}"'
+
+
+def check_report_folder(folder: Path) -> None:
+    """Make `folder` ready, and clear an earlier report, so that its verdict cannot outlive a crash."""
+    paths = [folder / name for name in (_PAGE, _JSON, _JUNIT, _SUMMARY, POLYGRAPHY)]
+    with _writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in filter(_is_ours, paths):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        if foreign := [path.name for path in paths if path.exists() or path.is_symlink()]:
+            raise S1rtError(
+                f"The report would overwrite {', '.join(foreign)} in {folder}, which no earlier report "
+                "wrote. Give --report another folder, such as a new one inside it."
+            )
+        tempfile.TemporaryFile(dir=folder).close()
+        # Signed now, so that the next run can clear whatever a crash leaves in it.
+        _sign(folder / POLYGRAPHY)
+
+
+def write_report(verification: Verification, folder: Path, polygraphy_commands: Sequence[str]) -> None:
+    """`polygraphy_commands` repeat the comparison, when they are run inside `folder`."""
+    texts = {
+        _PAGE: as_page(verification, polygraphy_commands),
+        _SUMMARY: as_markdown(verification),
+        _JUNIT: as_junit(verification),
+        _JSON: json.dumps(as_json(verification), indent=1, ensure_ascii=False) + "\n",
+    }
+    with _writing_to(folder):
+        _sign(folder / POLYGRAPHY)
+        if [path.name for path in (folder / POLYGRAPHY).iterdir()] == [_NOTICE]:
+            shutil.rmtree(folder / POLYGRAPHY)
+        for name, text in texts.items():
+            # A path that is not UTF-8 holds lone surrogates, whose escapes are also JSON's.
+            write_atomically(folder / name, text.encode(errors="backslashreplace"))
+
+
+def _sign(polygraphy: Path) -> None:
+    notice = f"This folder is part of an {_SIGNATURE}. The next report deletes it, with all that is in it.\n"
+    write_atomically(polygraphy / _NOTICE, notice.encode())
+
+
+def _is_ours(path: Path) -> bool:
+    signed = path / _NOTICE if path.name == POLYGRAPHY else path
+    if path.is_symlink() or not signed.is_file():
+        return False
+    with signed.open("rb") as file:
+        return _SIGNATURE.encode() in file.read(160)
+
+
+@contextlib.contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise S1rtError(
+            f"Cannot write the report to {folder}: {reason}. Give --report a folder that can be written."
+        ) from error
