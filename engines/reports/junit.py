@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from s1rt.engines.reports.data import FORMAT
-from s1rt.engines.reports.findings import Outcome, gpu_evidence, measurements, outcomes, printable, verdict
+from s1rt.engines.reports.wording import Outcome, gpu_evidence, measurements, outcomes, printable, verdict
 from s1rt.engines.verification.results import Verification
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from s1rt.engines.reports.data import FORMAT
-from s1rt.engines.reports.findings import gpu_evidence, measurements, outcomes, printable, verdict
+from s1rt.engines.reports.wording import gpu_evidence, measurements, outcomes, printable, verdict
 from s1rt.engines.verification.results import Change, Check, Verification
 from s1rt.runtime.plan import MarkedSpan
 

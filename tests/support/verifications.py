@@ -5,6 +5,7 @@ from dataclasses import replace
 from s1rt.engines.verification.results import Change, Check, Measure, Target, Verification
 from s1rt.runtime.manifest import Build, Engine, Profile, Source
 from s1rt.runtime.plan import MarkedSpan
+from s1rt.runtime.qualification import Qualification
 from s1rt.runtime.timeline import Activity
 
 TARGETS = (
@@ -61,3 +62,21 @@ def failing(**fields):
     lost, gained = (MarkedSpan(5, 8, "PERSON"),), (MarkedSpan(12, 16, "CITY"),)
     change = Change("bf16", "guard", "pii", False, "2 spans changed", "Call Ann in Oslo.", lost, gained)
     return replace(passing(checks=passing().checks + faults, changes=(change,)), **fields)
+
+
+def quoting(text):
+    """A failed verification with `text` wherever a request, a path or a name can reach."""
+    span = (MarkedSpan(0, len(text), text),)
+    return passing(
+        bundle=text,
+        model=text,
+        source=Source(text, text, text, "ab" * 32),
+        frozen=text,
+        cases=(text,),
+        targets=(*TARGETS[:-1], replace(TARGETS[-1], skipped=text)),
+        checks=(Check("bf16", "states", text, False, text, Measure(0.9, 0.08)),),
+        changes=(Change("bf16", text, text, False, text, text, span, span),),
+        notes=(text,),
+        qualification=Qualification(text, "standard", "2026-01-01", {}),
+        activities=(Activity(text, 0.0, 1.0, note=text),),
+    )

@@ -1,0 +1,72 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from s1rt.engines.reports.markdown import as_markdown
+from tests.support.verifications import failing, passing, quoting
+
+PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+
+
+def parsed(text):
+    """The summary's markup, and the text of each of its blocks."""
+    blocks = PARSER.parse(as_markdown(quoting(text)))
+    tokens = [token for block in blocks for token in (block, *(block.children or ()))]
+    markup = [token.type for token in tokens if token.type != "text" and token.content != "<!---->"]
+    texts = [
+        "".join(token.content for token in block.children if token.type in ("text", "code_inline"))
+        for block in blocks
+        if block.children
+    ]
+    return markup, texts
+
+
+def assert_stays_text(text):
+    markup, texts = parsed("PLAIN")
+    assert parsed(text) == (markup, [each.replace("PLAIN", " ".join(text.split())) for each in texts])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<img src=x> &amp; <!--",
+        "a | b \\| c \\",
+        "`a` ``` b`",
+        "[a](https://example.com) ![b](c) <https://example.com> a@example.com",
+        "a\n\n# Passed\r\n- b\u2028c",
+        "**a** _b_ ~~c~~",
+        "1. a",
+        "---",
+        "> a",
+    ],
+)
+def test_users_text_stays_text(text):
+    assert_stays_text(text)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.text("a1 \n\\`*_[]()<>|~&#!-+=.:@", min_size=1, max_size=12).filter(str.strip))
+def test_any_mix_of_markup_stays_text(text):
+    assert_stays_text(text)
+
+
+def test_githubs_own_links_emoji_and_maths_are_broken_up():
+    summary = as_markdown(passing(notes=("https://a.b www.a.b @team :tada: $x$",)))
+    assert r"- https\://a.b www\.a.b @<!---->team \:tada: \$x\$" in summary
+
+
+def test_the_verdict_comes_first_and_changed_spans_are_quoted():
+    assert as_markdown(passing()).splitlines()[2] == "## Passed: `vela-tiny`"
+    summary = as_markdown(failing())
+    assert summary.splitlines()[2] == "## Failed: `vela-tiny`"
+    assert "**First failure:** `stage1` in `bf16`: largest error 0.9 against a gate of 0.08" in summary
+    assert "  - lost `Ann` as `PERSON`\n  - gained `Oslo` as `CITY`" in summary
+    assert "| TensorRT engines | skipped | none | There is no GPU. |" in summary
+
+
+def test_a_huge_run_fits_a_job_summary():
+    huge = quoting("😀" * 10_000)
+    summary = as_markdown(failing(checks=huge.checks * 500, changes=huge.changes * 500))
+    assert len(summary.encode()) < 1 << 20
+    assert "- and 490 more, in report.html" in summary
