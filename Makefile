@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := cpu,rtx,export,verify,dev
+EXTRAS := cpu,rtx,ray,export,verify,serve,dev
 SOURCES := scoring runtime export engines
 
 .PHONY: install demo test lint types

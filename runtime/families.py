@@ -8,6 +8,7 @@ from typing import Literal, cast
 
 from s1rt.runtime.documents import Json
 from s1rt.runtime.errors import BundleError, S1rtError
+from s1rt.runtime.http.api import Api
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
 from s1rt.runtime.scheduler import Scheduler
@@ -37,6 +38,7 @@ class Family:
     planner: str
     model: str
     sampler: str
+    api: str
     options: tuple[str, ...] = ()
     """What `s1rt.load` passes on to the planner."""
     foreign_formats: Mapping[str, ForeignFormat] = field(default_factory=dict)
@@ -50,6 +52,9 @@ class Family:
 
     def make_model(self, planner: Planner, scheduler: Scheduler) -> Model[Planner]:
         return cast(Model[Planner], pkgutil.resolve_name(self.model)(planner, scheduler))
+
+    def make_api(self, planner: Planner, served_name: str | None) -> Api:
+        return cast(Api, pkgutil.resolve_name(self.api)(planner, served_name))
 
     def samples(self, mode: Mode, planner: Planner) -> dict[str, Json]:
         """The built-in requests, by name. The first is short, and becomes the known answer."""
@@ -65,6 +70,7 @@ FAMILIES = (
         planner="s1rt.runtime.vela.planner:VelaPlanner",
         model="s1rt.runtime.vela.model:VelaModel",
         sampler="s1rt.runtime.vela.samples:samples",
+        api="s1rt.runtime.vela.api:VelaApi",
         options=("noul_calibration", "overflow"),
     ),
     Family(
@@ -74,10 +80,11 @@ FAMILIES = (
         planner="s1rt.runtime.cua.planner:CuaPlanner",
         model="s1rt.runtime.cua.model:CuaModel",
         sampler="s1rt.runtime.cua.samples:samples",
+        api="s1rt.runtime.cua.api:CuaApi",
         foreign_formats={
             "cua-s1-multimodal-reference-v1": ForeignFormat(
                 option="boundary",
-                reader="s1rt.runtime.cua.boundary_cases:read_cases",
+                reader="s1rt.runtime.cua.boundary.cases:read_cases",
                 writer="s1rt.export.cua.boundary:freeze_boundary",
             )
         },

@@ -6,7 +6,7 @@ import numpy as np
 
 from s1rt.runtime.bundle import MODEL, Bundle
 from s1rt.runtime.documents import Json, read_json
-from s1rt.runtime.errors import BackendError, BundleError
+from s1rt.runtime.errors import BackendError, BundleError, RequestError
 from s1rt.runtime.plan import Planner
 from s1rt.runtime.scheduler import Scheduler
 
@@ -24,13 +24,21 @@ class KnownAnswer:
 
 def check_known_answer(bundle: Bundle, planner: Planner, scheduler: Scheduler) -> None:
     known = read_json(bundle.folder / KNOWN_ANSWER, KnownAnswer, BundleError)
-    logits = np.concatenate([block.ravel() for block in scheduler.run(planner.plan(known.request).trees)])
+    try:
+        blocks = scheduler.run(planner.plan(known.request).trees)
+    except RequestError as refusal:
+        raise BundleError(f"{bundle.folder} refuses its own known-answer request: {refusal}") from refusal
+    logits = np.concatenate([block.ravel() for block in blocks])
     limit = known.fp32_limit if scheduler.backend.exact else known.bf16_limit
     error = np.abs(logits - known.logits).max() if len(logits) == len(known.logits) else np.inf
-    # Logits that are all small would let zeros pass within the limit, so those are refused by name.
-    if not error <= limit or (any(known.logits) and not logits.any()):
-        name = scheduler.backend.name
-        raise BackendError(
-            f"The {name} backend failed the known-answer check: its logits are off by {error:.3g}, and the "
-            f"limit is {limit:.3g}. `s1rt verify --backend {name}` shows where they go wrong."
-        )
+    if any(known.logits) and not logits.any():  # which would be within the limit of logits that are all small
+        fault = "its logits are all zero"
+    elif not error <= limit:
+        fault = f"its logits are off by {error:.3g}, and the limit is {limit:.3g}"
+    else:
+        return
+    name = scheduler.backend.name
+    raise BackendError(
+        f"The {name} backend failed the known-answer check: {fault}. "
+        f"`s1rt verify --backend {name}` shows where they go wrong."
+    )

@@ -33,17 +33,21 @@ def load(
     Requests beyond `max_queue` waiting ones are refused with status 429. `options` go to the model's
     family: Vela takes `noul_calibration` and `overflow`.
     """
-    if max_queue < 1:
-        raise S1rtError(f"max_queue must be at least 1, not {max_queue}.")
     opened = Bundle.open(bundle)
-    planner = open_planner(opened, **options)
-    scheduler = Scheduler(start_backend(opened, backend), opened.manifest, max_queue)
+    return start_model(opened, open_planner(opened, **options), backend, max_queue)
+
+
+def start_model(bundle: Bundle, planner: Planner, backend: BackendChoice, max_queue: int) -> Model[Planner]:
+    """The slow part of `load`."""
+    if not isinstance(max_queue, int) or max_queue < 1:
+        raise S1rtError(f"max_queue must be a whole number of at least 1, not {max_queue!r}.")
+    scheduler = Scheduler(start_backend(bundle, backend), bundle.manifest, max_queue)
     try:
         scheduler.backend.warm_up()
-        check_known_answer(opened, planner, scheduler)
+        check_known_answer(bundle, planner, scheduler)
     except BaseException:
         scheduler.close()
         raise
-    model = family_named(opened.manifest.family).make_model(planner, scheduler)
+    model = family_named(bundle.manifest.family).make_model(planner, scheduler)
     weakref.finalize(model, scheduler.close)
     return model

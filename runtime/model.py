@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from s1rt.runtime.documents import Json
 from s1rt.runtime.language import boundary_tree
-from s1rt.runtime.plan import Planner
+from s1rt.runtime.plan import Plan, Planner
 from s1rt.runtime.scheduler import Counters, Scheduler
 from s1rt.scoring.arrays import Floats
 
@@ -24,6 +24,10 @@ class Model(Generic[P]):
     @property
     def name(self) -> str:
         return self.planner.name
+
+    @property
+    def family(self) -> str:
+        return self._runner.manifest.family
 
     @property
     def backend(self) -> str:
@@ -45,6 +49,10 @@ class Model(Generic[P]):
         return self._runner.queued
 
     @property
+    def max_queue(self) -> int:
+        return self._runner.max_queue
+
+    @property
     def counters(self) -> Counters:
         return self._runner.counters
 
@@ -56,8 +64,11 @@ class Model(Generic[P]):
     async def system_one_request_async(self, body: object) -> Json:
         """`system_one_request` without blocking the event loop. Cancelling it drops the request."""
         plan = await asyncio.to_thread(self.planner.plan, body)
-        logits = await asyncio.wrap_future(self._runner.submit(plan.trees))
-        return await asyncio.to_thread(plan.respond, logits)
+        return await asyncio.to_thread(plan.respond, await self.run_async(plan))
+
+    async def run_async(self, plan: Plan) -> list[Floats]:
+        """The logits that `plan.respond` takes, for callers that plan on threads of their own."""
+        return await asyncio.wrap_future(self._runner.submit(plan.trees))
 
     def hidden_states(
         self,

@@ -1,11 +1,13 @@
 """The one worker that owns a backend, and packs the requests that wait into shared passes."""
 
 import contextlib
+import logging
 import os
 import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
+from copy import copy
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -20,6 +22,7 @@ from s1rt.runtime.plan import GraphCall, Image, Tree
 from s1rt.scoring.arrays import Floats
 
 MAX_QUEUE = 64
+_log = logging.getLogger("s1rt")
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class _Job:
     """Stays pending until it has a result, so that a request can be cancelled between its passes."""
     logits: dict[int, Floats] = field(default_factory=dict)
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: Exception) -> None:
         with contextlib.suppress(InvalidStateError):  # cancelled, or failed in an earlier piece
             self.future.set_exception(error)
 
@@ -55,7 +58,7 @@ class Scheduler:
         self.backend = backend
         self.manifest = manifest
         self.counters = Counters()
-        self._max_queue = max_queue
+        self.max_queue = max_queue
         self._capacity = Size.capacity(backend.limits)
         self._shared = Size.capacity(axis_limits(manifest, min(SHORT_TOKENS, self._capacity.tokens)))
         self._refusal: BackendError | None = None
@@ -67,11 +70,12 @@ class Scheduler:
 
     @property
     def healthy(self) -> bool:
-        return self._refusal is None
+        return self._refusal is None and os.getpid() == self._process
 
     @property
     def queued(self) -> int:
-        return len(self._waiting)
+        with self._changed:
+            return sum(not job.future.done() for job in self._waiting)
 
     def submit(self, trees: Sequence[Tree]) -> Future[list[Floats]]:
         """Queue a request. Its future gives the logits of every block, in order."""
@@ -80,11 +84,11 @@ class Scheduler:
         job = _Job(deque(split(trees, self._capacity)), sum(len(tree.blocks) for tree in trees))
         with self._changed:
             if self._refusal:
-                raise type(self._refusal)(*self._refusal.args)
-            if len(self._waiting) >= self._max_queue:
+                raise copy(self._refusal)
+            if len(self._waiting) >= self.max_queue:
                 self._waiting = deque(other for other in self._waiting if not other.future.done())
-            if len(self._waiting) >= self._max_queue:
-                raise RequestError(429, f"The queue is full ({self._max_queue} requests). Try again shortly.")
+            if len(self._waiting) >= self.max_queue:
+                raise RequestError(429, f"The queue is full ({self.max_queue} requests). Try again shortly.")
             if job.pieces:
                 self._waiting.append(job)
                 self._changed.notify()
@@ -110,14 +114,31 @@ class Scheduler:
             self._worker.join()
 
     def _work(self) -> None:
+        batch: list[tuple[_Job, Piece]] = []
         try:
             while self._wait_for_work():
                 batch = self._take_batch()
                 self._run_batch(batch)
                 self._requeue(batch)
                 batch.clear()  # an idle model holds no request
+        except BaseException as error:  # without a worker, whoever waits would wait for ever
+            self._latch(error, [job for job, _ in batch])
         finally:
             self.backend.close()
+
+    def _latch(self, cause: BaseException, running: list[_Job]) -> None:
+        """Fail every request, now and from now on."""
+        if isinstance(cause, DeviceLostError):
+            refusal: BackendError = copy(cause)
+        else:
+            refusal = BackendError(f"The model's worker stopped on {cause!r}. Load the model again.")
+        _log.error("%s", refusal)
+        with self._changed:
+            self._refusal = refusal
+            doomed = [*running, *self._waiting]
+            self._waiting.clear()
+        for job in doomed:
+            job.fail(copy(refusal))  # raising an error writes its traceback, so threads cannot share one
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -153,13 +174,8 @@ class Scheduler:
             return
         try:
             self._run_pass(batch)
-        except DeviceLostError as error:
-            with self._changed:
-                self._refusal = error
-                doomed = [*(job for job, _ in batch), *self._waiting]
-                self._waiting.clear()
-            for job in doomed:
-                job.fail(error)
+        except DeviceLostError:
+            raise
         except Exception as error:  # whatever it is, it belongs to a request, and the worker must live on
             if len(batch) == 1:
                 batch[0][0].fail(error)

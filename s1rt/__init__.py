@@ -16,9 +16,11 @@ from s1rt.runtime.errors import (
     RequestError,
     S1rtError,
 )
+from s1rt.runtime.errors import require as _require
 
 if TYPE_CHECKING:
     from s1rt.runtime.cua.model import CuaModel
+    from s1rt.runtime.http.app import create_app
     from s1rt.runtime.loading import load
     from s1rt.runtime.model import Model
     from s1rt.runtime.vela.model import VelaModel
@@ -34,6 +36,7 @@ __all__ = [
     "RequestError",
     "S1rtError",
     "VelaModel",
+    "create_app",
     "load",
 ]
 
@@ -41,6 +44,7 @@ _LAZY = {
     "CuaModel": "s1rt.runtime.cua.model",
     "Model": "s1rt.runtime.model",
     "VelaModel": "s1rt.runtime.vela.model",
+    "create_app": "s1rt.runtime.http.app",
     "load": "s1rt.runtime.loading",
 }
 
@@ -49,6 +53,8 @@ if not TYPE_CHECKING:  # type checkers would take it to allow any name
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 's1rt' has no attribute {name!r}")
+        if name == "create_app":
+            _require(_LAZY[name], "serve")
         return pkgutil.resolve_name(f"{_LAZY[name]}:{name}")
 
 

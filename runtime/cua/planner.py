@@ -13,7 +13,7 @@ from s1rt.runtime.cua.prompt import IMAGE_PAD, LETTERS, prompt_parts, shared_par
 from s1rt.runtime.cua.request import MODEL_NAME, Request, parse_body, quoted, read_request
 from s1rt.runtime.cua.screenshot import Screenshot
 from s1rt.runtime.cua.tokens import PromptTokenizer
-from s1rt.runtime.documents import read_json
+from s1rt.runtime.documents import Json, read_json
 from s1rt.runtime.errors import BundleError, RequestError
 from s1rt.runtime.plan import ModelCard
 
@@ -52,7 +52,7 @@ class CuaPlanner:
     def max_body_bytes(self) -> int:
         return self.config.max_body_bytes
 
-    def parse_body(self, raw: bytes) -> object:
+    def parse_body(self, raw: bytes) -> Json:
         """The value of an HTTP body, or a `RequestError` of status 413 or 400."""
         return parse_body(raw, self.max_body_bytes)
 

@@ -14,10 +14,10 @@ from s1rt.runtime.json_values import MAX_DEPTH, json_fault
 MODEL_NAME = "cua-s1-4b-0.2"
 MAX_OPTIONS = 26
 
-_MAX_TEXT_QUESTIONS = 64
+MAX_TEXT_QUESTIONS = 64
 
 # These bind in multimodal mode only.
-_MAX_IMAGE_QUESTIONS = 8
+MAX_IMAGE_QUESTIONS = 8
 _MAX_NAME_CHARACTERS = 256
 _MAX_QUESTION_CHARACTERS = 16_384
 _VISION_MARKERS = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
@@ -70,7 +70,7 @@ def _text_request(fields: Json) -> Request:
     if not fields.get("state"):
         raise RequestError(422, "state must be a string, an object or an array, and not empty.")
     state = _text_of(fields["state"], "state")
-    questions = _questions(fields, _MAX_TEXT_QUESTIONS, excess_status=413)
+    questions = _questions(fields, MAX_TEXT_QUESTIONS, excess_status=413)
     return Request(state, tuple(_question(name, value) for name, value in questions.items()))
 
 
@@ -83,7 +83,7 @@ def _multimodal_request(fields: Json, config: CuaConfig) -> Request:
         )
     screenshot = Screenshot.from_url(state["image"])
     screenshot.check_limits(config)
-    questions = _questions(fields, _MAX_IMAGE_QUESTIONS, excess_status=422)
+    questions = _questions(fields, MAX_IMAGE_QUESTIONS, excess_status=422)
     return Request(screenshot, tuple(_multimodal_question(name, value) for name, value in questions.items()))
 
 

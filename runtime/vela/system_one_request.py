@@ -7,7 +7,7 @@ from s1rt.runtime.vela.refusals import Location, invalid, limit_questions, requi
 from s1rt.runtime.vela.request import Question, Request, checked_head, checked_threshold, is_blank, text_of
 from s1rt.runtime.vela.state import State, read_state
 
-_BODY_KEYS = ("state", "model", "questions")
+BODY_KEYS = ("state", "model", "questions")
 _COMMON_KEYS = ("type", "instructions", "criteria", "over")
 _QUESTION_KEYS = {
     "noul": _COMMON_KEYS,
@@ -16,8 +16,8 @@ _QUESTION_KEYS = {
     "span": (*_COMMON_KEYS, "threshold", "head"),
     "set": (*_COMMON_KEYS, "threshold"),
 }
-_MAX_ENTRIES = 255
-_MAX_LEVELS = 10
+MAX_ENTRIES = 255
+MAX_LEVELS = 10
 _NO = "No. The statement or question is not satisfied."
 _YES = "Yes. The statement or question is satisfied."
 
@@ -27,10 +27,10 @@ def read_body(body: object, served_name: str | None) -> tuple[str, Request]:
     if not isinstance(body, dict):
         raise invalid((), "the request body must be a JSON object")
     require_json(body)
-    for key in _BODY_KEYS:
+    for key in BODY_KEYS:
         if key not in body:
             raise invalid((key,), "Field required", "missing")
-    _refuse_extra_keys(body, _BODY_KEYS, ())
+    _refuse_extra_keys(body, BODY_KEYS, ())
     model = body["model"]
     if not isinstance(model, str) or is_blank(model):
         raise invalid(("model",), "model must not be empty or whitespace")
@@ -114,8 +114,8 @@ def _read_entries(criteria: object, kind: str, location: Location) -> dict[str, 
     if kind == "score":
         return _read_levels(criteria, location)
     fewest = 2 if kind == "choice" else 1
-    if not isinstance(criteria, dict) or not fewest <= len(criteria) <= _MAX_ENTRIES:
-        raise invalid(location, f"{kind} criteria must be an object with {fewest} to {_MAX_ENTRIES} entries")
+    if not isinstance(criteria, dict) or not fewest <= len(criteria) <= MAX_ENTRIES:
+        raise invalid(location, f"{kind} criteria must be an object with {fewest} to {MAX_ENTRIES} entries")
     for name, description in criteria.items():
         if is_blank(name) or is_blank(description):
             raise invalid((*location, name), "option names and descriptions must not be empty or whitespace")
@@ -133,8 +133,8 @@ def _read_outcomes(criteria: object, location: Location) -> dict[str, str]:
 
 
 def _read_levels(criteria: object, location: Location) -> dict[str, str]:
-    if not isinstance(criteria, (list, tuple)) or not 2 <= len(criteria) <= _MAX_LEVELS:
-        raise invalid(location, f"score criteria must be a list of 2 to {_MAX_LEVELS} levels")
+    if not isinstance(criteria, (list, tuple)) or not 2 <= len(criteria) <= MAX_LEVELS:
+        raise invalid(location, f"score criteria must be a list of 2 to {MAX_LEVELS} levels")
     for index, level in enumerate(criteria):
         if level is None or is_blank(level):
             raise invalid((*location, index), "Score criterion must not be empty or whitespace")

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from s1rt.cli import answering, bundles, compiling, verifying
+from s1rt.cli import answering, batching, bundles, compiling, serving, verifying
 from s1rt.cli.console import BAD_INPUT, stderr
 from s1rt.runtime.errors import S1rtError
 
@@ -22,6 +22,8 @@ app.command()(compiling.freeze)
 app.command()(compiling.build)
 app.command()(verifying.verify)
 app.command()(answering.ask)
+app.command()(batching.batch)
+app.command()(serving.serve)
 app.command()(bundles.slim)
 app.command()(bundles.inspect)
 
