@@ -181,7 +181,7 @@ def _engine(
 
     def make(folder: Path) -> None:
         bundle.check((graph.path, *graph.weights))
-        job = Job(str(bundle.folder / graph.path), str(folder / _ENGINE), recipe.options)
+        job = Job(str(bundle.folder / graph.path), str(folder / _ENGINE), recipe.graph_digest, recipe.options)
         write_json(folder / _FOOTPRINT, process.build(name, job))
 
     with timeline.activity(f"build {name}") as activity:

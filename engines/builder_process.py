@@ -50,6 +50,8 @@ class Options:
 class Job:
     graph_path: str
     engine_path: str
+    label: str
+    """Becomes the engine's name, which stands in its file as plain text."""
     options: Options
 
 
@@ -162,6 +164,7 @@ def _build(library: Library, log: Log, job: Job) -> Footprint:
     if not parser.parse_from_file(job.graph_path):
         errors = "; ".join(str(parser.get_error(index)) for index in range(min(parser.num_errors, 3)))
         raise BuildError(f"{library.title} cannot parse its graph: {errors}")
+    network.name = job.label
     engine = builder.build_serialized_network(network, _config(library, log, builder, job.options))
     if engine is None:
         raise BuildError(log.explained(f"{library.title} refused its graph"))

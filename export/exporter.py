@@ -43,7 +43,7 @@ def export(
             (staging / listing).unlink()
             del files[listing]
 
-        requests = checkpoint.family.samples(mode, checkpoint.planner)
+        requests = checkpoint.family.samples("audit" if mode == "audit" else "standard", checkpoint.planner)
         files |= frozen_entry(checkpoint, requests, timeline).link_into(staging, FROZEN)
         write_model_files(contents, staging / MODEL)
         write_json(staging / KNOWN_ANSWER, _known_answer(checkpoint, staging / FROZEN))
@@ -67,9 +67,7 @@ def _known_answer(checkpoint: Checkpoint, folder: Path) -> KnownAnswer:
     case, gates = frozen.cases[0], frozen.gates
     assert gates is not None
     trees = checkpoint.planner.plan(case.request).trees
-    heads = [
-        gates.tensors[branch.calls[0].graph] for _, branches in branches_of(trees) for branch in branches
-    ]
+    heads = [gates.tensors[branch.head] for _, branches in branches_of(trees) for branch in branches]
     logits = np.concatenate([block.ravel() for block in case.logits]).tolist()
     return KnownAnswer(
         case.request, logits, max(gate.fp32 for gate in heads), max(gate.bf16 for gate in heads)

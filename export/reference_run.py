@@ -4,7 +4,6 @@ Every graph's result is cached under the weights that it depends on, so a change
 stages from its own on.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,11 +19,10 @@ from s1rt.export.keys import code_key
 from s1rt.export.reference import precision, to_bf16_and_back
 from s1rt.export.source import Contents, GraphSource
 from s1rt.runtime.cache import cached
-from s1rt.runtime.digests import digest_of
+from s1rt.runtime.digests import array_digest, digest_of
 from s1rt.runtime.packing import Branch, branches_of
 from s1rt.runtime.plan import GraphCall, Tree
 from s1rt.runtime.timeline import Timeline
-from s1rt.scoring.arrays import Array
 
 _FILE = "states.safetensors"
 
@@ -62,7 +60,7 @@ def prompts_of(trees: Sequence[Tree]) -> list[Prompt]:
 
 class ReferenceRun:
     def __init__(self, contents: Contents, prompts: Sequence[Prompt], timeline: Timeline) -> None:
-        self.reference = contents.reference()
+        self._reference = contents.reference()
         self._contents = contents
         self._prompts = prompts
         self._timeline = timeline
@@ -72,11 +70,11 @@ class ReferenceRun:
             if p.tree.image and isinstance(p.tree.image.features, GraphCall)
         }
 
-    def graphs(self) -> Iterator[tuple[GraphSource, list[States | None]]]:
+    def graphs(self) -> Iterator[tuple[GraphSource, dict[Prompt, States]]]:
         """The output of each graph but the heads, by prompt. An encoder has none for a prompt of text."""
         arrays = [a for p in self._prompts for a in (p.token_ids.numpy(), p.positions.numpy())]
         arrays += [array for call in self._images.values() for array in call.inputs.values()]
-        key = digest_of(code_key(), [_digest(array) for array in arrays])
+        key = digest_of(code_key(), [array_digest(array) for array in arrays])
         features: dict[Tree, States] = {}
         states: list[States] = []
         for graph in (graph for graph in self._contents.graphs if graph.role != "head"):
@@ -84,13 +82,27 @@ class ReferenceRun:
             if graph.role == "encoder":
                 encoded = self._cached(graph, key, self._encode)
                 features = dict(zip(self._images, encoded, strict=True))
-                yield graph, [features.get(prompt.tree) for prompt in self._prompts]
+                yield graph, {p: features[p.tree] for p in self._prompts if p.tree in features}
                 continue
             if graph.role == "input":
                 states = self._cached(graph, key, self._embed, features)
             else:
                 states = self._cached(graph, key, self._stage, graph.name, states)
-            yield graph, list(states)
+            yield graph, dict(zip(self._prompts, states, strict=True))
+
+    def rotary(self, prompt: Prompt) -> States:
+        """The cosines, then the sines. transformers gives each twice, for the two channels that it turns."""
+        halves = torch.cat(
+            [twice[0].chunk(2, -1)[0] for twice in self._reference.rotary(prompt.positions)], -1
+        )
+        return States(halves, halves)
+
+    def logits(self, prompt: Prompt, final: States) -> States:
+        readout = prompt.branch.block.readout
+        return States(
+            self._reference.logits(readout, final.fp32, bf16=False),
+            self._reference.logits(readout, final.bf16, bf16=True),
+        )
 
     def _cached(
         self, graph: GraphSource, key: str, compute: Callable[..., list[States]], *given: object
@@ -109,11 +121,11 @@ class ReferenceRun:
             return [States(*stored[str(index)]) for index in range(len(stored))]
 
     def _encode(self) -> list[States]:
-        return [States(*pair) for pair in self.reference.encode(list(self._images.values()))]
+        return [States(*pair) for pair in self._reference.encode(list(self._images.values()))]
 
     def _embed(self, features: dict[Tree, States]) -> list[States]:
         ids = [prompt.token_ids for prompt in self._prompts]
-        embedded = torch.split(self.reference.embed(torch.cat(ids)), list(map(len, ids)))
+        embedded = torch.split(self._reference.embed(torch.cat(ids)), list(map(len, ids)))
         results = []
         for prompt, words in zip(self._prompts, embedded, strict=True):
             result = States(words.clone(), to_bf16_and_back(words))
@@ -125,23 +137,19 @@ class ReferenceRun:
 
     def _stage(self, name: str, states: list[States]) -> list[States]:
         config = self._contents.config
-        rotary = [self.reference.rotary(prompt.positions) for prompt in self._prompts]
+        rotary = [self._reference.rotary(prompt.positions) for prompt in self._prompts]
         for index in config.stages()[name]:
-            layer = self.reference.layer(index)
+            layer = self._reference.layer(index)
             states = [self._both(layer, pair, angles) for pair, angles in zip(states, rotary, strict=True)]
             del layer  # before the next one loads
         if index == config.num_hidden_layers - 1:
-            norm = self.reference.final_norm()
+            norm = self._reference.final_norm()
             states = [self._both(norm, pair) for pair in states]
         return states
 
     def _both(self, module: torch.nn.Module, states: States, *arguments: object) -> States:
         def run(hidden: Tensor, bf16: bool) -> Tensor:
             with precision(bf16):
-                return self.reference.between_layers(module(hidden[None], *arguments)[0], bf16)
+                return self._reference.between_layers(module(hidden[None], *arguments)[0], bf16)
 
         return States(run(states.fp32, False), run(states.bf16, True))
-
-
-def _digest(array: Array) -> str:
-    return digest_of(array.shape, hashlib.sha256(np.ascontiguousarray(array).data).hexdigest())

@@ -32,6 +32,11 @@ def axis_limits(manifest: Manifest, max_tokens: int) -> dict[str, int]:
     )
 
 
+def shared_limits(manifest: Manifest, max_tokens: int) -> dict[str, int]:
+    """The limits on a pass that several requests share, on a backend that runs up to `max_tokens`."""
+    return axis_limits(manifest, min(SHORT_TOKENS, max_tokens))
+
+
 def shape_at(spec: TensorSpec, sizes: Mapping[str, int]) -> tuple[int, ...]:
     """A tensor's shape when the dynamic axes have these sizes."""
     return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape)

@@ -9,11 +9,16 @@ import msgspec
 
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.manifest import FileRecord
+from s1rt.scoring.arrays import Array
 
 
 def digest_of(*values: object) -> str:
     """The digest of JSON-like values and dataclasses."""
     return hashlib.sha256(msgspec.json.encode(values, order="deterministic")).hexdigest()
+
+
+def array_digest(array: Array) -> str:
+    return digest_of(array.shape, array.dtype.name, hashlib.sha256(array.tobytes()).hexdigest())
 
 
 def record_of(path: Path) -> FileRecord:

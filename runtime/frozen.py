@@ -23,6 +23,11 @@ from s1rt.scoring.arrays import Array, Floats, Ints
 FORMAT = "s1rt-frozen"
 FORMAT_VERSION = 1
 
+FINAL = "final"
+"""Names the last stage's recording in formats that know nothing of our stages."""
+
+_KEPT_TOKENS = 512
+
 
 class DamagedError(BundleError):
     """Frozen tensors are there, but fail their own integrity checks."""
@@ -41,7 +46,8 @@ class Recording:
 class FrozenCase:
     name: str
     request: Json
-    response: Json
+    response: Json | None
+    """None for a case that `verify` makes up itself, and that checks tensors alone."""
     token_ids: Ints
     recordings: Mapping[str, Recording]
     """By graph name. The last stage's holds every token that a head reads."""
@@ -91,10 +97,15 @@ def first_tokens(trees: Iterable[Tree]) -> list[tuple[int, int]]:
     return firsts
 
 
+def spread(tokens: Ints) -> Ints:
+    """Those of a case's tokens that are recorded before the last stage."""
+    return tokens[np.linspace(0, len(tokens) - 1, min(len(tokens), _KEPT_TOKENS)).round().astype(np.intp)]
+
+
 @dataclass(frozen=True)
 class _Exchange:
     request: Json
-    response: Json
+    response: Json | None
     blocks: int
 
 

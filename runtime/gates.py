@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from s1rt.runtime.errors import S1rtError
 from s1rt.scoring.arrays import Floats
 
 ROTARY = "rotary"
 """The name of the input graph's cosines and sines, which are compared apart from its embeddings."""
 
-_FP32_SHARE = 1 / 200
+_FP32_SHARE = 1 / 1000
 """The part of E that FP32 may use. Its rounding is 65,536 times finer, but it adds up in other orders."""
 
 
@@ -23,11 +24,13 @@ class Gate:
     bf16: float
     drift: float
     """E."""
+    bf16_mean: float | None = None
+    """The largest of a million errors varies widely and needs slack. Their mean does not."""
 
     @classmethod
-    def for_states(cls, drift: float) -> "Gate":
+    def for_states(cls, drift: float, mean_drift: float) -> "Gate":
         """On errors divided by `magnitudes`."""
-        return cls(1e-4 + _FP32_SHARE * drift, 0.01 + 3 * drift, drift)
+        return cls(1e-4 + _FP32_SHARE * drift, 0.01 + 3 * drift, drift, 0.001 + 2 * mean_drift)
 
     @classmethod
     def for_logits(cls, drift: float, largest: float) -> "Gate":
@@ -45,6 +48,11 @@ class Gate:
     def limit(self, exact: bool) -> float:
         return self.fp32 if exact else self.bf16
 
+    def scaled(self, factor: float) -> "Gate":
+        return Gate(
+            self.fp32 * factor, self.bf16 * factor, self.drift, self.bf16_mean and self.bf16_mean * factor
+        )
+
 
 @dataclass(frozen=True)
 class Gates:
@@ -58,6 +66,20 @@ class Gates:
     """For answers that are computed from the frozen logits."""
     margin: float = 0.05
     """In BF16, a choice must stay the same if it leads by this much in FP32."""
+
+    def scaled(self, factor: float) -> "Gates":
+        return Gates(
+            {name: gate.scaled(factor) for name, gate in self.tensors.items()},
+            {name: limit * factor for name, limit in self.heads_alone.items()},
+            {kind: gate.scaled(factor) for kind, gate in self.answers.items()},
+            self.scoring * factor,
+            self.margin * factor,
+        )
+
+
+def require_tightening(factor: float) -> None:
+    if not 0 < factor <= 1:
+        raise S1rtError(f"Gates can only be tightened: give a factor above 0 and at most 1, not {factor}.")
 
 
 def heads_alone_limit(largest_logit: float) -> float:

@@ -51,6 +51,11 @@ class Branch:
     ids: Ints
 
     @property
+    def head(self) -> str:
+        """The graph that gives its logits."""
+        return self.calls[0].graph
+
+    @property
     def size(self) -> Size:
         joined = sum(row_count(call) for call in self.calls if call.joinable)
         return Size(len(self.ids), chunks_in(len(self.ids)), joined)

@@ -64,7 +64,11 @@ class Backend(ABC):
             output = self.graphs[step.graph].output
             shapes[step.output] = tuple(sizes[a] if isinstance(a, str) else a for a in output.shape)
             axes.append(sizes)
-        return self._run(program, axes)
+        outputs = self._run(program, axes)
+        for name in program.fetch:
+            if outputs[name].shape != shapes[name]:
+                raise BackendError(f"Output {name} has shape {outputs[name].shape}, not {shapes[name]}.")
+        return outputs
 
     @abstractmethod
     def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:

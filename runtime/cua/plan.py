@@ -17,7 +17,7 @@ from s1rt.scoring.arrays import Floats, Ints
 LETTERS_GRAPH = "letters"
 VISION_GRAPH = "vision"
 
-_PUBLISHED = "cua-ai/cua-s1-4b-0.2@16818868b0cc7813808aae4e87b417657046ab79"
+PUBLISHED = "cua-ai/cua-s1-4b-0.2@16818868b0cc7813808aae4e87b417657046ab79"
 """Clients expect this name in a response, whichever weights answered."""
 
 
@@ -88,7 +88,7 @@ class CuaPlan:
         if not all(np.isfinite(each).all() for each in logits):
             raise BackendError("The model gave logits that are not finite. Check it with `s1rt verify`.")
         return {
-            "model": f"{_PUBLISHED}:{'text' if self.image is None else 'multimodal'}",
+            "model": f"{PUBLISHED}:{'text' if self.image is None else 'multimodal'}",
             "answers": {
                 prompt.name: answer_of(prompt.option_keys, probabilities_of(each))
                 for prompt, each in zip(self.prompts, logits, strict=True)

@@ -7,7 +7,7 @@ from typer import Option
 
 from s1rt.cli import options
 from s1rt.cli.console import print_json, progress, stderr
-from s1rt.cli.verifying import run_verification
+from s1rt.cli.verifying import VerifyBackend, require_verifier, run_verification
 from s1rt.runtime.errors import require
 from s1rt.runtime.timeline import Timeline
 
@@ -25,7 +25,7 @@ def compile_(
     gpu: options.Gpu = "rtx4090",
     max_tokens: options.MaxTokens = None,
     tensorrt: options.TensorRt = "rtx",
-    backend: options.Backend = "auto",
+    backend: VerifyBackend = "auto",
     mode: options.ModeOption = "standard",
     report: options.Report = None,
     as_json: options.AsJson = False,
@@ -38,13 +38,16 @@ def compile_(
     # Whatever would stop a later step should stop the command now, not after minutes of exporting.
     card_named(gpu)
     library_for(tensorrt, BuildError)
-    require("s1rt.engines.verification", "verify")
-    require("onnxruntime", "cpu")
+    require_verifier()
+    from s1rt.engines.verification.verifier import Options
+
+    verifying = Options(backend, mode, report=report)
+    verifying.check(output)
 
     timeline = progress()
     bundle = _export(_open(checkpoint, adapter, revision, max_pixels, timeline), output, mode, timeline)
-    bundle = _build(bundle, gpu, max_tokens, tensorrt, timeline)
-    run_verification(bundle.folder, timeline, backend=backend, mode=mode, report=report, as_json=as_json)
+    _build(bundle, gpu, max_tokens, tensorrt, timeline)
+    run_verification(output, verifying, timeline, as_json)
 
 
 def export(

@@ -1,0 +1,65 @@
+"""Finds where two answers differ in more than their numbers."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from s1rt.engines.verification.results import Change
+from s1rt.runtime.plan import Decision, OptionDecision, SpanDecision
+
+
+def differences(expected: object, actual: object, tolerance: float, path: str = "response") -> Iterator[str]:
+    """Keys, their order, lengths, types and all values must be equal, but for floats within `tolerance`."""
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        if list(expected) != list(actual):
+            yield f"{path} has the keys {list(actual)}, not {list(expected)}"
+            return
+        for key, value in expected.items():
+            yield from differences(value, actual[key], tolerance, f"{path}.{key}")
+    elif isinstance(expected, list) and isinstance(actual, list):
+        if len(expected) != len(actual):
+            yield f"{path} has {len(actual)} items, not {len(expected)}"
+            return
+        for index, pair in enumerate(zip(expected, actual, strict=True)):
+            yield from differences(*pair, tolerance, f"{path}[{index}]")
+    elif isinstance(expected, float) and isinstance(actual, float):
+        if not abs(expected - actual) <= tolerance:  # which NaN fails
+            yield f"{path} is {actual:.7g}, not {expected:.7g}"
+    elif type(expected) is not type(actual) or expected != actual:
+        yield f"{path} is {actual!r}, not {expected!r}"
+
+
+def change_of(
+    target: str, case: str, before: Decision, after: Decision, slack: float | None, margin: float
+) -> Change | None:
+    """`slack` is the BF16 gate of the question's kind. With None, no change is allowed.
+
+    If all scores lie within the gate, only those that close to a threshold can have crossed it.
+    """
+    allowed = slack is not None and bool(np.abs(after.scores - before.scores).max(initial=0) <= slack)
+    if isinstance(before, SpanDecision):
+        assert isinstance(after, SpanDecision)
+        lost = tuple(span for span in before.spans if span not in after.spans)
+        gained = tuple(span for span in after.spans if span not in before.spans)
+        if not lost and not gained:
+            return None
+        description = f"Of {len(before.spans)} spans, {len(lost)} lost; {len(gained)} gained."
+        return Change(target, case, before.question, allowed, description, before.text, lost, gained)
+
+    assert isinstance(after, OptionDecision)
+    if (was := _picked(before)) == (now := _picked(after)):
+        return None
+    description = f"{', '.join(was) or 'Nothing'} became {', '.join(now) or 'nothing'}."
+    if before.threshold is None:
+        second, first = np.sort(before.probabilities)[-2:]
+        allowed = allowed and bool(first - second < margin)
+        description += f" It had led by {first - second:.3f}."
+    return Change(target, case, before.question, allowed, description)
+
+
+def _picked(decision: OptionDecision) -> list[str]:
+    if decision.threshold is None:
+        return [decision.names[int(decision.probabilities.argmax())]]
+    return [
+        name for name, p in zip(decision.names, decision.probabilities, strict=True) if p > decision.threshold
+    ]

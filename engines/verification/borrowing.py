@@ -1,0 +1,44 @@
+"""Makes audit cases that were not frozen, with the CPU graphs standing in for the reference.
+
+The CPU graphs share neither their delta rule, their convolution nor their attention with the engines, and
+those are what chunk edges and long passes put to the test.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from s1rt.engines.verification.judging import columns_of, last_stage
+from s1rt.engines.verification.running import run_by_graph
+from s1rt.engines.verification.trials import MismatchError, Replay, Trial
+from s1rt.runtime.backends.cpu import CpuBackend
+from s1rt.runtime.bundle import Bundle
+from s1rt.runtime.documents import Json
+from s1rt.runtime.frozen import FrozenCase, Recording, spread, token_ids_of
+from s1rt.runtime.packing import Size
+from s1rt.runtime.plan import Planner
+
+
+def borrowed_trials(bundle: Bundle, planner: Planner, requests: Mapping[str, Json]) -> list[Trial]:
+    manifest, backend = bundle.manifest, CpuBackend(bundle)
+    recordings: dict[Replay, dict[str, Recording]] = {}
+    for name, request in requests.items():
+        plan = planner.plan(request)
+        trial = Trial(FrozenCase(name, request, None, token_ids_of(plan.trees), {}, []), plan, plan.trees)
+        recordings[Replay(trial, Size.capacity(backend.limits), manifest, backend.graphs)] = {}
+
+    passes = {packed: outputs for replay in recordings for packed, outputs in replay.passes.items()}
+    for finished in run_by_graph(bundle, backend, passes, manifest.graphs):
+        if finished.failure:
+            raise MismatchError(finished.failure)
+        graph, read_only = finished.graph, finished.graph.name == last_stage(manifest)
+        for replay, own in recordings.items():
+            tokens = None if graph.role == "encoder" else spread(replay.tokens(read_only))
+            if graph.role != "head" and (rows := replay.rows(graph.name, tokens, read_only)) is not None:
+                own |= {
+                    name: Recording(rows[:, part], tokens)
+                    for name, part in columns_of(graph, manifest).items()
+                }
+    return [
+        replace(replay.trial, case=replace(replay.trial.case, recordings=own, logits=replay.logits()))
+        for replay, own in recordings.items()
+    ]

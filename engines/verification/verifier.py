@@ -1,0 +1,177 @@
+"""Verifies a bundle: the order of the checks, and the verdict."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import onnxruntime
+
+from s1rt.engines.reports.folder import check_report_folder, write_report
+from s1rt.engines.verification import targets
+from s1rt.engines.verification.checks import Checks
+from s1rt.engines.verification.coverage import blind_spots
+from s1rt.engines.verification.findings import Findings
+from s1rt.engines.verification.pinning import Pin
+from s1rt.engines.verification.polygraphy_files import write_polygraphy_files
+from s1rt.engines.verification.results import Check, Verification
+from s1rt.engines.verification.targets import Runner
+from s1rt.engines.verification.ties import engine_faults, twin_faults
+from s1rt.runtime.backends.selection import BackendChoice
+from s1rt.runtime.bundle import FROZEN, MANIFEST, QUALIFICATION, Bundle
+from s1rt.runtime.cache import tool_versions
+from s1rt.runtime.errors import BundleError
+from s1rt.runtime.families import Mode
+from s1rt.runtime.frozen import DamagedError, Frozen, read_frozen
+from s1rt.runtime.gates import require_tightening
+from s1rt.runtime.loading import open_planner
+from s1rt.runtime.qualification import Qualification, qualified_files, read_qualification, write_qualification
+from s1rt.runtime.timeline import Timeline
+
+_BUNDLE = targets.BUNDLE.name
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: BackendChoice = "auto"
+    """The graphs are always checked on the CPU. "auto" adds the engines where there is a GPU."""
+    mode: Mode = "standard"
+    frozen: Path | None = None
+    """In place of the bundle's own frozen tensors."""
+    report: Path | None = None
+    require_gpu: bool = False
+    tighten: float = 1.0
+    """Multiplies every gate."""
+
+    def check(self, bundle: Path) -> None:
+        """Fail on what is wrong whatever the bundle holds, and clear an earlier report."""
+        require_tightening(self.tighten)
+        if self.report:
+            if self.report.resolve().is_relative_to(bundle.resolve()):
+                raise BundleError(f"{self.report} lies inside the bundle. Write the report elsewhere.")
+            check_report_folder(self.report)
+
+
+def verify(
+    folder: Path,
+    options: Options,
+    timeline: Timeline | None = None,
+    listener: Callable[[Check], None] = lambda _: None,
+) -> Verification:
+    """`listener` hears each check as it finishes. None of them counts before the files are hashed again."""
+    options.check(folder)
+    findings = Findings(timeline or Timeline(), listener, [targets.BUNDLE])
+    start = findings.timeline.now()
+    pins = [Pin(path) for path in (folder, options.frozen) if path]
+    bundle = Bundle.open(folder)
+    pins[0].cover(bundle.manifest.files)
+    runners = targets.runners(bundle, options.backend, options.mode)
+
+    checks = _prepare(bundle, options, pins, findings)
+    if checks:
+        _compute(checks, runners)
+        with findings.timeline.activity("hash the files again"):
+            findings.require_none(
+                _BUNDLE, "files", "unchanged", (fault for pin in pins for fault in pin.faults())
+            )
+
+    date = datetime.now(UTC).isoformat(timespec="seconds")
+    qualification = _qualification(bundle, options, findings, date)
+    verification = Verification(
+        bundle=str(folder),
+        model=checks.planner.name if checks else bundle.manifest.family,
+        source=bundle.manifest.source,
+        build=bundle.manifest.build,
+        frozen=str(options.frozen or folder / FROZEN),
+        mode=options.mode,
+        cases=tuple(trial.case.name for trial in (*checks.trials, *checks.borrowed)) if checks else (),
+        date=date,
+        tools=tool_versions("polygraphy") | {"onnxruntime": onnxruntime.__version__},
+        targets=tuple(findings.targets),
+        checks=tuple(findings.checks),
+        changes=tuple(findings.changes),
+        notes=tuple(findings.notes),
+        qualification=qualification,
+        activities=tuple(findings.timeline.activities),
+        first_result_seconds=None if findings.first_result is None else findings.first_result - start,
+        seconds=findings.timeline.now() - start,
+    )
+    if options.report:
+        write_report(
+            verification,
+            options.report,
+            write_polygraphy_files(options.report, findings.outputs, findings.inputs),
+        )
+    return verification
+
+
+def _prepare(bundle: Bundle, options: Options, pins: list[Pin], findings: Findings) -> Checks | None:
+    """None if files are damaged, since nothing that is computed from them would mean anything."""
+    with findings.timeline.activity("hash the files"):
+        if not findings.require_none(_BUNDLE, "files", "hashes", pins[0].faults()):
+            return None
+        try:
+            frozen = read_frozen(options.frozen) if options.frozen else _own_frozen(bundle)
+        except DamagedError as error:
+            findings.require_none(_BUNDLE, "files", "frozen tensors", [str(error)])
+            return None
+        if options.frozen:
+            pins[1].cover(frozen.files)
+    foreign = frozen.source_digest not in (None, bundle.manifest.source.digest)
+    fault = (
+        f"{frozen.folder} was frozen from another checkpoint or adapter than the bundle was exported from."
+    )
+    findings.require_none(_BUNDLE, "files", "frozen tensors", [fault] if foreign else [])
+
+    gates = frozen.gates or _own_frozen(bundle).gates
+    assert gates is not None
+    if options.tighten < 1:
+        findings.notes.append(f"The frozen gates were multiplied by {options.tighten}.")
+    return Checks(bundle, open_planner(bundle), frozen, gates.scaled(options.tighten), options.mode, findings)
+
+
+def _compute(checks: Checks, runners: list[Runner]) -> None:
+    bundle, findings = checks.bundle, checks.findings
+    running = {runner.target.name: runner for runner in runners if not runner.target.skipped}
+    on_cpu = targets.CPU.name in running
+    findings.targets += [targets.SCORING, *([targets.HEADS] if on_cpu else [])]
+    checks.plan_cases()
+    if not checks.trials:
+        return
+    findings.targets += [runner.target for runner in runners]
+    if on_cpu:
+        checks.heads_alone()
+    if targets.ROUNDED.name in running:
+        with findings.timeline.activity("tie engines and twins to their graphs"):
+            if build := bundle.manifest.build:
+                findings.require_none(_BUNDLE, "structure", "engines", engine_faults(bundle, build))
+            else:
+                findings.notes.append("The bundle has no engines yet. `s1rt build` adds them.")
+            findings.require_none(_BUNDLE, "structure", "twins", twin_faults(bundle))
+    for name, runner in running.items():
+        checks.whole_model(runner)
+        if checks.mode == "audit" and name == targets.CPU.name:
+            checks.borrow_audit_cases()
+    if all(check.passed for check in findings.checks if check.target == targets.SCORING.name):
+        findings.notes += blind_spots([*checks.trials, *checks.borrowed], bundle.manifest)
+
+
+def _own_frozen(bundle: Bundle) -> Frozen:
+    if f"{FROZEN}/{MANIFEST}" not in bundle.manifest.files:
+        raise BundleError(f"{bundle.folder} was slimmed, and has no frozen tensors. Verify the full bundle.")
+    return read_frozen(bundle.folder / FROZEN)
+
+
+def _qualification(bundle: Bundle, options: Options, findings: Findings, date: str) -> Qualification | None:
+    """Record a pass on the GPU, or withdraw an earlier one that the engines no longer repeat."""
+    on_gpu = [check for check in findings.checks if check.target.startswith(targets.ENGINES.name)]
+    if on_gpu and all(check.passed for check in findings.checks):
+        gpu = findings.hardware[targets.ENGINES.name]
+        write_qualification(bundle, Qualification(gpu, options.mode, date, qualified_files(bundle)))
+    elif options.tighten == 1 and not options.frozen and not all(check.passed for check in on_gpu):
+        (bundle.folder / QUALIFICATION).unlink(missing_ok=True)
+    record = read_qualification(bundle)
+    if options.require_gpu:
+        fault = "These engines have not passed on a GPU. Run `s1rt verify --backend tensorrt` on one."
+        findings.require_none(_BUNDLE, "files", "GPU qualification", [] if record else [fault])
+    return record

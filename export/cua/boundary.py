@@ -1,0 +1,62 @@
+"""Freezes the reference's tensors as a boundary bundle."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from s1rt.export.checkpoint import Checkpoint
+from s1rt.export.cua.adapter import ADAPTER_CONFIG
+from s1rt.export.keys import TOOLS
+from s1rt.export.locate import lock_file
+from s1rt.export.reference_run import Prompt, ReferenceRun, prompts_of
+from s1rt.runtime.cache import tool_versions
+from s1rt.runtime.cua.boundary import BoundaryCase, ConfigFiles, ModelTensors, Provenance, write_boundary
+from s1rt.runtime.cua.plan import CuaPlan
+from s1rt.runtime.cua.planner import CuaPlanner
+from s1rt.runtime.digests import record_of
+from s1rt.runtime.documents import Json
+from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.timeline import Timeline
+from s1rt.scoring.arrays import Floats
+
+
+def freeze_boundary(
+    checkpoint: Checkpoint, planned: Mapping[str, tuple[Json, CuaPlan]], output: Path, timeline: Timeline
+) -> None:
+    base, adapter, planner = checkpoint.location, checkpoint.options.adapter, checkpoint.planner
+    assert adapter is not None and isinstance(planner, CuaPlanner)
+    if planner.config.mode != "multimodal":
+        raise S1rtError("A boundary bundle holds screenshot requests. Use the multimodal adapter.")
+    lock = lock_file(base.folder)
+    provenance = Provenance(
+        base_revision=base.revision,
+        adapter_revision=adapter.revision,
+        weights_manifest_sha256=record_of(lock).sha256 if lock else None,
+        environment=tool_versions(*TOOLS),
+        execution={"device": "cpu", "adapter_merged": False},
+    )
+    configs = ConfigFiles(
+        base.folder / "config.json", base.folder / "preprocessor_config.json", adapter.folder / ADAPTER_CONFIG
+    )
+    write_boundary(output, _cases(checkpoint, planned, timeline), configs, planner.letter_ids, provenance)
+
+
+@torch.inference_mode()
+def _cases(
+    checkpoint: Checkpoint, planned: Mapping[str, tuple[Json, CuaPlan]], timeline: Timeline
+) -> Iterator[BoundaryCase]:
+    prompts = {name: prompts_of(plan.trees) for name, (_, plan) in planned.items()}
+    run = ReferenceRun(checkpoint.contents, [prompt for own in prompts.values() for prompt in own], timeline)
+    by_role: dict[str, dict[Prompt, Floats]] = {}
+    for graph, outputs in run.graphs():  # of the stages, the last one stays
+        by_role[graph.role] = {prompt: states.fp32.numpy() for prompt, states in outputs.items()}
+
+    def tensors(prompt: Prompt) -> ModelTensors:
+        logits = run.logits(prompt, outputs[prompt]).fp32.numpy()
+        return ModelTensors(
+            by_role["encoder"][prompt], by_role["input"][prompt], by_role["stage"][prompt][-1], logits
+        )
+
+    for name, (request, plan) in planned.items():
+        yield BoundaryCase(name, request, plan, [tensors(prompt) for prompt in prompts[name]])
