@@ -50,6 +50,11 @@ def test_an_earlier_report_is_gone_before_the_run_and_other_files_stay(tmp_path)
     assert (tmp_path / "build.log").read_text() == "kept"
 
 
+def test_the_polygraphy_commands_lie_beside_their_files(tmp_path):
+    report(passing(), tmp_path)
+    assert (tmp_path / "polygraphy" / "README.txt").read_text().splitlines()[-1] == "polygraphy run"
+
+
 def test_what_a_crashed_run_left_is_cleared(tmp_path):
     check_report_folder(tmp_path)
     (tmp_path / "polygraphy" / "half.json").write_text("{")

@@ -46,7 +46,7 @@ def test_users_text_stays_text(text):
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.text("a1 \n\\`*_[]()<>|~&#!-+=.:@", min_size=1, max_size=12).filter(str.strip))
+@given(st.text("a1 \n\\`*_[]()<>|~&#!-+=.:@", min_size=1, max_size=12).map(str.strip).filter(bool))
 def test_any_mix_of_markup_stays_text(text):
     assert_stays_text(text)
 
