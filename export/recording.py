@@ -1,6 +1,5 @@
 """Turns a run of the reference into frozen cases, and its BF16 drift into gates."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -70,15 +69,15 @@ def record(
 
     logits = {prompt: run.logits(prompt, states) for prompt, states in outputs.items()}
     frozen = [case.frozen([logits[prompt].fp32.numpy() for prompt in case.prompts]) for case in cases]
-    return frozen, _gates(cases, logits)
+    return frozen, _gates([graph.name for graph in contents.graphs if graph.role != "head"], cases, logits)
 
 
-def _gates(cases: Sequence[_Case], logits: Mapping[Prompt, States]) -> Gates:
-    drifts: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for case in cases:
-        for name, drift in case.drifts.items():
-            drifts[name].append(drift)
-    tensors = {name: Gate.for_states(*map(max, zip(*each, strict=True))) for name, each in drifts.items()}
+def _gates(graphs: Sequence[str], cases: Sequence[_Case], logits: Mapping[Prompt, States]) -> Gates:
+    # The last stage has too few recorded tokens to show how far one can drift, so E never falls.
+    tensors, most = {ROTARY: Gate.for_states(0, 0)}, np.zeros(2)
+    for graph in graphs:
+        most = np.max([most, *(case.drifts[graph] for case in cases if graph in case.drifts)], axis=0)
+        tensors[graph] = Gate.for_states(*most.tolist())
 
     heads_alone = {}
     for head in dict.fromkeys(prompt.branch.head for prompt in logits):

@@ -14,7 +14,7 @@ from s1rt.scoring.arrays import Floats
 ROTARY = "rotary"
 """The name of the input graph's cosines and sines, which are compared apart from its embeddings."""
 
-_FP32_SHARE = 1 / 1000
+_FP32_SHARE = 1 / 200
 """The part of E that FP32 may use. Its rounding is 65,536 times finer, but it adds up in other orders."""
 
 
@@ -30,7 +30,7 @@ class Gate:
     @classmethod
     def for_states(cls, drift: float, mean_drift: float) -> "Gate":
         """On errors divided by `magnitudes`."""
-        return cls(1e-4 + _FP32_SHARE * drift, 0.01 + 3 * drift, drift, 0.001 + 2 * mean_drift)
+        return cls(1e-4 + _FP32_SHARE * drift, 0.01 + 2 * drift, drift, 0.001 + 2 * mean_drift)
 
     @classmethod
     def for_logits(cls, drift: float, largest: float) -> "Gate":

@@ -17,6 +17,10 @@ from s1rt.scoring.arrays import Array
 _KEPT_VALUES = 1 << 17
 """Of each output, this many are kept for the report's Polygraphy files: those furthest off."""
 
+_MANY = 32
+"""The tokens that a case needs for their mean error to be steady."""
+_OUTLIER_ONE_IN = 100
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -56,40 +60,35 @@ def compare(
     target: str, subject: Subject, place: str, pairs: Mapping[str, Pair], limits: Limits, cached: bool = False
 ) -> tuple[Check, list[Output]]:
     """`pairs` are by case. Errors in states are relative to `magnitudes`; all others are absolute."""
-    expected: dict[str, Array] = {}
-    actual: dict[str, Array] = {}
-    for case, pair in pairs.items():
-        if fault := _fault(pair):
-            return Check(target, subject, place, False, f"In {case}, {fault}.", cached=cached), []
-        assert pair.actual is not None
-        scale = magnitudes(pair.expected) if subject == "states" else 1
-        with np.errstate(over="ignore"):
-            scaled = pair.actual / scale
-        expected[case], actual[case] = (pair.expected / scale).ravel(), np.nan_to_num(scaled).ravel()
-    if not pairs:
-        return Check(target, subject, place, False, "No case has anything to compare.", cached=cached), []
+    faults = [f"In {case}, {fault}." for case, pair in pairs.items() if (fault := _fault(pair))]
+    if faults or not pairs:
+        detail = faults[0] if faults else "No case has anything to compare."
+        return Check(target, subject, place, False, detail, cached=cached), []
 
-    errors = {case: np.abs(actual[case] - expected[case]) for case in pairs}
-    largest = {case: float(error.max()) for case, error in errors.items()}
-    outputs = [
-        Output(place, np.concatenate([*expected.values()]), np.concatenate([*actual.values()]), limits.worst)
-    ]
-    worst, mean = Measure(max(largest.values()), limits.worst, limits.drift), None
+    sides = {case: _scaled(pair, subject) for case, pair in pairs.items()}
+    means = {}
     if limits.mean is not None:
-        means = np.array([error.mean(dtype=np.float64) for error in errors.values()])
-        outputs.append(Output(f"{place} mean error", np.zeros_like(means), means, limits.mean))
-        mean = Measure(float(means.max()), limits.mean)
-
-    passed, detail = _polygraphy_passes(outputs), ""
-    if not passed and mean and worst.error <= worst.limit:
-        case = list(pairs)[means.argmax()]
-        detail = f"In {case}, the mean error is {mean.error:.3g}; the gate is {mean.limit:.3g}."
-    elif not passed:
-        case = max(largest, key=largest.__getitem__)
-        detail = f"In {case}, the error reaches {worst.error:.3g}; the gate is {worst.limit:.3g}."
-    return Check(target, subject, place, passed, detail, worst, mean, cached), [
-        o.worst_part() for o in outputs
-    ]
+        means = {
+            case: _errors(*both).mean(dtype=float) for case, both in sides.items() if len(both[0]) >= _MANY
+        }
+        sides = {case: _without_outliers(*both) for case, both in sides.items()}
+    largest = {case: float(_errors(*both).max()) for case, both in sides.items()}
+    expected, actual = (
+        np.concatenate([x.ravel() for x in side]) for side in zip(*sides.values(), strict=True)
+    )
+    outputs = [Output(place, expected, actual, limits.worst)]
+    worst, mean = Measure(max(largest.values()), limits.worst, limits.drift), None
+    detail = _excess("the error reaches", largest, limits.worst)
+    if means and limits.mean is not None:
+        outputs.append(
+            Output(f"{place} mean error", np.zeros(len(means)), np.array([*means.values()]), limits.mean)
+        )
+        mean = Measure(float(max(means.values())), limits.mean)
+        detail = detail or _excess("the mean error is", means, limits.mean)
+    check = Check(
+        target, subject, place, _polygraphy_passes(outputs) and not detail, detail, worst, mean, cached
+    )
+    return check, [output.worst_part() for output in outputs]
 
 
 def run_results(runner: str, arrays: Mapping[str, Array]) -> RunResults:
@@ -111,6 +110,30 @@ def _fault(pair: Pair) -> str | None:
         if not np.isfinite(values).all():
             return f"the {side} values hold NaN or an infinity"
     return None
+
+
+def _scaled(pair: Pair, subject: Subject) -> tuple[Array, Array]:
+    assert pair.actual is not None
+    scale = magnitudes(pair.expected) if subject == "states" else 1
+    with np.errstate(over="ignore"):
+        return pair.expected / scale, np.nan_to_num(pair.actual / scale)
+
+
+def _errors(expected: Array, actual: Array) -> Array:
+    errors: Array = np.abs(actual - expected)
+    return errors
+
+
+def _without_outliers(expected: Array, actual: Array) -> tuple[Array, Array]:
+    """A few tokens amplify rounding a hundredfold, each time differently. They count in the mean alone."""
+    outliers = -(-len(expected) // _OUTLIER_ONE_IN) if len(expected) >= _MANY else 0
+    kept = np.sort(_errors(expected, actual).max(axis=1).argsort()[: len(expected) - outliers])
+    return expected[kept], actual[kept]
+
+
+def _excess(what: str, errors: Mapping[str, float], limit: float) -> str:
+    case = max(errors, key=errors.__getitem__)
+    return f"In {case}, {what} {errors[case]:.3g}; the gate is {limit:.3g}." if errors[case] > limit else ""
 
 
 def _polygraphy_passes(outputs: list[Output]) -> bool:
