@@ -4,7 +4,14 @@ import re
 from collections.abc import Sequence
 
 from s1rt.engines.reports.data import FORMAT
-from s1rt.engines.reports.wording import gpu_evidence, measurements, outcomes, printable, verdict
+from s1rt.engines.reports.wording import (
+    gpu_evidence,
+    measurements,
+    outcomes,
+    printable,
+    split_commands,
+    verdict,
+)
 from s1rt.engines.verification.results import Change, Check, Verification
 from s1rt.runtime.plan import MarkedSpan
 
@@ -25,7 +32,7 @@ def as_markdown(verification: Verification) -> str:
         f"**First failure:** {_failure(first)}" if first else "",
         _prose(gpu_evidence(verification)),
         _targets(verification),
-        _section("What the verdict does not cover", [_prose(note) for note in verification.notes]),
+        _section("Notes on the verdict", [_prose(note) for note in verification.notes]),
         _section("Other failures", [_failure(check) for check in others]),
         _section("Changed answers", [_change(change) for change in changes]),
     ]
@@ -80,8 +87,13 @@ def _code(text: str) -> str:
 
 def _prose(text: str) -> str:
     """Our own sentences, which may name a path or a question."""
+    parts = split_commands(_one_line(text))
+    return "".join(f"`{part}`" if index % 2 else _escaped(part) for index, part in enumerate(parts))
+
+
+def _escaped(text: str) -> str:
     # No backslash keeps GitHub from linking an address or a user's name, but a comment inside it does.
-    return _MARKUP.sub(r"\\\g<0>", _one_line(text)).replace("@", "@<!---->")
+    return _MARKUP.sub(r"\\\g<0>", text).replace("@", "@<!---->")
 
 
 def _one_line(text: str) -> str:

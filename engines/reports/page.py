@@ -28,6 +28,7 @@ def as_page(verification: Verification, polygraphy_commands: Sequence[str]) -> s
         excerpt=excerpt,
         measurements=wording.measurements,
         number=wording.number,
+        split_commands=wording.split_commands,
     )
     page = templates.get_template("page.html.jinja").render(
         format=FORMAT,

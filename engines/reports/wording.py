@@ -8,6 +8,7 @@ from s1rt.engines.verification.results import Check, Measure, Target, Verificati
 
 Status = Literal["passed", "failed", "skipped"]
 
+_QUOTED_COMMAND = re.compile(r"(?<![^ ])`((?:s1rt |--)[a-z0-9 -]*[a-z0-9])`(?!`)")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
@@ -79,6 +80,11 @@ def number(value: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def split_commands(sentence: str) -> list[str]:
+    """Prose and, at the odd indices, the commands and options of ours that it has in backticks."""
+    return _QUOTED_COMMAND.split(sentence)
 
 
 def printable(text: str) -> str:

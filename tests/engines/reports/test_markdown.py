@@ -56,6 +56,11 @@ def test_githubs_own_links_emoji_and_maths_are_broken_up():
     assert r"- https\://a.b www\.a.b @<!---->team \:tada: \$x\$" in summary
 
 
+def test_only_our_own_commands_become_code():
+    summary = as_markdown(passing(notes=("Run `s1rt build` on `a|b`.",)))
+    assert r"- Run `s1rt build` on \`a\|b\`." in summary
+
+
 def test_the_verdict_comes_first_and_changed_spans_are_quoted():
     assert as_markdown(passing()).splitlines()[2] == "## Passed: `vela-tiny`"
     summary = as_markdown(failing())

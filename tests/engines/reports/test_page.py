@@ -30,7 +30,7 @@ def test_a_pass_starts_with_its_verdict_and_says_what_did_not_run():
         "Passed vela-tiny: 5 checks passed, on 2 cases in standard mode. Nothing ran on a GPU"
     )
     assert "not run on a GPU TensorRT enginesSkipped. There is no GPU." in text
-    assert "does not cover No case has a span." in text
+    assert "Notes on the verdict No case has a span." in text
     assert "First failure" not in text
 
 
@@ -72,10 +72,16 @@ def test_changes_that_are_not_allowed_come_before_the_cut():
 
 def test_users_text_stays_text():
     text = "</title></pre><script>alert(1)</script>\"'><img src=x> &amp; {{ 7 * 7 }} <!--"
-    page, plain = Page(quoting(text), [text]), Page(quoting("PLAIN"), ["PLAIN"])
+    word = "x" * len(text)
+    page, plain = Page(quoting(text), [text]), Page(quoting(word), [word])
     assert [tag for tag, _ in page.elements] == [tag for tag, _ in plain.elements]
-    assert page.text == plain.text.replace("PLAIN", text)
+    assert page.text == plain.text.replace(word, text)
     assert "<script" not in page.html
+
+
+def test_only_our_own_commands_become_code():
+    html = Page(passing(notes=("Use `--mode audit` on `<b>`.",))).html
+    assert "<li>Use <code>--mode audit</code> on `&lt;b&gt;`.</li>" in html
 
 
 def test_the_page_loads_nothing():
