@@ -56,8 +56,7 @@ def _section(title: str, items: Sequence[str]) -> str:
 
 
 def _failure(check: Check) -> str:
-    parts = (f"{_code(check.place)} in {_code(check.target)}", measurements(check), _code(check.detail))
-    return ": ".join(filter(None, parts))
+    return f"{_code(check.place)} in {_code(check.target)}: {_code(check.detail or measurements(check))}"
 
 
 def _change(change: Change) -> str:

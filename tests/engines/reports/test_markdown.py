@@ -65,7 +65,7 @@ def test_the_verdict_comes_first_and_changed_spans_are_quoted():
     assert as_markdown(passing()).splitlines()[2] == "## Passed: `vela-tiny`"
     summary = as_markdown(failing())
     assert summary.splitlines()[2] == "## Failed: `vela-tiny`"
-    assert "**First failure:** `stage1` in `bf16`: largest error 0.9 against a gate of 0.08" in summary
+    assert "**First failure:** `stage1` in `bf16`: `too far in signals`" in summary
     assert "  - lost `Ann` as `PERSON`\n  - gained `Oslo` as `CITY`" in summary
     assert "| TensorRT engines | skipped | none | There is no GPU. |" in summary
 

@@ -37,7 +37,7 @@ def test_a_pass_starts_with_its_verdict_and_says_what_did_not_run():
 def test_a_failure_names_the_first_failing_stage():
     text = Page(failing()).text
     assert text.startswith("Failed")
-    assert "First failure stage1 in BF16 engine graphs Largest error 0.9 against a gate of 0.08." in text
+    assert "First failure stage1 in BF16 engine graphs too far in signals" in text
 
 
 def test_the_page_has_the_cache_hits_the_memory_the_times_and_the_commands():
@@ -58,9 +58,11 @@ def test_only_the_failing_stage_is_drawn_beyond_its_gate():
 
 
 def test_spans_are_marked_in_their_text_and_add_no_space_to_it():
-    quote = re.search("<blockquote.*?>(.*)</blockquote>", Page(failing()).html, re.DOTALL)[1]
-    unlabelled = re.sub('<span class="label.*?</span>', "", quote)
-    assert unlabelled == 'Call <mark class="lost">Ann</mark> in <mark class="gained">Oslo</mark>.'
+    html = re.sub('<span class="label.*?</span>', "", Page(failing()).html)
+    assert re.findall(r"<b>(\w+)</b><blockquote.*?>(.*?)</blockquote>", html, re.DOTALL) == [
+        ("lost", "Call <mark>Ann</mark> in Oslo."),
+        ("gained", "Call Ann in <mark>Oslo</mark>."),
+    ]
 
 
 def test_changes_that_are_not_allowed_come_before_the_cut():
