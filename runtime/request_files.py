@@ -1,7 +1,9 @@
-"""Reads request bodies from files."""
+"""Reads requests and questions from files."""
 
 import json
+from collections import Counter
 from pathlib import Path
+from typing import TypeGuard
 
 from s1rt.runtime.documents import Json, read_text
 from s1rt.runtime.errors import S1rtError
@@ -9,12 +11,53 @@ from s1rt.runtime.errors import S1rtError
 
 def parse_json(text: str, source: object) -> object:
     """`source` names the text in errors."""
+
+    def without_repeats(pairs: list[tuple[str, object]]) -> Json:
+        if len(fields := dict(pairs)) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise S1rtError(f"{source} gives the key {key[:64]!a} twice in one object. Rename or remove one.")
+        return fields
+
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=without_repeats)
     except RecursionError as error:
         raise S1rtError(f"{source} is nested too deeply to be a request.") from error
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
+        raise S1rtError(f"{source} is not JSON at {place}: {_cause(error)}.") from error
     except ValueError as error:
-        raise S1rtError(f"{source} is not JSON: {error}.") from error
+        raise S1rtError(f"{source} holds an integer with too many digits.") from error
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    """Python says what it expected. For the slips that people make, say what it found."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if rest.startswith(tuple("'\u2018\u2019\u201c\u201d\u201e")):
+        return 'strings need straight double quotes (")'
+    if (before.endswith(",") and rest.startswith(("}", "]"))) or "trailing comma" in error.msg:
+        return "no comma may follow the last item"
+    if error.msg == "Extra data":
+        return "more follows the end of the first value"
+    return error.msg.removesuffix(" at").removesuffix(" starting")
+
+
+def read_questions(path: Path) -> Json:
+    """An object from name to question, alone or as the `questions` of a request."""
+    value = parse_json(read_text(path), path)
+    if isinstance(value, dict) and _is_questions(value.get("questions")):
+        value = value["questions"]
+    if not _is_questions(value):
+        raise S1rtError(
+            f"{path} must be an object from name to question, such as "
+            '{"urgent": {"type": "noul", "instructions": "Is it urgent?"}}.'
+        )
+    return value
+
+
+def _is_questions(value: object) -> TypeGuard[Json]:
+    return isinstance(value, dict) and bool(value) and all(isinstance(item, dict) for item in value.values())
 
 
 def read_requests(path: Path) -> dict[str, Json]:

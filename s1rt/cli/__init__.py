@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from s1rt.cli import answering, batching, bundles, compiling, serving, verifying
+from s1rt.cli import answering, batching, benchmarking, bundles, compiling, serving, verifying
 from s1rt.cli.console import BAD_INPUT, stderr
 from s1rt.runtime.errors import S1rtError
 
@@ -26,6 +26,7 @@ app.command()(batching.batch)
 app.command()(serving.serve)
 app.command()(bundles.slim)
 app.command()(bundles.inspect)
+app.command()(benchmarking.bench)
 
 
 def _show_version(wanted: bool) -> None:

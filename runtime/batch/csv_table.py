@@ -1,0 +1,156 @@
+"""Reads CSV as spreadsheets save it: finds the header under any title, and the delimiter from the header."""
+
+import contextlib
+import csv
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import dropwhile, islice
+
+from s1rt.runtime.batch.columns import USUAL_NAMES, folded, listed
+from s1rt.runtime.batch.records import SAMPLE, Record
+from s1rt.runtime.batch.text_file import MAX_LINE, Line, TextFile
+from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.json_values import is_unicode
+
+_NO_DELIMITER = "\x1f"
+"""For a single column, where a spreadsheet leaves other locales' delimiters unquoted."""
+_DELIMITERS = f"{_NO_DELIMITER},;\t|"
+_DECLARATION = re.compile(r'"?sep=([^"\n])', re.IGNORECASE)
+_MAX_HEADER = 2**17
+_log = logging.getLogger("s1rt")
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    cells: tuple[str, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(cell for cell in self.cells if cell.strip())
+
+    @property
+    def spaced(self) -> bool:
+        """A space follows each delimiter, so it is no part of the cells."""
+        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
+
+
+@dataclass(frozen=True)
+class CsvTable:
+    file: TextFile
+    header: Header
+    names: tuple[str, ...]
+
+    @classmethod
+    def open(cls, file: TextFile, named: Sequence[str]) -> "CsvTable":
+        """`named` are columns that the user says it has. A file with a faulty quote is refused here."""
+        header = _find_header(file, {folded(name) for name in named})
+        table = cls(file, header, tuple(name.strip(' "') for name in header.names))
+        if header.line > 1:
+            _log.info("The header is on line %d; the lines above it are not read.", header.line)
+        if swallowing := [lines[0].number for _, lines in table._rows() if table._looks_like_rows(lines)][:5]:
+            _log.warning(
+                "Check for a stray quote on line %s: its cell runs over lines that look like rows.",
+                ", ".join(map(str, swallowing)),
+            )
+        return table
+
+    def records(self) -> Iterator[Record]:
+        places = [place for place, cell in enumerate(self.header.cells) if cell.strip()]
+        header = [folded(name) for name in self.names]
+        for cells, lines in self._rows():
+            if not any(map(str.strip, cells)):
+                continue
+            named = [cells[place] if place < len(cells) else "" for place in places]
+            if len(places) > 1 and all(folded(a) == b for a, b in zip(named, header, strict=True)):
+                continue  # joined files repeat their header
+            fault = None
+            if not all(map(is_unicode, cells)):
+                fault = self.file.undecodable
+            elif any(map(str.strip, cells[places[-1] + 1 :])):
+                fault = (
+                    "The row has more cells than the header has names. "
+                    f"Put quotes around text that holds {self.header.delimiter!r}."
+                )
+            yield Record(lines[0].number, dict(zip(self.names, named, strict=True)), fault)
+
+    def _rows(self) -> Iterator[tuple[list[str], list[Line]]]:
+        """The cells of each row below the header, and the lines that they came from."""
+        lines: list[Line] = []
+
+        def feed() -> Iterator[str]:
+            for line in dropwhile(lambda line: line.number <= self.header.line, self.file.lines()):
+                if line.too_long:
+                    raise S1rtError(
+                        f"Line {line.number} of {self.file.path} has more than {MAX_LINE:,} characters. "
+                        "Shorten or remove it."
+                    )
+                lines.append(line)
+                yield line.text
+
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+        try:
+            for cells in csv.reader(
+                feed(), delimiter=self.header.delimiter, skipinitialspace=self.header.spaced, strict=True
+            ):
+                yield cells, lines
+                lines = []
+        except csv.Error as error:
+            raise S1rtError(
+                f"In {self.file.path}, a quote in the row on line {lines[0].number} is not closed at the end "
+                'of its cell. Put the whole cell in quotes, and write a quote inside it as "".'
+            ) from error
+
+    def _looks_like_rows(self, lines: list[Line]) -> bool:
+        """Two stray quotes are valid CSV, which joins the rows between them into one cell."""
+        delimiters = len(self.header.cells) - 1
+        full = (line.text.count(self.header.delimiter) >= delimiters for line in lines if line.text.strip())
+        return len(lines) > 1 and delimiters > 0 and all(full)
+
+
+def _find_header(file: TextFile, named: set[str]) -> Header:
+    """The first of the top lines that has the most column names that we expect."""
+    top = list(islice(_filled(file.lines()), SAMPLE))
+    declared = _DECLARATION.match(top[0].text) if top else None
+    candidates = list(_splits(top[1:], declared[1]) if declared else _splits(top, _DELIMITERS))
+
+    def expected(candidate: Header) -> tuple[int, int]:
+        names = {folded(name.strip(' "')) for name in candidate.names}
+        return len(names & named), len(names & USUAL_NAMES)
+
+    if candidates:
+        header = max(candidates, key=lambda each: (expected(each), -each.line, len(each.cells)))
+        given, usual = expected(header)
+        # One usual word may be a value in the table, under a header of names that we do not know.
+        below_a_row = any(
+            other.line < header.line
+            and other.delimiter == header.delimiter
+            and len(other.names) >= max(2, len(header.names))
+            for other in candidates
+        )
+        if given or usual > 1 or (usual and not below_a_row):
+            return header
+    first = max(candidates, key=lambda each: (-each.line, len(each.names))).names if candidates else ()
+    if named:
+        raise S1rtError(f"{file.path} has no column {listed(sorted(named))}. It starts with {listed(first)}.")
+    raise S1rtError(
+        f"Cannot tell which column of {file.path} holds the text. "
+        f"It starts with {listed(first) or 'no row'}. "
+        "Name the column with --text, or add a header such as id,text."
+    )
+
+
+def _filled(lines: Iterable[Line]) -> Iterator[Line]:
+    return (line for line in lines if line.text.strip(f"{_DELIMITERS} \n") and len(line.text) < _MAX_HEADER)
+
+
+def _splits(lines: Sequence[Line], delimiters: str) -> Iterator[Header]:
+    for line in lines:
+        for delimiter in delimiters:
+            with contextlib.suppress(csv.Error):
+                yield Header(
+                    line.number, delimiter, tuple(next(csv.reader([line.text], delimiter=delimiter)))
+                )

@@ -1,0 +1,140 @@
+"""Turns an input file into rows, each a request with its number and id."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from s1rt.runtime.batch.columns import ID, Columns, folded, listed, require_columns
+from s1rt.runtime.batch.csv_table import CsvTable
+from s1rt.runtime.batch.json_lines import JsonLines
+from s1rt.runtime.batch.records import Record, Table
+from s1rt.runtime.batch.text_file import TextFile
+from s1rt.runtime.digests import digest_of, record_of
+from s1rt.runtime.documents import Json
+from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.json_values import json_fault
+
+_log = logging.getLogger("s1rt")
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    """From 1, and without the header and empty rows, so that it does not depend on how the file was saved."""
+    line: int
+    id: str
+    """As JSON text."""
+    request: Json | str
+    """The body, perhaps without its `model`, or why there is none."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Reads the file afresh each time that it is iterated, also in another process."""
+
+    file: TextFile
+    table: Table
+    columns: Columns
+    questions: Json | None
+    """None if each row is a whole request."""
+    version: tuple[int, int]
+
+    @classmethod
+    def open(
+        cls,
+        path: Path,
+        questions: Json | None = None,
+        *,
+        texts: Sequence[str] = (),
+        id: str | None = None,
+        encoding: str | None = None,
+    ) -> "Rows":
+        file = TextFile.open(path, encoding)
+        version = _version(path)
+        start = next((line.text.lstrip()[:1] for line in file.lines() if line.text.strip()), None)
+        if start is None:
+            raise S1rtError(f"{path} is empty. Give JSON Lines or CSV.")
+        suffix = path.suffix.lower()
+        table: Table
+        if (
+            start == "{"
+            or suffix in (".jsonl", ".ndjson")
+            or (start == "[" and suffix not in (".csv", ".tsv"))
+        ):
+            table = JsonLines.open(file)
+        elif questions is None:
+            raise S1rtError(f"{path} is not JSON Lines. If it is a table, say what to ask with --questions.")
+        else:
+            file = file if encoding else file.or_windows_1252()
+            table = CsvTable.open(file, [*texts, *filter(None, [id])])
+        if questions is None:
+            return cls(file, table, _request_columns(table.names, texts, id), None, version)
+        columns = Columns.choose(table.names, texts, id, _fields_asked_about(questions))
+        _announce(columns, table.names)
+        return cls(file, table, columns, questions, version)
+
+    def __iter__(self) -> Iterator[Row]:
+        for number, record in enumerate(self.table.records(), 1):
+            if _version(self.file.path) != self.version:
+                break
+            yield self._row(number, record)
+        if _version(self.file.path) != self.version:
+            raise S1rtError(f"{self.file.path} changed during the run. Start again with --overwrite.")
+
+    def digest(self) -> str:
+        """Identifies the file together with the way in which it is read."""
+        return digest_of(record_of(self.file.path), self.file.encoding, ascii(self.columns))
+
+    def _row(self, number: int, record: Record) -> Row:
+        key = next(
+            (name for name in record.values if folded(name) == folded(self.columns.id)), self.columns.id
+        )
+        return Row(
+            number, record.line, _id_of(record, key), record.fault or self._request(record.values, key)
+        )
+
+    def _request(self, values: Json, id: str) -> Json | str:
+        if self.questions is None:
+            return {name: value for name, value in values.items() if name != id}
+        if (state := self.columns.state(values)) is None:
+            return f"The row has no text in {listed(self.columns.texts)}."
+        return {"state": state, "questions": self.questions}
+
+
+def _id_of(record: Record, key: str) -> str:
+    id = record.values.get(key)
+    if json_fault(id):
+        return "null"  # and the record says why
+    if isinstance(id, float):  # 1.10 is not 1.1
+        return str(json.loads(record.source, parse_float=str)[key])
+    return json.dumps(id, ensure_ascii=False)
+
+
+def _version(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _request_columns(names: Sequence[str], texts: Sequence[str], id: str | None) -> Columns:
+    if texts or (names and "questions" not in names):
+        raise S1rtError(
+            f"To read the input as a table, say what to ask with --questions. Its fields: {listed(names)}."
+        )
+    require_columns(names, [id] if id else [])
+    return Columns(id or ID, texts=(), keyed=False)
+
+
+def _fields_asked_about(questions: Json) -> list[str]:
+    overs = [question.get("over") for question in questions.values()]
+    names = [name for over in overs for name in (over if isinstance(over, list) else [over])]
+    return [name for name in names if isinstance(name, str)]
+
+
+def _announce(columns: Columns, names: Sequence[str]) -> None:
+    texts = set(map(folded, columns.texts))
+    ids = [name for name in names if folded(name) == folded(columns.id)]
+    unread = [name for name in names if folded(name) not in texts and name not in ids]
+    rest = f" Not read: {listed(unread)}." if unread else ""
+    _log.info("Text: %s. Id: %s.%s", listed(columns.texts), listed(ids) or "none", rest)

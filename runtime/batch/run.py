@@ -1,0 +1,76 @@
+"""Runs a batch: checks what can be checked up front, then answers the rows that the output lacks."""
+
+import contextlib
+import json
+from collections.abc import Callable, Generator, Iterator
+from itertools import islice
+from pathlib import Path
+
+from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows, with_model
+from s1rt.runtime.batch.model_choice import ModelChoice
+from s1rt.runtime.batch.output import Job, Output, Tally
+from s1rt.runtime.batch.rows import Rows
+from s1rt.runtime.bundle import Bundle
+from s1rt.runtime.digests import digest_of
+from s1rt.runtime.documents import Json
+from s1rt.runtime.errors import RequestError, S1rtError
+from s1rt.runtime.families import Family, family_named
+from s1rt.runtime.loading import open_planner
+from s1rt.runtime.plan import Planner
+
+_TRIAL_ROWS = 16
+
+Runner = Callable[[ModelChoice, Rows, int], Generator[bytes, None, None]]
+"""Gives the output's lines in order, without as many first rows as its third argument says."""
+
+
+def in_this_process(choice: ModelChoice, rows: Rows, done: int) -> Generator[bytes, None, None]:
+    with choice.load(IN_FLIGHT) as model:
+        yield from answer_rows(model, islice(rows, done, None))
+
+
+def run_batch(
+    choice: ModelChoice,
+    rows: Rows,
+    path: Path,
+    runner: Runner = in_this_process,
+    *,
+    overwrite: bool = False,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Tally:
+    """Write one line to `path` for each row. `on_progress` first hears what earlier runs have done."""
+    bundle = Bundle.open(choice.bundle)
+    planner = open_planner(bundle, **choice.options)
+    if rows.questions is not None:
+        _try_questions(family_named(bundle.manifest.family), planner, rows)
+    if not (total := sum(1 for _ in rows)):
+        raise S1rtError(f"{rows.file.path} has a header, but no rows.")
+    job = Job(choice.digest(), digest_of(json.dumps(rows.questions)), rows.digest())
+    with Output.open(path, job, overwrite) as output:
+        on_progress(output.tally.rows, total)
+        if output.tally.rows < total:
+            with contextlib.closing(runner(choice, rows, output.tally.rows)) as lines:
+                for line in lines:
+                    output.write(line)
+                    on_progress(output.tally.rows, total)
+        return output.tally
+
+
+def _try_questions(family: Family, planner: Planner, rows: Rows) -> None:
+    """Fail now if the questions are at fault, rather than once in each row."""
+
+    def trials() -> Iterator[Json]:
+        yield from islice((row.request for row in rows if isinstance(row.request, dict)), _TRIAL_ROWS)
+        # Those rows may all be bad ones, whereas the family's own sample is not.
+        sample = next(iter(family.samples("fast", planner).values()))
+        yield {"state": sample["state"], "questions": rows.questions}
+
+    refusals = []
+    for request in trials():
+        try:
+            planner.plan(with_model(request, planner.name))
+        except RequestError as error:
+            refusals.append(error)
+        else:
+            return
+    raise S1rtError(f"The model refuses these questions: {refusals[0]}")

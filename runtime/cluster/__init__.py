@@ -1,0 +1,1 @@
+"""Runs models on a Ray cluster."""

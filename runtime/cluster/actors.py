@@ -1,0 +1,61 @@
+"""What one model asks of Ray, whether it is an actor of Ray Data or a replica of Ray Serve."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypedDict
+
+from s1rt.runtime.backends.selection import BackendChoice
+from s1rt.runtime.errors import S1rtError
+
+_THREADS_BESIDE_A_GPU = 4
+"""They only tokenise and score."""
+
+
+class ActorOptions(TypedDict):
+    num_cpus: int
+    num_gpus: int
+    runtime_env: dict[str, dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: int
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Actors:
+    count: int
+    backend: BackendChoice
+    threads: int
+
+    @classmethod
+    def filling(cls, nodes: Sequence[Node], backend: BackendChoice, count: int | None) -> "Actors":
+        """By default one for each GPU, or else for each node, with as many threads as leave room for all."""
+        if backend == "auto" and not any(node.gpus for node in nodes):
+            backend = "cpu"
+
+        def room(threads: int) -> list[int]:
+            return [min(node.cpus // threads, node.cpus if backend == "cpu" else node.gpus) for node in nodes]
+
+        most = sum(room(1))
+        count = count or (sum(map(bool, room(1))) if backend == "cpu" else most)
+        if not 0 < count <= most:
+            needs = "a CPU" if backend == "cpu" else "a GPU and a CPU"
+            raise S1rtError(
+                f"The Ray cluster has room for {most} models, not {count or 1}: each needs {needs}. "
+                "Add nodes, or change --actors or --backend."
+            )
+        widest = max(node.cpus for node in nodes) if backend == "cpu" else _THREADS_BESIDE_A_GPU
+        return cls(count, backend, next(n for n in range(widest, 0, -1) if sum(room(n)) >= count))
+
+    def options(self, forwarded: Sequence[str] = ()) -> ActorOptions:
+        """`forwarded` names environment variables that the actors take from this process."""
+        # A model would otherwise start a thread for every core of its node, whatever Ray has set aside.
+        variables = {"S1RT_THREADS": str(self.threads)} | {
+            name: os.environ.get(name, "") for name in forwarded
+        }
+        return ActorOptions(
+            num_cpus=self.threads, num_gpus=int(self.backend != "cpu"), runtime_env={"env_vars": variables}
+        )

@@ -1,0 +1,163 @@
+"""Answers a batch on Ray Data, with one model in each actor.
+
+One task reads the input on this node, and this process writes the output, so the nodes need no shared disk.
+Each item of the dataset is a pickled parcel of rows, since requests fit no Arrow schema. Our own errors
+travel in parcels too: raised in a task, they would reach the user as pages of Ray's tracebacks.
+"""
+
+import contextlib
+import logging
+import pickle
+import socket
+import warnings
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+
+import ray
+import ray.data
+from ray.exceptions import RayError
+
+from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
+from s1rt.runtime.batch.model_choice import ANSWER_SETTINGS, ModelChoice
+from s1rt.runtime.batch.rows import Rows
+from s1rt.runtime.cluster.actors import Actors, Node
+from s1rt.runtime.errors import BackendError, BundleError, S1rtError
+
+_PARCEL_ROWS = 2 * IN_FLIGHT
+_PARCEL_BYTES = 8 * 2**20
+_BUFFERED_BYTES = 256 * 2**20
+_RETRIES = 5
+"""Ray's default is to retry for ever, which hangs on a row that kills every actor."""
+_log = logging.getLogger("s1rt")
+
+_Item = dict[str, bytes]
+
+
+@dataclass
+class _Parcel:
+    """Pickled rows on the way out, lines of output on the way back."""
+
+    contents: list[bytes] = field(default_factory=list)
+    failure: S1rtError | None = None
+    """Ends the run after `contents`."""
+
+    def packed(self) -> _Item:
+        return {"parcel": pickle.dumps(self)}
+
+    @staticmethod
+    def of(item: _Item) -> "_Parcel":
+        parcel: _Parcel = pickle.loads(item["parcel"])
+        return parcel
+
+
+@dataclass(frozen=True)
+class RayCluster:
+    """A runner for `run_batch`."""
+
+    address: str
+    actors: int | None = None
+
+    def __call__(self, choice: ModelChoice, rows: Rows, done: int) -> Generator[bytes, None, None]:
+        with _connected(self.address):
+            actors = Actors.filling(_nodes(), choice.backend, self.actors)
+            _log.info(
+                "Ray actors: %d. Backend: %s. Threads each: %d.", actors.count, actors.backend, actors.threads
+            )
+            choice = replace(choice, bundle=choice.bundle.absolute(), backend=actors.backend)
+            try:
+                for item in _pipeline(choice, rows, done, actors).iter_rows():
+                    parcel = _Parcel.of(item)
+                    yield from parcel.contents
+                    if parcel.failure:
+                        raise parcel.failure
+            except RayError as error:
+                raise BackendError(f"Ray gave up; run the same command again to resume. {error}") from error
+
+
+class Answerer:
+    """The actor."""
+
+    def __init__(self, choice: ModelChoice, digest: str) -> None:
+        self._failure: S1rtError | None = None
+        try:
+            if choice.digest() != digest:
+                raise BundleError(f"{choice.bundle} holds another model. Copy the same bundle to every node.")
+            self._model = choice.load(IN_FLIGHT)
+        except S1rtError as error:
+            self._failure = BackendError(f"On the Ray node {socket.gethostname()}: {error}")
+
+    def __call__(self, item: _Item) -> _Item:
+        if self._failure:
+            return _Parcel(failure=self._failure).packed()
+        rows = _Parcel.of(item)
+        lines = _Parcel(failure=rows.failure)
+        try:
+            for line in answer_rows(self._model, map(pickle.loads, rows.contents)):
+                lines.contents.append(line)
+        except S1rtError as error:
+            lines.failure = error
+        return lines.packed()
+
+
+def _read(rows: Rows, done: int, _seed: object) -> Iterator[_Item]:
+    parcel = _Parcel()
+    try:
+        for row in islice(rows, done, None):
+            parcel.contents.append(pickle.dumps(row))
+            if len(parcel.contents) == _PARCEL_ROWS or sum(map(len, parcel.contents)) >= _PARCEL_BYTES:
+                yield parcel.packed()
+                parcel = _Parcel()
+    except S1rtError as error:
+        parcel.failure = error
+    yield parcel.packed()
+
+
+def _pipeline(choice: ModelChoice, rows: Rows, done: int, actors: Actors) -> ray.data.Dataset:
+    seed = ray.data.from_items([0])
+    context = seed.context
+    context.target_max_block_size = 1  # one parcel to a block: by default, 128 MB would gather first
+    context.execution_options.preserve_order = True
+    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
+        object_store_memory=_BUFFERED_BYTES
+    )
+    context.enable_progress_bars = context.print_on_execution_start = False
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    with warnings.catch_warnings():
+        # Ray 2.61 deprecates this way to limit retries, and has no other yet.
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+        return seed.flat_map(partial(_read, rows, done), num_cpus=0, label_selector=here).map(
+            Answerer,
+            fn_constructor_args=(choice, choice.digest()),
+            compute=ray.data.ActorPoolStrategy(size=actors.count),
+            max_task_retries=_RETRIES,
+            **actors.options(ANSWER_SETTINGS),
+        )
+
+
+def _nodes() -> list[Node]:
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    return [Node(int(each.get("CPU", 0)), int(each.get("GPU", 0))) for each in resources]
+
+
+@contextlib.contextmanager
+def _connected(address: str) -> Iterator[None]:
+    """Join a running cluster; never start one."""
+    host, _, port = address.rpartition(":")
+    if address != "auto" and not (host and "/" not in host and port.isdecimal() and int(port) < 2**16):
+        raise S1rtError(
+            f"--ray takes the HOST:PORT that `ray start --head` prints, or auto, not {address!r}. "
+            "Run it on a node of the cluster, or through `ray job submit`."
+        )
+    try:
+        if host:  # Ray itself tries a dead address for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise S1rtError(f"Cannot join the Ray cluster at {address}: {error}") from error
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        ray.shutdown()

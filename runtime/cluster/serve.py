@@ -1,0 +1,72 @@
+"""The HTTP API as a Ray Serve deployment, with one model in each replica.
+
+serve run s1rt.runtime.cluster.serve:build bundle=BUNDLE backend=tensorrt replicas=2
+"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import FastAPI
+from ray import serve
+
+from s1rt.runtime.backends.selection import BackendName
+from s1rt.runtime.cluster.actors import Actors
+from s1rt.runtime.errors import BackendError, S1rtError
+from s1rt.runtime.http.app import create_app
+from s1rt.runtime.loading import load
+from s1rt.runtime.scheduler import MAX_QUEUE
+
+_Count = Annotated[int, msgspec.Meta(ge=1)]
+_HEALTH_SECONDS = 2
+_SPARE_REQUESTS = 16
+"""Ray lets these in beyond a full queue, so that the app answers them: probes with 200, others with 429."""
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    bundle: str
+    backend: BackendName
+    """Not "auto": GPUs are set aside before any replica can look for one."""
+    replicas: _Count = 1
+    threads: _Count = 1
+    max_queue: _Count = MAX_QUEUE
+    name: str | None = None
+    overflow: Literal["truncate", "error"] | None = None
+
+
+class Replica:
+    def __init__(self, bundle: Path, settings: Settings) -> None:
+        options = {"overflow": settings.overflow} if settings.overflow else {}
+        self._model = load(bundle, settings.backend, max_queue=settings.max_queue, **options)
+        self._name = settings.name
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._model, name=self._name)
+
+    def check_health(self) -> None:
+        """Ray replaces a replica that fails this, and only a new process can use a lost device again."""
+        if not self._model.healthy:
+            raise BackendError("The model has lost its device.")
+
+
+def build(arguments: dict[str, object]) -> serve.Application:
+    """The application for `serve.run`. `arguments` are the fields of `Settings`; numbers may be strings."""
+    try:
+        settings = msgspec.convert(arguments, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        raise S1rtError(
+            f"{error}. The arguments are {', '.join(Settings.__struct_fields__)}; "
+            "bundle and backend (tensorrt, cuda or cpu) are required."
+        ) from error
+    actors = Actors(settings.replicas, settings.backend, settings.threads)
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name="s1rt",
+        num_replicas=actors.count,
+        ray_actor_options=dict(actors.options()),
+        max_ongoing_requests=settings.max_queue + _SPARE_REQUESTS,
+        max_queued_requests=settings.max_queue,
+        health_check_period_s=_HEALTH_SECONDS,
+    )
+    application: serve.Application = deployment.bind(Path(settings.bundle).absolute(), settings)
+    return application

@@ -1,0 +1,202 @@
+import csv
+import io
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from s1rt import S1rtError
+from s1rt.runtime.batch import text_file
+from s1rt.runtime.batch.rows import Rows
+from tests.support.batches import QUESTIONS
+
+CLEAN = 'id,text\n007,"Café; closed, again"\n008,"Two\n""lines"""\n'
+CYRILLIC = b"text\n" + "Жизнь".encode("cp1251")
+EXPECTED = [(1, '"007"', "Café; closed, again"), (2, '"008"', 'Two\n"lines"')]
+
+
+@pytest.fixture
+def read(tmp_path, caplog, monkeypatch):
+    """Each row's number, id, and state or fault."""
+    monkeypatch.setattr("logging.Logger.callHandlers", lambda _, record: caplog.handler.handle(record))
+
+    def read(content, name="in.csv", questions=QUESTIONS, **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [
+            (row.number, row.id, row.request if isinstance(row.request, str) else row.request["state"])
+            for row in Rows.open(path, questions, **options)
+        ]
+
+    return read
+
+
+def delimited(delimiter):
+    return CLEAN.replace("id,", f"id{delimiter}").replace(',"', f'{delimiter}"')
+
+
+SAVED = {
+    "clean": CLEAN,
+    "semicolons": delimited(";"),
+    "tabs": delimited("\t"),
+    "pipes": delimited("|"),
+    "spaces after commas": delimited(", "),
+    "declared": "sep=:\n" + delimited(":"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "unicode text": delimited("\t").replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN[:-1],
+    "title": "Tickets, March, by text\nSource;Helpdesk\n;\n" + delimited(";"),
+    "empty rows": "\n,\n" + CLEAN.replace("\n008", '\n\n , \n"",""\n008') + ",\n\n",
+    "empty columns": ',id,text,,\n,007,"Café; closed, again",,\n,008,"Two\n""lines""",,,\n',
+    "padded header": CLEAN.replace("id,text", ' ID ,"Text\u00a0"'),
+    "joined files": CLEAN.replace("\n008", "\n\ufeffid,text\n008"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_table_reads_the_same_however_it_was_saved(read, name):
+    assert read(SAVED[name]) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_lines_read_as_the_same_table(read, encoding):
+    lines = [json.dumps({"ID": json.loads(id), "Text": text}, ensure_ascii=False) for _, id, text in EXPECTED]
+    assert read("\r\n \r\n".join(lines).encode(encoding), "in.txt") == EXPECTED
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.lists(st.text('a é,;\t"\n|', min_size=1).filter(str.strip), min_size=1), st.sampled_from(",;\t"))
+def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, texts, delimiter):
+    content = io.StringIO()
+    csv.writer(content, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    path.write_bytes(content.getvalue().encode())
+    assert [row.request["state"] for row in Rows.open(path, QUESTIONS)] == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "id", "state"),
+    [
+        ("id,label,text\n1,spam,Hi\n", {}, '"1"', "Hi"),
+        ("id,date,Request,ANSWER\n1,today,Hi,Bye\n", {}, '"1"', {"request": "Hi", "answer": "Bye"}),
+        ("id,Wortlaut\n1,Hi\n", {}, '"1"', "Hi"),
+        ("id,image\n1,data:x\n", {}, '"1"', {"image": "data:x"}),
+        ("Notes\ntext\nHi, you; all\n", {}, "null", "Hi, you; all"),
+        ("Nr;Wortlaut;text\n01;Hi;no\n", {"texts": ["wortlaut"], "id": "nr"}, '"01"', "Hi"),
+        (
+            "id,text,note\n1,Hi,Bye\n",
+            {"questions": {"q": {"over": "Note"}}},
+            '"1"',
+            {"text": "Hi", "Note": "Bye"},
+        ),
+        (CYRILLIC, {"encoding": "cp1251"}, "null", "Жизнь"),
+    ],
+)
+def test_columns_are_chosen_by_name(read, content, options, id, state):
+    assert read(content, **options) == [(1, id, state)]
+
+
+@pytest.mark.parametrize(
+    "id", ['"007"', '" a "', "7", "1.10", "1E3", "123456789012345678901234567890", '["a", 1]']
+)
+def test_an_id_stays_as_it_was_written(read, id):
+    assert read(f'{{"id": {id}, "state": "Hi", "questions": {{}}}}', questions=None) == [(1, id, "Hi")]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (b"PK\x03\x04\x14\x00", {}, "workbook"),
+        (b"\x1f\x8b\x08\x00", {}, "gzip"),
+        ("\n", {}, "is empty"),
+        ("1,Hello\n2,Bye\n", {}, "--text"),
+        ("nr,wording,kind\n1,Hello,comment\n2,Bye,other\n", {}, "--text"),
+        (CLEAN, {"texts": ["txt"]}, "no column 'txt'. Its columns: 'id', 'text'"),
+        (CLEAN, {"id": "key"}, "no column 'key'"),
+        (CLEAN, {"questions": None}, "--questions"),
+        (CLEAN, {"encoding": "utf-9"}, "Cannot read"),
+        ('{"id": 1, "text": "Hi"}', {"questions": None}, "--questions"),
+        ("id,text,Text\n1,a,b\n", {}, "more than one column"),
+        ("id\n1\n", {}, "no column of text"),
+        ('id,text\n1,a\n2,"open\n3,b\n', {}, "quote in the row on line 3"),
+        ('id,text\n1,"open\n2,"b"\n', {}, "quote in the row on line 2"),
+        (CYRILLIC, {}, "--encoding"),
+        ('[{"text": "Hi"}]', {"name": "in.json"}, "JSON array"),
+        ('{\n "text": "Hi"\n}', {}, "indented JSON"),
+    ],
+)
+def test_an_unusable_file_is_refused_with_its_cause(read, content, options, message):
+    with pytest.raises(S1rtError, match=message):
+        read(content, **options)
+
+
+def test_guesses_are_announced(read, caplog):
+    assert len(read('id,text\n1,"open\n2,café\n3,12"\n'.encode("cp1252"))) == 1
+    assert "stray quote on line 2" in caplog.text
+    assert "read as Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [(b"2,caf\xe9", "not UTF-8"), (b"2,one, two", "more cells"), (b"2, ", "no text"), (b"2", "no text")],
+)
+def test_a_bad_row_of_csv_keeps_its_id_and_spares_the_others(read, line, message):
+    first, bad, last = read("id,text\n1,é\n".encode() + line + b"\n3,c\n")
+    assert (first, bad[:2], last) == ((1, '"1"', "é"), (2, '"2"'), (3, '"3"', "c"))
+    assert message in bad[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"text": "\xff"}', "not UTF-8"),
+        (b'{"text": ', "not JSON"),
+        (b"[1]", "not a JSON object"),
+        (b'{"id": NaN, "text": "b"}', "finite"),
+        (b'{"id": "\\ud800", "text": "b"}', "surrogate"),
+        (b'{"text": ' + b"[" * 70 + b"]" * 70 + b"}", "nested"),
+        (b'{"label": "b"}', "no text"),
+        (b'{"text": "' + b"b" * 999 + b'"}', "characters"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_of_json_spares_the_others(read, monkeypatch, line, message):
+    monkeypatch.setattr(text_file, "MAX_LINE", 200)
+    first, bad, last = read(b'{"text": "a"}\n' + line + b'\n{"text": "c"}\n')
+    assert (first, bad[:2], last) == ((1, "null", "a"), (2, "null"), (3, "null", "c"))
+    assert message in bad[2]
+
+
+def test_damaged_utf_16_costs_one_row(read):
+    rows = read("id,text\n1,\ud800a\n2,b\n".encode("utf-16", "surrogatepass"))
+    assert "not UTF-16" in rows[0][2]
+    assert rows[1] == (2, '"2"', "b")
+
+
+def test_a_cell_may_be_longer_than_pythons_default_limit(read):
+    assert read(f"text\n{'a' * 200_000}\n") == [(1, "null", "a" * 200_000)]
+
+
+def test_a_file_that_changes_while_it_is_read_stops_the_run(tmp_path):
+    (path := tmp_path / "in.csv").write_text(CLEAN)
+    rows = iter(Rows.open(path, QUESTIONS))
+    next(rows)
+    path.write_text(CLEAN + "009,More\n")
+    with pytest.raises(S1rtError, match="changed during the run"):
+        next(rows)
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    (path := tmp_path / "in.csv").write_text("id,text\n" + f"1,{'a' * 2000}\n" * 4000)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in Rows.open(path, QUESTIONS)) == 4000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
+    finally:
+        tracemalloc.stop()

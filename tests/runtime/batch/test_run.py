@@ -1,0 +1,146 @@
+import base64
+import io
+import itertools
+import json
+import threading
+
+import pytest
+from PIL import Image
+
+import s1rt
+from s1rt.cli import batching, main
+from s1rt.runtime.backends.cpu import CpuBackend
+from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
+from s1rt.runtime.batch.rows import Row
+from tests.support import batches
+
+
+@pytest.fixture(scope="module")
+def vela(vela_bundle):
+    with s1rt.load(vela_bundle.folder, "cpu") as model:
+        yield model
+
+
+@pytest.fixture
+def run(vela_bundle, tmp_path, monkeypatch, capsys):
+    """The exit status and the messages of a run that writes out.jsonl."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "questions.json").write_text(json.dumps(batches.QUESTIONS))
+
+    def run(*arguments, bundle=vela_bundle):
+        with pytest.raises(SystemExit) as exit:
+            main(["batch", str(bundle.folder), "-o", "out.jsonl", "--backend", "cpu", *map(str, arguments)])
+        return exit.value.code, capsys.readouterr().err
+
+    return run
+
+
+def screenshot():
+    Image.new("RGB", (64, 64), "teal").save(png := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+
+
+@pytest.mark.parametrize("fixture", ["vela_bundle", "cua_text_bundle", "cua_image_bundle"])
+def test_a_table_gets_the_models_own_answers(run, tmp_path, request, fixture):
+    bundle = request.getfixturevalue(fixture)
+    column, cell = ("image", screenshot()) if "image" in fixture else ("text", "My parcel is late.")
+    (tmp_path / "in.csv").write_text(f'id;{column}\n006;\n007;"{cell}"\n')
+    assert run("in.csv", "--questions", "questions.json", bundle=bundle)[0] == 1
+    bad, good = batches.read_lines(tmp_path / "out.jsonl")
+    message = f"The row has no text in '{column}'."
+    assert bad == {"row": 1, "id": "006", "error": {"status": 400, "message": message, "line": 2}}
+    assert (good["row"], good["id"]) == (2, "007")
+    with s1rt.load(bundle.folder, "cpu") as model:
+        state = {"image": cell} if column == "image" else cell
+        batches.assert_same_answer(good, model.system_one(state, batches.QUESTIONS))
+
+
+def test_a_killed_run_resumes_and_still_reports_its_early_bad_row(run, vela, vela_bundle, tmp_path):
+    source, output = batches.write_requests(tmp_path / "in.jsonl", 300, bad={2}), tmp_path / "out.jsonl"
+    with batches.start(vela_bundle.folder, source, "-o", output) as process:
+        batches.wait_for_rows(process, output, 3)
+        process.kill()
+    kept = output.read_bytes().splitlines(keepends=True)[:-1]
+    output.write_bytes(output.read_bytes()[:-20])
+    status, log = run(source)
+    assert (status, f"Resuming: {len(kept)} of 300" in log, "line 2" in log) == (1, True, True)
+    assert output.read_bytes().startswith(b"".join(kept))
+    batches.assert_complete(output, vela, 300, bad={2})
+    assert run(source)[0] == 1
+
+
+def test_a_failing_backend_stops_the_run_and_spoils_no_row(run, vela, tmp_path, monkeypatch):
+    source, output = batches.write_requests(tmp_path / "in.jsonl", 80), tmp_path / "out.jsonl"
+    real = CpuBackend.run
+
+    def failing(self, program):
+        if output.stat().st_size:
+            raise s1rt.BackendError("Out of memory.")
+        return real(self, program)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "run", failing)
+        status, log = run(source)
+    assert (status, "Out of memory." in log) == (2, True)
+    assert 0 < len(batches.read_lines(output)) < 80
+    assert run(source)[0] == 0
+    batches.assert_complete(output, vela, 80)
+
+
+def test_a_changed_input_questions_file_or_model_is_not_resumed(run, tmp_path, cua_text_bundle):
+    for name, text in (("in.csv", "Hi"), ("other.csv", "Ho")):
+        (tmp_path / name).write_text(f"id,text,note\n1,{text},Bye\n")
+    (tmp_path / "other.json").write_text(json.dumps({"other": batches.QUESTIONS["team"]}))
+    asking = ("--questions", "questions.json")
+    assert run("in.csv", *asking)[0] == 0
+    before = (tmp_path / "out.jsonl").read_bytes()
+    for (status, log), cause in (
+        (run("other.csv", *asking), "another input"),
+        (run("in.csv", *asking, "--text", "note"), "other columns"),
+        (run("in.csv", "--questions", "other.json"), "other questions"),
+        (run("in.csv", *asking, bundle=cua_text_bundle), "another model"),
+        (run("in.csv", *asking, "--overflow", "error"), "other settings"),
+    ):
+        assert (status, cause in log) == (2, True), log
+    assert (tmp_path / "out.jsonl").read_bytes() == before
+    assert run("other.csv", *asking, "--overwrite")[0] == 0
+    assert (tmp_path / "out.jsonl").read_bytes() != before
+
+
+def test_the_input_is_never_overwritten(run, tmp_path):
+    source = batches.write_requests(tmp_path / "in.jsonl", 1)
+    (tmp_path / "out.jsonl").symlink_to(source)
+    status, log = run(source, "--overwrite")
+    assert (status, "would replace" in log, "state" in source.read_text()) == (2, True, True)
+
+
+def test_faulty_questions_are_refused_once(run, tmp_path):
+    (tmp_path / "in.csv").write_text("text\nHi\nHo\n")
+    (tmp_path / "questions.json").write_text('{"team": {"type": "chioce"}}')
+    status, log = run("in.csv", "--questions", "questions.json")
+    assert (status, "questions.team.type" in log, (tmp_path / "out.jsonl").exists()) == (2, True, False)
+
+
+def test_a_log_gets_plain_lines_of_progress(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(batching, "_LOG_SECONDS", 0)
+    _, log = run(batches.write_requests(tmp_path / "in.jsonl", 2))
+    assert "1 of 2 rows (50%)" in log
+    assert "\r" not in log and "\x1b" not in log
+
+
+def test_an_endless_input_is_read_only_a_little_ahead_and_shares_passes(vela, monkeypatch):
+    numbers, filled, real = itertools.count(1), threading.Event(), CpuBackend.run
+
+    def rows():
+        for number in numbers:
+            if number == IN_FLIGHT:
+                filled.set()
+            yield Row(number, number, '"\u2028"', batches.request(number))
+
+    monkeypatch.setattr(CpuBackend, "run", lambda self, program: filled.wait(60) and real(self, program))
+    before, stream = vela.counters.passes, answer_rows(vela, rows())
+    lines = list(itertools.islice(stream, 40))
+    stream.close()
+    assert [json.loads(line)["row"] for line in b"".join(lines).decode().splitlines()] == [*range(1, 41)]
+    assert next(numbers) <= 41 + IN_FLIGHT
+    assert vela.counters.passes - before < 40

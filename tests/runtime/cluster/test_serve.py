@@ -1,0 +1,85 @@
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+import ray
+from ray import serve
+
+import s1rt
+from s1rt.runtime.cluster.serve import Replica, Settings, build
+from tests.support import batches
+
+
+def replicas():
+    children = psutil.Process().children(recursive=True)
+    return {
+        child for child in children if "ServeReplica" in " ".join(child.as_dict(["cmdline"])["cmdline"] or ())
+    }
+
+
+@pytest.fixture
+def client(cluster, vela_bundle):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    ray.init(cluster.address, log_to_driver=False)
+    try:
+        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+        serve.run(build({"bundle": str(vela_bundle.folder), "backend": "cpu", "replicas": "2"}))
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client:
+            yield client
+    finally:
+        serve.shutdown()
+        ray.shutdown()
+
+
+def test_two_replicas_answer_and_a_killed_one_is_replaced(client, vela_bundle):
+    with s1rt.load(vela_bundle.folder, "cpu") as model:
+        bodies = [{"model": model.name, **batches.request(n)} for n in range(8)]
+        expected = [model.system_one_request(body) for body in bodies]
+
+    def failures():
+        with ThreadPoolExecutor(4) as pool:
+            responses = list(pool.map(lambda body: client.post("/v1/systemone", json=body), bodies))
+        for response, answer in zip(responses, expected, strict=True):
+            if response.is_success:
+                batches.assert_same_answer(response.json(), answer)
+        return sum(not response.is_success for response in responses)
+
+    assert failures() == 0
+    assert client.get("/ready").json() == {"ready": True}
+    assert client.post("/v1/systemone", json={**bodies[0], "state": ""}).status_code == 422
+
+    victim, survivor = replicas()
+    with ThreadPoolExecutor(1) as background:
+        during = background.submit(lambda: [failures() for _ in range(3)])
+        victim.kill()
+        assert sum(during.result()) <= 4  # Ray does not retry the requests that the victim had begun
+    batches.wait_for(lambda: replicas() - {victim, survivor})
+    batches.wait_for(
+        lambda: serve.status().applications["default"].deployments["s1rt"].replica_states == {"RUNNING": 2}
+    )
+    assert failures() == 0
+
+
+def test_a_replica_fails_its_health_check_with_its_model(vela_bundle):
+    replica = Replica(vela_bundle.folder, Settings(str(vela_bundle.folder), "cpu"))
+    replica.check_health()
+    replica._model.close()
+    with pytest.raises(s1rt.BackendError):
+        replica.check_health()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "missing.*backend"),
+        ({"backend": "cpu", "replicas": "0"}, ">= 1"),
+        ({"backend": "cpu", "replica": 2}, "unknown"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(s1rt.S1rtError, match=message):
+        build({"bundle": "bundle", **arguments})
