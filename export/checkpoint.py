@@ -4,7 +4,7 @@ import contextlib
 import pkgutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from s1rt.export.locate import Location, check_shipped_digests, locate
@@ -43,9 +43,10 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Find, download and check a checkpoint. Its tensors are read later, a slab at a time."""
     # The config comes first, so that an unsupported model is refused before its weights are downloaded.
-    family = _family_of(locate(name, revision, patterns=("config.json",)))
+    found = locate(name, revision, patterns=("config.json",))
+    family = _family_of(found)
     options = Options(locate(adapter) if adapter else None, max_pixels)
-    location = locate(name, revision)
+    location = replace(locate(found.pinned), name=name)  # a branch may have moved on meanwhile
     for each in filter(None, (location, options.adapter)):
         check_shipped_digests(each.folder)
     contents: Contents = pkgutil.resolve_name(family.checkpoint_reader)(location.folder, options)

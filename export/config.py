@@ -5,7 +5,11 @@ from typing import Annotated, Literal
 
 import msgspec
 
-Size = Annotated[int, msgspec.Meta(gt=0)]
+_LARGEST = 1 << 20
+"""Four times the largest dimension of any published model, which is its vocabulary."""
+
+Size = Annotated[int, msgspec.Meta(gt=0, le=_LARGEST)]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 LayerType = Literal["linear_attention", "full_attention"]
 
@@ -14,9 +18,11 @@ LayerType = Literal["linear_attention", "full_attention"]
 class Rope:
     rope_theta: Positive
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)]
-    mrope_section: tuple[int, int, int] = (11, 11, 10)
+    mrope_section: tuple[_Count, _Count, _Count] = (11, 11, 10)
     mrope_interleaved: bool = True
     rope_type: Literal["default"] = "default"
+    type: Literal["default"] = "default"
+    """The older spelling, which transformers still obeys."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +39,15 @@ class BackboneConfig:
     linear_num_value_heads: Size
     linear_key_head_dim: Size
     linear_value_head_dim: Size
-    linear_conv_kernel_dim: Annotated[int, msgspec.Meta(ge=2)]
+    linear_conv_kernel_dim: Annotated[int, msgspec.Meta(ge=2, le=_LARGEST)]
     rms_norm_eps: Positive
     rope_parameters: Rope
     model_type: Literal["qwen3_5_text"] = "qwen3_5_text"
     hidden_act: Literal["silu"] = "silu"
     attention_bias: bool = False
     attn_output_gate: bool = True
+    rope_scaling: None = None
+    """The older name of `rope_parameters`, whose place it would take in transformers."""
 
     def __post_init__(self) -> None:
         rules = {

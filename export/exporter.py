@@ -20,7 +20,7 @@ from s1rt.runtime.frozen import read_frozen
 from s1rt.runtime.known_answer import KNOWN_ANSWER, KnownAnswer
 from s1rt.runtime.manifest import FORMAT, FileRecord, Graph, Manifest
 from s1rt.runtime.packing import branches_of
-from s1rt.runtime.staging import require_disk
+from s1rt.runtime.staging import require_disk, same_disk
 from s1rt.runtime.timeline import Timeline
 
 
@@ -83,5 +83,5 @@ def _require_disk(graphs: tuple[GraphSource, ...], staging: Path) -> None:
 
     missing = sum(size(source) for source in graphs if not is_cached(GRAPHS, graph_key(source)))
     require_disk(cache_folder(), missing, "Exporting")
-    if cache_folder().exists() and cache_folder().stat().st_dev != staging.stat().st_dev:
+    if not same_disk(cache_folder(), staging):
         require_disk(staging, sum(map(size, graphs)), "Storing the bundle")  # as copies, not links

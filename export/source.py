@@ -13,7 +13,7 @@ from s1rt.export.config import BackboneConfig
 from s1rt.export.locate import Location
 from s1rt.export.ops import Traceable
 from s1rt.export.tensors import Shape, Weight
-from s1rt.runtime.documents import read_text
+from s1rt.runtime.documents import as_utf8
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.manifest import Backbone
 
@@ -106,13 +106,8 @@ def describe(config: BackboneConfig, max_tokens: int, image_token_id: int | None
     )
 
 
-def as_utf8(path: Path) -> bytes:
-    """A text file of the checkpoint, the same however an editor saved it."""
-    return read_text(path, CheckpointError).replace("\r\n", "\n").encode()
-
-
 def tokenizer_file(path: Path, config: BackboneConfig) -> bytes:
-    content = as_utf8(path)
+    content = as_utf8(path, CheckpointError)
     try:
         highest = max(Tokenizer.from_buffer(content).get_vocab().values(), default=0)
     except Exception as error:  # tokenizers raises nothing narrower

@@ -58,7 +58,10 @@ class Stored(Weight):
         hasher = hashlib.sha256()
         for slab in self.slabs():
             if not all(bound.isfinite() for bound in slab.aminmax()):
-                raise CheckpointError(f"Tensor {self.name} in {self.file} holds NaN or an infinity.")
+                raise CheckpointError(
+                    f"Tensor {self.name} in {self.file} holds NaN or an infinity. "
+                    "Download it again, or use another checkpoint."
+                )
             hasher.update(raw_bytes(slab))
         return digest_of(self.shape, self.is_bf16, hasher.hexdigest())
 
@@ -137,13 +140,20 @@ def model_tensors(folder: Path) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for shard in sorted(set(weight_map.values())):
         if Path(shard).name != shard:
-            raise CheckpointError(f"{index} names the shard {shard!r}, which lies outside its folder.")
+            raise CheckpointError(
+                f"{index} names the shard {shard!r}, which lies outside its folder. Correct it."
+            )
         found = tensors_in(folder / shard)
         if repeated := found.keys() & tensors.keys():
-            raise CheckpointError(f"More than one shard in {folder} holds {listing(repeated)}.")
+            raise CheckpointError(
+                f"More than one shard in {folder} holds {listing(repeated)}. Download them again."
+            )
         tensors |= found
     if missing := weight_map.keys() - tensors.keys():
-        raise CheckpointError(f"{index} lists tensors that are missing from its shards: {listing(missing)}.")
+        raise CheckpointError(
+            f"{index} lists tensors that are missing from its shards: {listing(missing)}. "
+            "Download them again."
+        )
     return tensors
 
 

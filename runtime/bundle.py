@@ -42,7 +42,7 @@ def format_of(folder: Path) -> str:
 def check_header(folder: Path, format: str, version: int) -> None:
     header = read_json(folder / MANIFEST, Header, BundleError)
     if header.format != format:
-        raise BundleError(f"{folder / MANIFEST} does not have the format {format}.")
+        raise BundleError(f"{folder / MANIFEST} does not have the format {format}. Give a folder that does.")
     if header.version > version:
         raise BundleError(
             f"{folder} has format version {header.version}; this s1rt reads {version}. Upgrade s1rt."
@@ -128,7 +128,8 @@ def _refuse_foreign(target: Path, format: str) -> None:
     if format_of(target) != format:
         raise BundleError(f"{target} exists and is not an earlier output ({format}). Choose another path.")
     listed = {MANIFEST, *read_json(target / MANIFEST, _Listing, BundleError).files}
-    present = (path.relative_to(target).as_posix() for path in target.rglob("*") if not path.is_dir())
+    files = (path for path in target.rglob("*") if path.is_symlink() or not path.is_dir())
+    present = (path.relative_to(target).as_posix() for path in files)
     if strays := sorted(set(present) - listed - {QUALIFICATION}):
         raise BundleError(
             f"Replacing {target} would delete {strays[0]}, which is not part of it. Move that first."

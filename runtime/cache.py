@@ -1,5 +1,6 @@
 """Keeps the results of slow steps by the digest of all that they depend on."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ _INDEX = "entry.json"
 
 def cache_folder() -> Path:
     if named := os.environ.get("S1RT_CACHE"):
-        return Path(named)
+        return Path(named).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "s1rt"
 
 
@@ -40,19 +41,19 @@ class Entry:
 def cached(kind: str, key: object, make: Callable[[Path], None]) -> Entry:
     """The files for `key`. If the cache lacks them, or holds them damaged, `make` writes them to a folder."""
     folder = _entry_folder(kind, key)
-    try:
-        files = read_json(folder / _INDEX, dict[str, FileRecord])
-        # Bundles hard-link these files, so an edit to a bundle reaches the cache too.
-        if not damaged_files(folder, files):
-            os.utime(folder)  # so that unused entries can be found by age
-            return Entry(folder, files, cached=True)
-    except (S1rtError, OSError):
-        pass
-    with staged_folder(folder) as staging:
+    if present := os.access(folder, os.F_OK):  # Path.exists raises if we may not look
+        with contextlib.suppress(S1rtError, OSError):
+            files = _listed(folder)
+            # Bundles hard-link these files, so an edit to a bundle reaches the cache too.
+            if not damaged_files(folder, files):
+                with contextlib.suppress(OSError):  # another user's entry serves as well
+                    os.utime(folder)  # so that unused entries can be found by age
+                return Entry(folder, files, cached=True)
+    # Of two runs at once, the first to finish wins: it is already using its files, and engines differ.
+    with staged_folder(folder, replace=present) as staging:
         make(staging)
-        files = records_of(staging)
-        write_json(staging / _INDEX, files)
-    return Entry(folder, files, cached=False)
+        write_json(staging / _INDEX, records_of(staging))
+    return Entry(folder, _listed(folder), cached=False)
 
 
 def is_cached(kind: str, key: object) -> bool:
@@ -71,6 +72,10 @@ def source_digest(package: ModuleType) -> str:
     return digest_of(
         records_of(folder, (path.relative_to(folder).as_posix() for path in folder.rglob("*.py")))
     )
+
+
+def _listed(folder: Path) -> dict[str, FileRecord]:
+    return read_json(folder / _INDEX, dict[str, FileRecord])
 
 
 def _entry_folder(kind: str, key: object) -> Path:

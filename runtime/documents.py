@@ -52,9 +52,14 @@ def read_text(path: Path, error: type[S1rtError] = S1rtError) -> str:
     try:
         raw = path.read_bytes()
     except OSError as cause:
-        raise error(f"Cannot read {path}: {cause.strerror}.") from cause
+        raise error(f"Cannot read {path}: {cause.strerror}. Check the path and its permissions.") from cause
     refuse_lfs_pointer(raw, path, error)
     return decode_text(raw, path, error)
+
+
+def as_utf8(path: Path, error: type[S1rtError]) -> bytes:
+    """A text file's bytes, the same however an editor saved it."""
+    return read_text(path, error).replace("\r\n", "\n").encode()
 
 
 def read_json(path: Path, schema: type[T], error: type[S1rtError] = S1rtError) -> T:
@@ -62,7 +67,7 @@ def read_json(path: Path, schema: type[T], error: type[S1rtError] = S1rtError) -
     try:
         return msgspec.json.decode(read_text(path, error), type=schema)
     except (msgspec.DecodeError, RecursionError) as cause:
-        raise error(f"{path} is not valid: {cause}.") from cause
+        raise error(f"{path} is not valid: {cause}. Correct it, or get the file again.") from cause
 
 
 def write_json(path: Path, value: object) -> None:

@@ -96,7 +96,7 @@ def split(trees: Sequence[Tree], capacity: Size) -> list[Piece]:
                     413,
                     f"{branch.block.name!r} needs {prefix.tokens + added.tokens} tokens in one pass, "
                     f"but this bundle runs at most {capacity.tokens}. "
-                    "Shorten the request, or build with more --max-tokens.",
+                    "Shorten the request or, if it was built with --max-tokens, raise that.",
                 )
             if not (size + added).within(capacity):
                 pieces.append(Piece(tree, tuple(taken), size))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import os
 import shutil
@@ -13,29 +14,38 @@ from s1rt.runtime.errors import BundleError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _CONTENT = "content"
+_WHERE = "(S1RT_CACHE names the cache folder)"
+_MAKE_ROOM = f"Free some space, or use another disk {_WHERE}."
 
 
 @contextlib.contextmanager
-def staged_folder(target: Path) -> Iterator[Path]:
-    """Yield an empty folder that replaces `target` when the block ends without an error."""
+def staged_folder(target: Path, *, replace: bool = True) -> Iterator[Path]:
+    """Yield an empty folder that becomes `target` when the block ends without an error.
+
+    Unless `replace`, a folder that another run has put there meanwhile stays, and this one is dropped.
+    """
     target = target.resolve()
+    if os.path.ismount(target):
+        raise BundleError(f"{target} is a mount point, which cannot be replaced. Name a folder inside it.")
     prefix = f".{target.name}.staging-"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(target.parent, prefix)
         holder = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
     except OSError as error:
-        raise BundleError(f"Cannot write to {target.parent}: {error.strerror}.") from error
+        raise BundleError(
+            f"Cannot write to {target.parent}: {error.strerror}. Choose another place {_WHERE}."
+        ) from error
     with _locked(holder):
         try:
             content = holder / _CONTENT
             content.mkdir()
             yield content
-            if not target.exists():
-                content.rename(target)
-            elif not _exchange(content, target):
-                target.rename(holder / "replaced")
-                content.rename(target)
+            _publish(content, target, replace)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise BundleError(f"Cannot write {target}: {error.strerror}. {_MAKE_ROOM}") from error
         finally:
             shutil.rmtree(holder, ignore_errors=True)
 
@@ -60,20 +70,61 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 def require_disk(folder: Path, needed: int, purpose: str) -> None:
     """Fail early if `folder`, which need not exist yet, has less than `needed` bytes free."""
-    existing = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
-    if (free := shutil.disk_usage(existing).free) < needed:
+    if (free := shutil.disk_usage(_nearest_existing(folder)).free) < needed:
         raise BundleError(
             f"{purpose} needs {needed / 1e9:.1f} GB in {folder}, but {free / 1e9:.1f} GB are free. "
-            "Free some space, or use another disk (S1RT_CACHE names the cache folder)."
+            + _MAKE_ROOM
         )
 
 
+def same_disk(first: Path, second: Path) -> bool:
+    """Whether files can be linked between two folders, which need not exist yet."""
+    return _nearest_existing(first).stat().st_dev == _nearest_existing(second).stat().st_dev
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+
+
+def _publish(content: Path, target: Path, replace: bool) -> None:
+    in_use = target == _working_folder()
+    try:
+        content.rename(target)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        if replace and not _exchange(content, target):
+            _swap_in_two_steps(content, target)
+    if in_use:  # or the process would be left in a deleted folder
+        os.chdir(target)
+
+
+def _working_folder() -> Path | None:
+    with contextlib.suppress(FileNotFoundError):
+        return Path.cwd()
+    return None
+
+
+def _swap_in_two_steps(content: Path, target: Path) -> None:
+    replaced = content.with_name("replaced")
+    try:
+        target.rename(replaced)
+        content.rename(target)
+    finally:
+        if not target.exists():
+            replaced.rename(target)
+
+
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[bool]:
+    """Yield whether the lock was free. On a file system that cannot lock folders, as NFS, it never is."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
+        held = False
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held = True
+        yield held
     finally:
         os.close(descriptor)
 
@@ -82,8 +133,9 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
     """A killed run leaves gigabytes behind. A live one holds the lock on its folder."""
     for holder in parent.iterdir():
         if holder.name.startswith(prefix) and (holder / _CONTENT).exists():
-            with contextlib.suppress(OSError), _locked(holder):
-                shutil.rmtree(holder)
+            with contextlib.suppress(OSError), _locked(holder) as held:
+                if held:
+                    shutil.rmtree(holder)
 
 
 def _exchange(first: Path, second: Path) -> bool:

@@ -1,5 +1,6 @@
 """Reads a LoRA adapter strictly, and merges it in FP32."""
 
+import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -121,7 +122,7 @@ def _read_config(folder: Path) -> LoraConfig:
         raise CheckpointError(f"{folder} has no {ADAPTER_CONFIG}. {hint}")
     # Any option that is switched on and that we do not know may change the arithmetic.
     refused = [
-        f"{name}={value!r}"
+        f"{name}={reprlib.repr(value)}"
         for name, value in read_json(path, dict[str, object], CheckpointError).items()
         if name not in {*_WITHOUT_EFFECT, *LoraConfig.__dataclass_fields__}
         and not (value is False or value in (None, [], {}, *_HARMLESS_VALUES.get(name, ())))

@@ -1,6 +1,6 @@
 """Reads a Qwen3.5 base model together with one of Cua-S1's adapters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,14 +10,14 @@ import torch
 from s1rt.export.config import BackboneConfig
 from s1rt.export.cua.adapter import LANGUAGE, VISION, read_adapter
 from s1rt.export.cua.modules import Letters, VisionConfig, VisionTower
-from s1rt.export.source import Contents, Options, Part, as_utf8, backbone_parts, describe, tokenizer_file
+from s1rt.export.source import Contents, Options, Part, backbone_parts, describe, tokenizer_file
 from s1rt.export.tensors import Rows, Weight, model_tensors, require_exactly
 from s1rt.runtime.cua.config import CONFIG, CuaConfig
 from s1rt.runtime.cua.plan import LETTERS_GRAPH, VISION_GRAPH
-from s1rt.runtime.cua.prompt import LETTERS
+from s1rt.runtime.cua.prompt import IMAGE_PAD, LETTERS
 from s1rt.runtime.cua.tokens import PromptTokenizer
-from s1rt.runtime.documents import Json, read_json
-from s1rt.runtime.errors import CheckpointError
+from s1rt.runtime.documents import Json, as_utf8, read_json
+from s1rt.runtime.errors import BundleError, CheckpointError
 
 if TYPE_CHECKING:
     from s1rt.export.reference import Reference
@@ -38,6 +38,11 @@ class _Config:
             raise ValueError("the vision tower's out_hidden_size must be the text model's hidden_size")
 
 
+@dataclass(frozen=True)
+class _AddedTokens:
+    added_tokens_decoder: dict[int, object] = field(default_factory=dict)
+
+
 def read(folder: Path, options: Options) -> Contents:
     if options.adapter is None:
         raise CheckpointError(
@@ -46,8 +51,8 @@ def read(folder: Path, options: Options) -> Contents:
     base = read_json(folder / "config.json", _Config, CheckpointError)
     config = base.text_config
     files = {"tokenizer.json": tokenizer_file(folder / "tokenizer.json", config)}
-    files["tokenizer_config.json"] = as_utf8(folder / "tokenizer_config.json")
-    letter_ids = tuple(map(PromptTokenizer(folder).id_of, LETTERS))
+    files["tokenizer_config.json"] = as_utf8(folder / "tokenizer_config.json", CheckpointError)
+    letter_ids = _letter_ids(folder, base)
 
     output_matrix = f"{LANGUAGE}embed_tokens.weight" if base.tie_word_embeddings else "lm_head.weight"
     with torch.device("meta"):
@@ -81,6 +86,27 @@ def read(folder: Path, options: Options) -> Contents:
         files,
         reference,
     )
+
+
+def _letter_ids(folder: Path, base: _Config) -> tuple[int, ...]:
+    """Also holds the tokenizer to the config, since a GPU would read a missing embedding in silence."""
+    settings, remedy = folder / "tokenizer_config.json", "Take all the files from the same checkpoint."
+    highest = max(read_json(settings, _AddedTokens, CheckpointError).added_tokens_decoder, default=0)
+    if highest >= base.text_config.vocab_size:
+        raise CheckpointError(
+            f"{settings} has token id {highest}, but the model has {base.text_config.vocab_size} embeddings. "
+            + remedy
+        )
+    try:
+        placeholder, *letters = map(PromptTokenizer(folder).id_of, (IMAGE_PAD, *LETTERS))
+    except BundleError as error:
+        raise CheckpointError(str(error)) from error
+    if placeholder != base.image_token_id:
+        raise CheckpointError(
+            f"{folder / 'config.json'} has the image_token_id {base.image_token_id}, "
+            f"but the tokenizer's {IMAGE_PAD} is {placeholder}. {remedy}"
+        )
+    return tuple(letters)
 
 
 def _vision_tensor(name: str) -> str:

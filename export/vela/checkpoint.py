@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import torch
 
 from s1rt.export.config import BackboneConfig
-from s1rt.export.source import Contents, Options, Part, as_utf8, backbone_parts, describe, tokenizer_file
-from s1rt.export.tensors import Shape, Stored, model_tensors, require_exactly, tensors_in
+from s1rt.export.source import Contents, Options, Part, backbone_parts, describe, tokenizer_file
+from s1rt.export.tensors import Shape, Stored, listing, model_tensors, require_exactly, tensors_in
 from s1rt.export.vela.heads import CandidateHead, SpanHead
-from s1rt.runtime.documents import Json, read_json
+from s1rt.runtime.documents import Json, as_utf8, read_json
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.vela.config import CALIBRATION, CONFIG, TOKENIZER, read_calibration, read_config
 from s1rt.runtime.vela.readouts import AXIS_LIMITS
@@ -38,7 +38,7 @@ def read(folder: Path, options: Options) -> Contents:
     vela = read_config(folder)
     config = read_json(folder / CONFIG, _Config[BackboneConfig], CheckpointError).backbone_config
     read_calibration(folder)  # so that an error names the user's file
-    files = {name: as_utf8(folder / name) for name in (CONFIG, CALIBRATION)}
+    files = {name: as_utf8(folder / name, CheckpointError) for name in (CONFIG, CALIBRATION)}
     files[TOKENIZER] = tokenizer_file(folder / TOKENIZER, config)
 
     tensors = model_tensors(folder)
@@ -46,6 +46,10 @@ def read(folder: Path, options: Options) -> Contents:
     if (folder / _BROAD_FILE).exists() or (folder / _BROAD_FILE).is_symlink():
         broad = tensors_in(folder / _BROAD_FILE)
         head_sizes["span_broad"] = (_rows(broad, "K.weight", folder), _rows(broad, "slot.weight", folder))
+        if repeated := broad.keys() & tensors.keys():
+            raise CheckpointError(
+                f"{folder / _BROAD_FILE} repeats the model's {listing(repeated)}. Download it again."
+            )
         tensors |= broad
 
     parts = backbone_parts(config, BACKBONE)
@@ -75,5 +79,5 @@ def _rows(broad: dict[str, Stored], name: str, folder: Path) -> int:
     """No config gives the broad head's sizes."""
     name = SPAN_HEADS["span_broad"] + name
     if name not in broad or len(broad[name].shape) != 2 or not broad[name].shape[0]:
-        raise CheckpointError(f"The matrix {name} is missing from {folder / _BROAD_FILE}. Download it again.")
+        raise CheckpointError(f"{name} is missing or misshapen in {folder / _BROAD_FILE}. Download it again.")
     return broad[name].shape[0]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _PROVIDER = "CUDAExecutionProvider"
 _DEVICE = "cuda"
 _ARENA = "gpu:0"
-_OUT_OF_MEMORY = re.compile(r"out of memory|Failed to allocate memory", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"out of memory|Failed to allocate memory|ALLOC_FAILED", re.IGNORECASE)
 _CONTEXT_LOST = re.compile(r"CUDA failure (226|700|702|710|71[4-9]|721|810|911)\b")
 
 
@@ -81,6 +81,12 @@ class CudaBackend(Backend):
         except BackendError as error:
             if _CONTEXT_LOST.search(str(error)):
                 raise DeviceLostError(f"{error} Restart the process.") from error
+            if _OUT_OF_MEMORY.search(str(error)):
+                tokens = max(sizes.get("tokens", 0) for sizes in axes)
+                raise BackendError(
+                    f"A pass of {tokens} tokens does not fit this GPU in FP32. "
+                    "Shorten the request, or use the tensorrt backend."
+                ) from error
             raise
 
     def _run_bound(self, program: Program) -> dict[str, Floats]:
