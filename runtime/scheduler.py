@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from s1rt.runtime.axes import SHORT_TOKENS, axis_limits
+from s1rt.runtime.axes import shared_limits
 from s1rt.runtime.backends.contract import Backend, Program, Step
 from s1rt.runtime.errors import BackendError, DeviceLostError, RequestError
 from s1rt.runtime.manifest import Manifest
@@ -60,7 +60,7 @@ class Scheduler:
         self.counters = Counters()
         self.max_queue = max_queue
         self._capacity = Size.capacity(backend.limits)
-        self._shared = Size.capacity(axis_limits(manifest, min(SHORT_TOKENS, self._capacity.tokens)))
+        self._shared = Size.capacity(shared_limits(manifest, self._capacity.tokens))
         self._refusal: BackendError | None = None
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()

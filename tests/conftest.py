@@ -1,5 +1,6 @@
 """Bundles are compiled once per run, with a cache of the run's own. Copy one before you change it."""
 
+import logging
 import os
 
 import pytest
@@ -32,3 +33,11 @@ def cua_text_bundle(cache, tmp_path_factory):
 def cua_image_bundle(cache, tmp_path_factory):
     adapter = bundles.CUA_ADAPTERS / "multimodal"
     return bundles.compiled(bundles.CUA_BASE, tmp_path_factory.mktemp("image"), adapter=adapter)
+
+
+@pytest.fixture
+def s1rt_log(caplog, monkeypatch):
+    """`caplog` with all of s1rt's records, even after a test of the command line has taken its logger."""
+    monkeypatch.setattr(logging.getLogger("s1rt"), "propagate", True)
+    caplog.set_level(logging.DEBUG, "s1rt")
+    return caplog

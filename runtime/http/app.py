@@ -14,6 +14,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Lifespan
 
@@ -98,6 +99,8 @@ class SystemOneApp(FastAPI):
             response = self._refusal(error)
         except ClientDisconnect:
             response = Response(status_code=_CLIENT_LEFT)
+        except HTTPException:  # from the app that this one is mounted in, such as its own limit on bodies
+            raise
         except Exception as error:
             _log.error("Request %s failed: %s", request_id, _without_request_text(error))
             response = self._refusal(RequestError(500, "The model failed. The server's log says why."))

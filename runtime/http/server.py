@@ -3,11 +3,13 @@
 import contextlib
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from os import PathLike
+from types import FrameType
 
 import uvicorn
 
@@ -43,32 +45,58 @@ def serve(
     service = Service(
         family, planner, max_queue=max_queue, name=name, api_key=api_key, body_timeout=body_timeout
     )
-    with (
-        _listen(host, service.api.port if port is None else port) as listener,
-        contextlib.ExitStack() as closed_after_draining,
-        _serving(service, listener) as thread,
-        contextlib.suppress(KeyboardInterrupt),
-    ):
-        model = None
+    server = _server_for(service)
+    with _listen(host, service.api.port if port is None else port) as listener, _on_signal(_stop_at_once):
+        thread = threading.Thread(target=server.run, args=([listener],), name="s1rt-server", daemon=True)
+        _announce(service, listener)
+        thread.start()
         try:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, _interrupt)
-            _announce(service, listener)
-            model = closed_after_draining.enter_context(start_model(bundle, planner, backend, max_queue))
-        finally:
+            model = start_model(bundle, planner, backend, max_queue)
+        except BaseException:
+            service.start(None)
+            server.should_exit = True
+            thread.join()
+            raise
+
+        def drain(number: int, frame: FrameType | None) -> None:
+            if server.should_exit:
+                _stop_at_once(number, frame)
+            server.should_exit = True
+
+        with model, _on_signal(drain):
             service.start(model)
-        _log.info("Ready.")
-        while thread.is_alive():
-            # Not join(), which takes a thread for ended once it has been interrupted (Python 3.11, 3.12).
-            threading.Event().wait(1)
-        raise S1rtError("The HTTP server stopped by itself. The log above says why.")
+            _log.info("Ready.")
+            while thread.is_alive() and not server.should_exit:
+                thread.join(0.1)
+            if not server.should_exit:
+                raise S1rtError("The HTTP server stopped by itself. The log above says why.")
+            _log.info("Draining %d requests. A second signal stops at once.", service.places.used)
+            thread.join()
 
 
-def _interrupt(*_: object) -> None:
-    """The first signal drains; a second one ends the process at once."""
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_DFL)
-    raise KeyboardInterrupt
+def _server_for(service: Service) -> uvicorn.Server:
+    config = uvicorn.Config(
+        SystemOneApp(service),
+        lifespan="off",
+        ws="none",
+        log_level="warning",
+        access_log=False,  # a query string could hold request text
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+@contextlib.contextmanager
+def _on_signal(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+def _stop_at_once(number: int, _: FrameType | None) -> None:
+    """Not by raising, which an import can swallow, nor by default, which a container's process 1 ignores."""
+    os._exit(128 + number)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -88,25 +116,3 @@ def _announce(service: Service, listener: socket.socket) -> None:
     _log.info("Listening on %s, and loading %s.", url, service.api.name)
     if not service.needs_key and not ipaddress.ip_address(host).is_loopback:
         _log.warning("Anyone who can reach this port can use the model. Set S1RT_API_KEY to require a key.")
-
-
-@contextlib.contextmanager
-def _serving(service: Service, listener: socket.socket) -> Iterator[threading.Thread]:
-    config = uvicorn.Config(
-        SystemOneApp(service),
-        lifespan="off",
-        ws="none",
-        log_level="warning",
-        access_log=False,  # a query string could hold request text
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-    )
-    server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=([listener],), name="s1rt-server", daemon=True)
-    thread.start()
-    try:
-        yield thread
-    finally:
-        if admitted := service.places.used:
-            _log.info("Finishing %d requests. A second signal stops at once.", admitted)
-        server.should_exit = True
-        thread.join()

@@ -116,8 +116,8 @@ class Service:
 
 
 async def _disconnection(request: Request) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        await asyncio.sleep(0)
+    if (await request.receive())["type"] != "http.disconnect":
+        await asyncio.Event().wait()  # a middleware replays the body, and will never tell
 
 
 async def _unless(gone: asyncio.Task[None], start: Callable[[], Awaitable[T]]) -> T:

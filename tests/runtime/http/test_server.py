@@ -1,0 +1,111 @@
+"""`s1rt serve` as a process."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from tests.support.servers import PATIENCE, begin_post, metric, serve_command, status_on, wait_until
+from tests.support.traffic import request_for
+
+ROUTE = "/v1/systemone"
+# Passes wait while the working folder has a file named hold, and give zeros while it has one named zeros.
+CONTROLLED = """
+import os, time
+from s1rt.runtime.backends.contract import Backend
+run = Backend.run
+def controlled(backend, program):
+    while os.path.exists("hold"):
+        time.sleep(0.01)
+    return {name: values * (not os.path.exists("zeros")) for name, values in run(backend, program).items()}
+Backend.run = controlled
+"""
+
+
+def begin_admitted(server, model, state="confidential"):
+    connection = begin_post(server.client, json.dumps(request_for(model, state)).encode())
+    wait_until(lambda: metric(server.client, "s1rt_requests_admitted"))
+    return connection
+
+
+def refuses_connections(client):
+    try:
+        client.get("/health")
+    except httpx.TransportError as error:
+        return isinstance(error, httpx.ConnectError)
+    return False
+
+
+def test_from_loading_to_draining(vela_bundle, vela_model, tmp_path):
+    hold = tmp_path / "hold"
+    hold.touch()
+    with serve_command(vela_bundle, tmp_path, prelude=CONTROLLED) as server:
+        client = server.client
+        assert client.base_url.host == "127.0.0.1"
+        assert client.get("/health").json() == {"status": "loading"}
+        assert client.get("/ready").status_code == 503
+        early = begin_admitted(server, vela_model)
+        hold.unlink()
+        assert status_on(early) == 200 and client.get("/ready").is_success
+
+        refusal = client.post(
+            f"{ROUTE}?confidential", json=request_for(vela_model, confidential="confidential")
+        )
+        assert refusal.status_code == 422
+
+        hold.touch()
+        last = begin_admitted(server, vela_model)
+        server.popen.send_signal(signal.SIGTERM)
+        wait_until(lambda: refuses_connections(client))
+        hold.unlink()
+        assert (status_on(last), server.popen.wait(PATIENCE)) == (200, 0)
+        assert "confidential" not in server.log and "Traceback" not in server.log
+
+
+def test_a_backend_that_returns_zeros_is_never_ready_and_ends_the_server(vela_bundle, vela_model, tmp_path):
+    (tmp_path / "hold").touch()
+    (tmp_path / "zeros").touch()
+    with serve_command(vela_bundle, tmp_path, prelude=CONTROLLED) as server:
+        early = begin_admitted(server, vela_model)
+        (tmp_path / "hold").unlink()
+        assert (status_on(early), server.popen.wait(PATIENCE)) == (503, 2)
+        assert "known-answer check" in server.log
+        assert "Ready" not in server.log and "Traceback" not in server.log
+
+
+def test_a_signal_during_the_load_stops_at_once(vela_bundle, tmp_path):
+    slow = "import time, s1rt.runtime.backends.cpu as cpu; cpu.CpuBackend.warm_up = lambda _: time.sleep(600)"
+    with serve_command(vela_bundle, tmp_path, prelude=slow) as server:
+        server.popen.send_signal(signal.SIGINT)
+        assert server.popen.wait(PATIENCE) == 128 + signal.SIGINT
+        assert "Ready" not in server.log and "Traceback" not in server.log
+
+
+def test_a_second_signal_does_not_wait_for_requests(vela_bundle, vela_model, tmp_path):
+    with serve_command(vela_bundle, tmp_path, prelude=CONTROLLED) as server:
+        server.wait_until_ready()
+        (tmp_path / "hold").touch()
+        with begin_admitted(server, vela_model):
+            server.popen.terminate()
+            wait_until(lambda: "Draining 1 " in server.log)
+            server.popen.terminate()
+            assert server.popen.wait(PATIENCE) == 128 + signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [((), "Choose another --port"), (("--overflow", "error"), "no option 'overflow'")],
+)
+def test_a_busy_port_or_a_bad_option_is_an_error_before_the_load(
+    cua_text_bundle, tmp_path, arguments, message
+):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        command = [sys.executable, "-m", "s1rt", "serve", cua_text_bundle.folder, *arguments]
+        port = str(taken.getsockname()[1])
+        run = subprocess.run([*command, "--port", port], capture_output=True, text=True, cwd=tmp_path)
+    [line] = run.stderr.splitlines()
+    assert run.returncode == 2 and message in line
