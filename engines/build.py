@@ -19,7 +19,7 @@ from s1rt.runtime.cache import Entry, cache_folder, cached, is_cached
 from s1rt.runtime.digests import digest_of
 from s1rt.runtime.documents import read_json, write_json
 from s1rt.runtime.errors import BackendError, BuildError, BundleError
-from s1rt.runtime.manifest import Build, Engine, Flavour, GraphFile, Manifest, Profile
+from s1rt.runtime.manifest import Build, Engine, Flavour, GraphFile, Profile
 from s1rt.runtime.staging import link_or_copy, require_disk
 from s1rt.runtime.timeline import Timeline
 
@@ -59,7 +59,10 @@ def build(
         bundle.folder.resolve(), bundle.manifest
     )  # "." would not survive the folder's replacement
     card = card_named(gpu)
-    limits = {n: axis_limits(bundle.manifest, n) for n in _profile_tokens(bundle.manifest, max_tokens)}
+    limits = {
+        n: axis_limits(bundle.manifest, n)
+        for n in profile_tokens(bundle.manifest.backbone.max_tokens, max_tokens)
+    }
     library = library_for(flavour, BuildError)
     builder = _builder_identity(library, card)
     _require_files(bundle)
@@ -89,8 +92,8 @@ def build(
     )
 
 
-def _profile_tokens(manifest: Manifest, max_tokens: int | None) -> list[int]:
-    window = manifest.backbone.max_tokens
+def profile_tokens(window: int, max_tokens: int | None) -> list[int]:
+    """The most tokens in a pass under each profile."""
     if max_tokens is None:
         max_tokens = window
     elif not CHUNK <= max_tokens <= window:
@@ -140,7 +143,7 @@ def _weight_bytes(bundle: Bundle, graph: GraphFile) -> int:
     return sum(bundle.manifest.files[name].size for name in graph.weights)
 
 
-def _budget(bundle: Bundle, profile_tokens: Sequence[int], built: Mapping[str, _Built]) -> Budget:
+def _budget(bundle: Bundle, lengths: Sequence[int], built: Mapping[str, _Built]) -> Budget:
     """Engines that are still to come count with their weight files, and no activations."""
     weights = sum(
         built[name].footprint.weight_bytes if name in built else _weight_bytes(bundle, graph)
@@ -148,7 +151,7 @@ def _budget(bundle: Bundle, profile_tokens: Sequence[int], built: Mapping[str, _
     )
     activations = {
         tokens: max((one.footprint.activation_bytes[index] for one in built.values()), default=0)
-        for index, tokens in enumerate(profile_tokens)
+        for index, tokens in enumerate(lengths)
     }
     return Budget(bundle.manifest, weights, activations)
 
@@ -156,7 +159,7 @@ def _budget(bundle: Bundle, profile_tokens: Sequence[int], built: Mapping[str, _
 def _engines(
     bundle: Bundle,
     recipes: Mapping[str, _Recipe],
-    profile_tokens: Sequence[int],
+    lengths: Sequence[int],
     card: Card,
     timeline: Timeline,
 ) -> dict[str, _Built]:

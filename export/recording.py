@@ -1,17 +1,18 @@
-"""Turns a run of the reference into frozen cases, and its BF16 drift into gates."""
+"""Turns a run of the reference into frozen cases."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
+from s1rt.export.gating import gates_from
 from s1rt.export.reference_run import Prompt, ReferenceRun, States, prompts_of
 from s1rt.export.source import Contents
 from s1rt.runtime.documents import Json
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.frozen import FrozenCase, Recording, first_tokens, spread, token_ids_of
-from s1rt.runtime.gates import ROTARY, Gate, Gates, heads_alone_limit, magnitudes
-from s1rt.runtime.plan import Plan, SpanDecision
+from s1rt.runtime.gates import ROTARY, Gates, magnitudes
+from s1rt.runtime.plan import Plan
 from s1rt.runtime.timeline import Timeline
 from s1rt.scoring.arrays import Floats, Ints
 
@@ -69,31 +70,11 @@ def record(
 
     logits = {prompt: run.logits(prompt, states) for prompt, states in outputs.items()}
     frozen = [case.frozen([logits[prompt].fp32.numpy() for prompt in case.prompts]) for case in cases]
-    return frozen, _gates([graph.name for graph in contents.graphs if graph.role != "head"], cases, logits)
-
-
-def _gates(graphs: Sequence[str], cases: Sequence[_Case], logits: Mapping[Prompt, States]) -> Gates:
-    # The last stage has too few recorded tokens to show how far one can drift, so E never falls.
-    tensors, most = {ROTARY: Gate.for_states(0, 0)}, np.zeros(2)
-    for graph in graphs:
-        most = np.max([most, *(case.drifts[graph] for case in cases if graph in case.drifts)], axis=0)
-        tensors[graph] = Gate.for_states(*most.tolist())
-
-    heads_alone = {}
-    for head in dict.fromkeys(prompt.branch.head for prompt in logits):
-        own = [pair for prompt, pair in logits.items() if prompt.branch.head == head]
-        largest = max(float(pair.fp32.abs().max()) for pair in own)
-        tensors[head] = Gate.for_logits(max(float((p.bf16 - p.fp32).abs().max()) for p in own), largest)
-        heads_alone[head] = heads_alone_limit(largest)
-
-    answers: dict[str, Gate] = {}
-    for case in cases:
-        sides = zip(*(logits[prompt] for prompt in case.prompts), strict=True)
-        for exact, rounded in zip(*(case.plan.decisions([x.numpy() for x in s]) for s in sides), strict=True):
-            earlier = answers[exact.kind].drift if exact.kind in answers else 0.0
-            gate = Gate.for_words if isinstance(exact, SpanDecision) else Gate.for_probabilities
-            answers[exact.kind] = gate(float(np.abs(rounded.scores - exact.scores).max(initial=earlier)))
-    return Gates(tensors, heads_alone, answers)
+    graphs = [graph.name for graph in contents.graphs if graph.role != "head"]
+    gates = gates_from(
+        graphs, [case.drifts for case in cases], [(case.plan, case.prompts) for case in cases], logits
+    )
+    return frozen, gates
 
 
 def _read_rows(prompt: Prompt) -> list[Ints]:

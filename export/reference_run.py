@@ -18,6 +18,7 @@ from torch import Tensor
 from s1rt.export.keys import code_key
 from s1rt.export.reference import precision, to_bf16_and_back
 from s1rt.export.source import Contents, GraphSource
+from s1rt.runtime.backends.host import thread_count
 from s1rt.runtime.cache import cached
 from s1rt.runtime.digests import array_digest, digest_of
 from s1rt.runtime.packing import Branch, branches_of
@@ -60,6 +61,7 @@ def prompts_of(trees: Sequence[Tree]) -> list[Prompt]:
 
 class ReferenceRun:
     def __init__(self, contents: Contents, prompts: Sequence[Prompt], timeline: Timeline) -> None:
+        torch.set_num_threads(thread_count())  # torch counts the host's cores, whatever the container may use
         self._reference = contents.reference()
         self._contents = contents
         self._prompts = prompts

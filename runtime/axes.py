@@ -73,7 +73,7 @@ def usual_sizes(limits: Mapping[str, int]) -> list[dict[str, int]]:
 
 
 def _bucket(axis: str, size: int) -> int:
-    if (axis, size) == ("image_tokens", 1):
+    if (axis, size) == ("features", 1):
         return 1  # the dummy row of a pass without an image
     if axis in ("tokens", "image_tokens"):
         step = max(CHUNK, 1 << max(0, (size - 1).bit_length() - 2))  # 64, 128, 192, 256, 384, 512, 768, ...

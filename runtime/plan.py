@@ -94,15 +94,10 @@ class SpanDecision:
 
     question: str
     text: str
-    words: Ints
-    """[words, 2] ranges in `text`."""
     logits: Doubles
     """[words, labels], merged over windows and divided by the temperature."""
-    threshold: float
     spans: tuple[MarkedSpan, ...]
     windowed: bool = False
-    other_thresholds: tuple[float, ...] = ()
-    """Thresholds that took part in choosing `threshold`, such as a probe's."""
     kind: ClassVar[str] = "span"
 
     @property

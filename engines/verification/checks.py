@@ -11,7 +11,7 @@ from s1rt.engines.verification.comparing import Limits
 from s1rt.engines.verification.coverage import missing_recordings
 from s1rt.engines.verification.findings import Findings
 from s1rt.engines.verification.judging import Judge, last_stage
-from s1rt.engines.verification.running import Finished, host_inputs, run_by_graph, run_on_device
+from s1rt.engines.verification.running import Finished, run_by_graph, run_on_device
 from s1rt.engines.verification.targets import Runner
 from s1rt.engines.verification.trials import MismatchError, Replay, Trial, shared_passes
 from s1rt.runtime.axes import shared_limits
@@ -162,7 +162,7 @@ class Checks:
     ) -> Iterator[Finished]:
         for finished in run:
             for step in (step for step in packed.program.steps if step.graph == finished.graph.name):
-                self.findings.inputs[step.graph] = host_inputs(step, outputs)
+                self.findings.inputs[step.graph] = step.feed(outputs)
             yield finished
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from polygraphy.comparator import Comparator, CompareFunc, RunResults
+from polygraphy.comparator import Comparator, RunResults, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
 from s1rt.engines.verification.results import Check, Measure, Subject
@@ -141,7 +141,7 @@ def _polygraphy_passes(outputs: list[Output]) -> bool:
         run_results("computed", {output.name: output.actual for output in outputs}),
         run_results("frozen", {output.name: output.expected for output in outputs}),
     ]
-    judge = CompareFunc.simple(atol={o.name: o.limit for o in outputs}, rtol=0.0, check_error_stat="max")
+    judge = SimpleCompareFunc(atol={o.name: o.limit for o in outputs}, rtol=0.0, check_error_stat="max")
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
         (accuracy,) = Comparator.compare_accuracy(both, compare_func=judge)
     ((verdicts,),) = accuracy.values()  # one pair of runners, one iteration

@@ -95,6 +95,7 @@ class Verification:
 
     @property
     def first_failure(self) -> Check | None:
-        """The earliest failed comparison of values, which locates the fault; else any failed check."""
+        """The earliest failure in what was computed, which locates the fault; else any failed check."""
         failed = [check for check in self.checks if not check.passed]
-        return next((check for check in failed if check.worst), failed[0] if failed else None)
+        computed = (check for check in failed if check.subject not in ("files", "structure"))
+        return next(computed, failed[0] if failed else None)

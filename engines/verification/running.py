@@ -1,7 +1,7 @@
 """Runs passes so that every graph's output can be seen."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +9,14 @@ import onnxruntime
 
 import s1rt.engines.verification
 import s1rt.runtime.backends
-from s1rt.runtime.backends.contract import Backend, Program, Step
+from s1rt.runtime.backends.contract import Backend, Program
 from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.cache import cached, source_digest
 from s1rt.runtime.digests import array_digest
 from s1rt.runtime.errors import BackendError, BundleError
 from s1rt.runtime.manifest import Graph
 from s1rt.runtime.passes import Pass
-from s1rt.scoring.arrays import Array, Floats
+from s1rt.scoring.arrays import Floats
 
 Outputs = Mapping[Pass, dict[str, Floats]]
 """For each pass, its steps' outputs by name. The functions here fill them in."""
@@ -51,20 +51,20 @@ def run_by_graph(
     """All passes go through one graph before the next is loaded, since a 9B model has 32 GB in FP32."""
     for graph in graphs:
         wanted = [
-            (outputs, replace(step, inputs=host_inputs(step, outputs)))
+            (outputs, step.alone(outputs))
             for packed, outputs in passes.items()
             for step in packed.program.steps
             if step.graph == graph.name
         ]
         try:
-            results, was_cached = _results(bundle, backend, graph, [step for _, step in wanted])
+            results, was_cached = _results(bundle, backend, graph, [program for _, program in wanted])
         except (BackendError, BundleError) as error:
             yield Finished(graph, failure=str(error))
             return
         finally:
             backend.close()
-        for (outputs, step), result in zip(wanted, results, strict=True):
-            outputs[step.output] = result
+        for (outputs, program), result in zip(wanted, results, strict=True):
+            outputs[program.fetch[0]] = result
         yield Finished(graph, was_cached)
         if graph.role != "head":  # so that long cases hold two stages' outputs at most
             for outputs in passes.values():
@@ -72,24 +72,20 @@ def run_by_graph(
                     del outputs[name]
 
 
-def host_inputs(step: Step, outputs: Mapping[str, Floats]) -> dict[str, Array]:
-    return {name: outputs[value] if isinstance(value, str) else value for name, value in step.inputs.items()}
-
-
-def _results(bundle: Bundle, backend: Backend, graph: Graph, steps: list[Step]) -> tuple[list[Floats], bool]:
-    if not steps:
+def _results(
+    bundle: Bundle, backend: Backend, graph: Graph, programs: list[Program]
+) -> tuple[list[Floats], bool]:
+    if not programs:
         return [], False
     file = backend.graphs[graph.name]
 
     def make(folder: Path) -> None:
-        for index, step in enumerate(steps):
-            np.save(folder / f"{index}.npy", backend.run(Program((step,), (step.output,)))[step.output])
+        for index, program in enumerate(programs):
+            np.save(folder / f"{index}.npy", backend.run(program)[program.fetch[0]])
         bundle.check((file.path, *file.weights))  # or a file changed meanwhile would poison the cache
 
-    inputs = [
-        {name: array_digest(np.asarray(array)) for name, array in step.inputs.items()} for step in steps
-    ]
+    inputs = [{name: array_digest(array) for name, array in p.steps[0].feed({}).items()} for p in programs]
     code = [source_digest(package) for package in (s1rt.engines.verification, s1rt.runtime.backends)]
     key = code, onnxruntime.__version__, backend.hardware, file, bundle.graph_digest(file), inputs
     entry = cached("outputs", key, make)
-    return [np.load(entry.folder / f"{index}.npy") for index in range(len(steps))], entry.cached
+    return [np.load(entry.folder / f"{index}.npy") for index in range(len(programs))], entry.cached

@@ -35,7 +35,7 @@ class Trial:
             raise MismatchError(f"In {case.name}, {len(case.logits)} blocks are frozen, but {blocks} run.")
         if not np.array_equal(ids, case.token_ids):
             raise MismatchError(
-                f"In {case.name}, the bundle's {len(ids)} tokens are not the {len(case.token_ids)} frozen ones."
+                f"In {case.name}, its {len(ids)} tokens are not the {len(case.token_ids)} frozen ones."
             )
         trees = [
             replace(tree, image=Image(tree.image.tokens, case.features))

@@ -44,12 +44,12 @@ class Options:
     """Multiplies every gate."""
 
     def check(self, bundle: Path) -> None:
-        """Fail on what is wrong whatever the bundle holds, and clear an earlier report."""
-        require_tightening(self.tighten)
+        """Clear an earlier report, and fail on what is wrong whatever the bundle holds."""
         if self.report:
             if self.report.resolve().is_relative_to(bundle.resolve()):
                 raise BundleError(f"{self.report} lies inside the bundle. Write the report elsewhere.")
             check_report_folder(self.report)
+        require_tightening(self.tighten)
 
 
 def verify(

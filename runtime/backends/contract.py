@@ -18,6 +18,13 @@ class Step:
     """A host array, or the name of an earlier step's output."""
     output: str
 
+    def feed(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The inputs, with earlier steps' outputs in place of their names."""
+        return {name: outputs[v] if isinstance(v, str) else v for name, v in self.inputs.items()}
+
+    def alone(self, outputs: Mapping[str, Array]) -> "Program":
+        return Program((Step(self.graph, self.feed(outputs), self.output),), (self.output,))
+
 
 @dataclass(frozen=True, eq=False)
 class Program:

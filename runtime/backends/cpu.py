@@ -50,10 +50,9 @@ class CpuBackend(Backend):
     def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
         values: dict[str, Array] = {}
         for step, expired in zip(program.steps, program.expiries(), strict=True):
-            feed = {name: values[v] if isinstance(v, str) else v for name, v in step.inputs.items()}
             session = self._session(step.graph)
             with failing_as_backend_error(f"run graph {step.graph}"):
-                (values[step.output],) = session.run(None, feed)
+                (values[step.output],) = session.run(None, step.feed(values))
             for name in expired:
                 del values[name]
         # ONNX Runtime's arrays are views into its arena, which they would keep from reuse.

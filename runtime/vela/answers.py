@@ -114,17 +114,13 @@ class SpanAnswer:
         return self.scorer.question
 
     def decision(self) -> SpanDecision:
-        words, gate = self.scorer.words, self.scorer.route.threshold.gate
         names = list(self.question.entries)
         return SpanDecision(
             self.question.id,
-            words.text,
-            words.ranges,
+            self.scorer.words.text,
             self.logits,
-            self.threshold.value,
             tuple(MarkedSpan(span.start, span.end, names[span.label]) for span in self.spans),
             windowed=self.scorer.windows > 0,
-            other_thresholds=(gate.probe_threshold,) if gate else (),
         )
 
 

@@ -32,20 +32,23 @@ def compile_(
 ) -> None:
     """Export a checkpoint, build its engines and verify them. It needs no GPU."""
     from s1rt.engines.budget import card_named
+    from s1rt.engines.build import profile_tokens
     from s1rt.runtime.backends.flavours import library_for
     from s1rt.runtime.errors import BuildError
 
     # Whatever would stop a later step should stop the command now, not after minutes of exporting.
-    card_named(gpu)
-    library_for(tensorrt, BuildError)
     require_verifier()
     from s1rt.engines.verification.verifier import Options
 
     verifying = Options(backend, mode, report=report)
     verifying.check(output)
+    card_named(gpu)
+    library_for(tensorrt, BuildError)
 
     timeline = progress()
-    bundle = _export(_open(checkpoint, adapter, revision, max_pixels, timeline), output, mode, timeline)
+    opened = _open(checkpoint, adapter, revision, max_pixels, timeline)
+    profile_tokens(opened.contents.backbone.max_tokens, max_tokens)
+    bundle = _export(opened, output, mode, timeline)
     _build(bundle, gpu, max_tokens, tensorrt, timeline)
     run_verification(output, verifying, timeline, as_json)
 

@@ -49,7 +49,7 @@ def test_the_full_window_has_sixteen_buckets_that_waste_under_a_third():
 
 
 def test_a_pass_without_an_image_uploads_one_row_of_features():
-    assert [bucketed({"image_tokens": size}, LONG)["image_tokens"] for size in (1, 2)] == [1, 64]
+    assert [bucketed({"features": size}, {"features": 16_384})["features"] for size in (1, 2)] == [1, 64]
 
 
 def test_the_usual_sizes_are_those_of_every_pass_of_a_few_segments():

@@ -91,8 +91,8 @@ def test_decisions_agree_with_the_recording(name):
 
     for decision, answer in zip(decisions, case.predict["answers"], strict=True):
         assert decision.question == answer["id"]
-        assert_same(decision.threshold, answer.get("threshold"), 1e-12)
         if not isinstance(decision, SpanDecision):
+            assert_same(decision.threshold, answer.get("threshold"), 1e-12)
             assert decision.kind == case.request["questions"][answer["id"]]["type"]
             probabilities = dict(zip(decision.names, decision.probabilities.tolist(), strict=True))
             assert_same(probabilities, answer["probabilities"], 1e-6)
@@ -101,15 +101,12 @@ def test_decisions_agree_with_the_recording(name):
         broad = answer["head"] == "broad"
         temperature = calibration.broad_head.temperature if broad else calibration.temperature.span
         assert decision.windowed == bool(row["windows"])
-        assert decision.words.tolist() == row.get("merged_word_offsets", row["blocks"][-1]["word_offsets"])
         np.testing.assert_allclose(
             decision.logits * temperature, case.tensors[f"logits/{answer['id']}"], 1e-12
         )
         assert [vars(span) for span in decision.spans] == [
             {key: span[key] for key in ("start", "end", "label")} for span in answer["spans"]
         ]
-        if answer["threshold_rule"].endswith("+sparse"):
-            assert decision.other_thresholds == (calibration.pii_sparse_gate.probe_threshold,)
 
 
 OUR_REFUSALS = {

@@ -1,0 +1,70 @@
+"""Derives the gates from the reference's own BF16 drift."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from s1rt.export.reference_run import Prompt, States
+from s1rt.runtime.gates import ROTARY, Gate, Gates, heads_alone_limit
+from s1rt.runtime.plan import Plan, SpanDecision
+from s1rt.scoring.arrays import Floats
+
+_ENOUGH_QUESTIONS = 32
+
+Cases = Sequence[tuple[Plan, Sequence[Prompt]]]
+
+
+def gates_from(
+    graphs: Sequence[str],
+    state_drifts: Sequence[Mapping[str, tuple[float, float]]],
+    cases: Cases,
+    logits: Mapping[Prompt, States],
+) -> Gates:
+    """`state_drifts` has each case's largest and mean drift in `graphs`, which are in running order."""
+    # The last stage has too few recorded tokens to show how far one can drift, so E never falls.
+    tensors, most = {ROTARY: Gate.for_states(0, 0)}, np.zeros(2)
+    for graph in graphs:
+        most = np.max([most, *(drifts[graph] for drifts in state_drifts if graph in drifts)], axis=0)
+        tensors[graph] = Gate.for_states(*most.tolist())
+
+    heads_alone, errors = {}, {}
+    for head in dict.fromkeys(prompt.branch.head for prompt in logits):
+        own = [pair for prompt, pair in logits.items() if prompt.branch.head == head]
+        errors[head] = np.concatenate([(pair.bf16 - pair.fp32).numpy().ravel() for pair in own])
+        largest = max(float(pair.fp32.abs().max()) for pair in own)
+        tensors[head] = Gate.for_logits(float(np.abs(errors[head]).max()), largest)
+        heads_alone[head] = heads_alone_limit(largest)
+    return Gates(tensors, heads_alone, _answer_gates(cases, logits, errors))
+
+
+def _answer_gates(
+    cases: Cases, logits: Mapping[Prompt, States], errors: Mapping[str, Floats]
+) -> dict[str, Gate]:
+    """One question's drift is a matter of luck: twice it is often less than a correct engine's.
+
+    So a kind with few questions is scored again, with errors drawn from those that the reference made on
+    the same head, until its drift rests on enough of them.
+    """
+    random = np.random.default_rng(0)
+    drifts: dict[str, list[float]] = defaultdict(list)
+
+    def redrawn(prompt: Prompt) -> Floats:
+        exact: Floats = logits[prompt].fp32.numpy()
+        return exact + random.choice(errors[prompt.branch.head], exact.shape)
+
+    def measure(drifted: Callable[[Prompt], Floats]) -> Iterator[tuple[str, float]]:
+        for plan, prompts in cases:
+            exact = plan.decisions([logits[prompt].fp32.numpy() for prompt in prompts])
+            for before, after in zip(exact, plan.decisions([*map(drifted, prompts)]), strict=True):
+                yield before.kind, float(np.abs(after.scores - before.scores).max(initial=0))
+
+    for kind, drift in measure(lambda prompt: logits[prompt].bf16.numpy()):
+        drifts[kind].append(drift)
+    words = drifts.pop(SpanDecision.kind, None)  # even one span question has many words
+    while few := {kind for kind, seen in drifts.items() if len(seen) < _ENOUGH_QUESTIONS}:
+        for kind, drift in measure(redrawn):
+            if kind in few:
+                drifts[kind].append(drift)
+    gates = {kind: Gate.for_probabilities(max(seen)) for kind, seen in drifts.items()}
+    return gates | ({SpanDecision.kind: Gate.for_words(max(words))} if words else {})

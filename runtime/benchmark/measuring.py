@@ -1,0 +1,190 @@
+"""Times requests on a loaded model, and then each graph on its own."""
+
+import contextlib
+import resource
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from s1rt.runtime.backends.contract import Backend, Program
+from s1rt.runtime.backends.selection import BackendChoice, start_backend
+from s1rt.runtime.benchmark.floor import Floor
+from s1rt.runtime.bundle import Bundle
+from s1rt.runtime.documents import Json
+from s1rt.runtime.frozen import token_ids_of
+from s1rt.runtime.loading import load
+from s1rt.runtime.model import Model
+from s1rt.runtime.packing import Size, split
+from s1rt.runtime.passes import Pass
+from s1rt.runtime.plan import Plan, Planner
+from s1rt.runtime.timeline import Timeline
+from s1rt.scoring.arrays import Floats
+
+_HOST_RUNS = 25
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of one request. Times are in seconds."""
+
+    name: str
+    tokens: int
+    """Each prefix once, and every block."""
+    runs: int
+    p50: float
+    p95: float
+    tokens_per_second: float
+    peak_host_bytes: int
+    """Of the process so far, so list requests from the smallest."""
+    floor_ratio: float | None = None
+    """p50 over the floor; on the CPU only."""
+    host: float | None = None
+    """Tokenising, packing and scoring."""
+    graphs: dict[str, float] | None = None
+
+
+@dataclass(frozen=True)
+class Throughput:
+    request: str
+    clients: int
+    requests_per_second: float
+    tokens_per_second: float
+    requests_per_pass: float
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    model: str
+    backend: str
+    hardware: str
+    load_seconds: float
+    timings: tuple[Timing, ...]
+    throughput: Throughput
+    peak_host_bytes: int
+    device_bytes: int | None
+    """What the builder says that the engines need at most."""
+    floor_gflops: float | None
+
+
+def benchmark(
+    bundle: Bundle,
+    backend: BackendChoice,
+    requests: Mapping[str, Json],
+    *,
+    runs: int,
+    clients: int,
+    timeline: Timeline,
+) -> Benchmark:
+    with timeline.activity("load") as loading:
+        model = load(bundle.folder, backend, max_queue=clients)
+    with model:
+        plans = {name: model.planner.plan(body) for name, body in requests.items()}
+        floor = Floor(bundle.manifest.backbone.matrix_weights) if model.backend == "cpu" else None
+        timings = []
+        for name, body in requests.items():
+            with timeline.activity(f"time {name}"):
+                timings.append(_timing(model, name, body, runs, floor))
+        shortest = min(timings, key=lambda timing: timing.tokens)
+        with timeline.activity(f"time {clients} clients"):
+            throughput = _throughput(model, shortest, requests[shortest.name], clients, runs)
+    peak = _peak_host_bytes()
+
+    with (
+        timeline.activity("time each graph"),
+        contextlib.closing(start_backend(bundle, model.backend)) as bare,
+    ):
+        bare.warm_up()
+        for index, timing in enumerate(timings):
+            passes = _passes(plans[timing.name], bundle, bare)
+            seconds, outputs = _graph_seconds(bare, passes)
+            host = partial(_host_work, model.planner, requests[timing.name], bundle, bare, outputs)
+            timings[index] = replace(
+                timing,
+                floor_ratio=timing.p50 / floor.seconds(timing.tokens) if floor else None,
+                host=float(np.median([_seconds(host) for _ in range(_HOST_RUNS)])),
+                graphs=seconds,
+            )
+    build = bundle.manifest.build if model.backend == "tensorrt" else None
+    return Benchmark(
+        model.name,
+        model.backend,
+        model.hardware,
+        loading.seconds,
+        tuple(timings),
+        throughput,
+        peak,
+        build.device_bytes if build else None,
+        floor.rate / 1e9 if floor else None,
+    )
+
+
+def _timing(model: Model[Planner], name: str, body: Json, runs: int, floor: Floor | None) -> Timing:
+    tokens = len(token_ids_of(model.planner.plan(body).trees))
+    seconds = []
+    for _ in range(1 + runs):  # the first may grow buffers or compile kernels
+        if floor:
+            floor.probe()
+        seconds.append(_seconds(lambda: model.system_one_request(body)))
+    p50, p95 = np.percentile(seconds[1:], [50, 95]).tolist()
+    return Timing(name, tokens, runs, p50, p95, tokens / p50, _peak_host_bytes())
+
+
+def _throughput(model: Model[Planner], timing: Timing, body: Json, clients: int, runs: int) -> Throughput:
+    count, passes = clients * runs, model.counters.passes
+    with ThreadPoolExecutor(clients) as pool:
+        rate = count / _seconds(lambda: list(pool.map(model.system_one_request, [body] * count)))
+    return Throughput(
+        timing.name, clients, rate, rate * timing.tokens, count / max(1, model.counters.passes - passes)
+    )
+
+
+def _passes(plan: Plan, bundle: Bundle, backend: Backend) -> list[Pass]:
+    return [
+        Pass([piece], bundle.manifest, backend.graphs)
+        for piece in split(plan.trees, Size.capacity(backend.limits))
+    ]
+
+
+def _graph_seconds(backend: Backend, passes: list[Pass]) -> tuple[dict[str, float], list[dict[str, Floats]]]:
+    """Each graph's time, summed over the passes; and each pass's outputs."""
+    seconds: dict[str, float] = defaultdict(float)
+    results = []
+    for steps, packed in ((packed.program.steps, packed) for packed in passes):
+        if backend.name == "cpu":
+            outputs: dict[str, Floats] = {}
+            for step in steps:
+                start = time.perf_counter()
+                outputs |= backend.run(step.alone(outputs))
+                seconds[step.graph] += time.perf_counter() - start
+        else:
+            # Alone, a step would also pay for copies. So it counts as what it adds to the steps before it.
+            starts = (partial(backend.run, Program(steps[: stop + 1], ())) for stop in range(len(steps)))
+            totals = [min(_seconds(start) for _ in range(5)) for start in starts]
+            for step, added in zip(steps, np.diff(totals, prepend=0).clip(0).tolist(), strict=True):
+                seconds[step.graph] += added
+            outputs = backend.run(packed.program)
+        results.append({name: outputs[name] for name in packed.program.fetch})
+    return dict(seconds), results
+
+
+def _host_work(
+    planner: Planner, body: Json, bundle: Bundle, backend: Backend, outputs: list[dict[str, Floats]]
+) -> None:
+    plan = planner.plan(body)
+    passes = zip(_passes(plan, bundle, backend), outputs, strict=True)
+    plan.respond([logits for packed, own in passes for _, logits in packed.logits(own)])
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _peak_host_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
