@@ -78,15 +78,22 @@ class StockBackbone:
         from transformers.models.qwen3_5 import Qwen3_5TextConfig, Qwen3_5TextModel
 
         config = json.loads((folder / "config.json").read_bytes())["backbone_config"]
+        self._known = {}
         self._model = Qwen3_5TextModel(Qwen3_5TextConfig(**config)).eval()
         tensors = all_tensors(folder).items()
         self._model.load_state_dict(
             {n.removeprefix("backbone."): t for n, t in tensors if n.startswith("backbone.")}
         )
 
-    @torch.inference_mode()
     def __call__(self, ids, positions=None):
-        """[tokens, hidden], for one plain sequence."""
+        """[tokens, hidden], for one plain sequence. Each form of the graphs asks for the same ones."""
+        key = ids.tobytes(), None if positions is None else positions.tobytes()
+        if key not in self._known:
+            self._known[key] = self._run(ids, positions)
+        return self._known[key]
+
+    @torch.inference_mode()
+    def _run(self, ids, positions):
         positions = None if positions is None else torch.tensor(positions)[:, None]
         states = self._model(torch.tensor(ids).long()[None], position_ids=positions, use_cache=False)
         return states.last_hidden_state[0].numpy()
