@@ -32,6 +32,10 @@ def parse_json(text: str, source: object) -> object:
 def _cause(error: json.JSONDecodeError) -> str:
     """Python says what it expected. For the slips that people make, say what it found."""
     before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not error.doc.strip():
+        return "it is empty"
+    if rest.startswith("```"):
+        return "remove the Markdown code fence"
     if rest.startswith(("//", "/*", "#")):
         return "JSON has no comments"
     if rest.startswith(tuple("'\u2018\u2019\u201c\u201d\u201e")):

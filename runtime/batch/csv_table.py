@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import dropwhile, islice
+from itertools import dropwhile, islice, product
 
 from s1rt.runtime.batch.columns import USUAL_NAMES, folded, listed
 from s1rt.runtime.batch.records import SAMPLE, Record
@@ -25,6 +25,7 @@ _log = logging.getLogger("s1rt")
 @dataclass(frozen=True)
 class Header:
     line: int
+    last_line: int
     delimiter: str
     cells: tuple[str, ...]
 
@@ -82,7 +83,7 @@ class CsvTable:
         lines: list[Line] = []
 
         def feed() -> Iterator[str]:
-            for line in dropwhile(lambda line: line.number <= self.header.line, self.file.lines()):
+            for line in dropwhile(lambda line: line.number <= self.header.last_line, self.file.lines()):
                 if line.too_long:
                     raise S1rtError(
                         f"Line {line.number} of {self.file.path} has more than {MAX_LINE:,} characters. "
@@ -148,9 +149,9 @@ def _filled(lines: Iterable[Line]) -> Iterator[Line]:
 
 
 def _splits(lines: Sequence[Line], delimiters: str) -> Iterator[Header]:
-    for line in lines:
-        for delimiter in delimiters:
-            with contextlib.suppress(csv.Error):
-                yield Header(
-                    line.number, delimiter, tuple(next(csv.reader([line.text], delimiter=delimiter)))
-                )
+    """Each way to read a row that starts on one of the lines. A header's cells may be wrapped."""
+    for start, delimiter in product(range(len(lines)), delimiters):
+        reader = csv.reader((line.text for line in lines[start:]), delimiter=delimiter, strict=True)
+        with contextlib.suppress(csv.Error):
+            cells = tuple(next(reader))
+            yield Header(lines[start].number, lines[start + reader.line_num - 1].number, delimiter, cells)

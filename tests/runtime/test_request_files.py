@@ -49,6 +49,8 @@ def test_a_bad_request_is_located(saved, text, message):
         ("{'a': 1}", "at column 2: strings need straight double quotes"),
         ('{"a": \u201cb\u201d}', "straight double quotes"),
         ('{"a": 1} {"a": 2}', "more follows"),
+        ("```json\n{}\n```", "Markdown code fence"),
+        (" ", "it is empty"),
         ('{"a": "b', "Unterminated string"),
         ('{"a": 1, "a": 2}', "the key 'a' twice"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),

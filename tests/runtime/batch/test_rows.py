@@ -55,6 +55,7 @@ SAVED = {
     "empty rows": "\n,\n" + CLEAN.replace("\n008", '\n\n , \n"",""\n008') + ",\n\n",
     "empty columns": ',id,text,,\n,007,"Café; closed, again",,\n,008,"Two\n""lines""",,,\n',
     "padded header": CLEAN.replace("id,text", ' ID ,"Text\u00a0"'),
+    "wrapped header": CLEAN.replace("id,", '"Opened\non",id,').replace("\n00", "\ntoday,00"),
     "joined files": CLEAN.replace("\n008", "\n\ufeffid,text\n008"),
 }
 

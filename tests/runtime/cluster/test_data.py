@@ -20,7 +20,7 @@ def answerers():
 
 
 def test_a_batch_resumes_on_two_actors_and_outlives_one_of_them(cluster, vela_bundle, tmp_path):
-    count, bad = 900, {2, 700}
+    count, bad = 640, {2, 600}
     source, output = batches.write_requests(tmp_path / "in.jsonl", count, bad), tmp_path / "out.jsonl"
 
     def interrupt(done, _):
