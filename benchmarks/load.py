@@ -15,10 +15,10 @@ import re
 import statistics
 import subprocess
 import sys
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,7 +65,10 @@ class Case:
 @contextlib.contextmanager
 def started(bundle: Path, backend: str) -> Iterator[Server]:
     command = [sys.executable, "-m", "s1rt", "serve", str(bundle), "--backend", backend, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with (
+        subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process,
+        ThreadPoolExecutor() as pool,
+    ):
         try:
             log, lines = "", process.stderr or ()
             for line in lines:
@@ -74,7 +77,7 @@ def started(bundle: Path, backend: str) -> Iterator[Server]:
                     break
             else:
                 sys.exit(log)
-            threading.Thread(target=sys.stderr.writelines, args=(lines,), daemon=True).start()
+            pool.submit(sys.stderr.writelines, lines)
             yield Server(int(re.findall(r"Listening on \S+:(\d+)", log)[0]), process.pid)
         finally:
             process.terminate()

@@ -70,7 +70,7 @@ def serve(
                 thread.join(0.1)
             if not server.should_exit:
                 raise S1rtError("The HTTP server stopped by itself. The log above says why.")
-            _log.info("Draining %d requests. A second signal stops at once.", service.places.used)
+            _log.info("Draining (%d in progress). A second signal stops at once.", service.places.used)
             thread.join()
 
 

@@ -1,12 +1,13 @@
 import contextlib
 import json
+import select
 
 import pytest
 from fastapi import FastAPI
 
 import s1rt
 from s1rt.runtime.vela.api import VelaApi
-from tests.support.servers import begin_post, metric, serving, status_on, wait_until
+from tests.support.servers import PATIENCE, begin_post, metric, serving, status_on, wait_until
 from tests.support.stand_in import stand_in_device
 from tests.support.traffic import held_passes, request_for
 
@@ -107,9 +108,9 @@ def test_stalled_uploads_keep_nobody_out_until_their_bytes_fill_the_allowance(ve
             for _ in range(vela_model.max_queue + 1):
                 uploads.enter_context(begin_post(client, b"", length=1000))
             assert client.post(ROUTE, json=body).is_success
-            for _ in range(16):
-                uploads.enter_context(begin_post(client, b" " * 999, length=1000))
-            wait_until(lambda: client.post(ROUTE, content=b" " * 17).status_code == 429)
+            large = [uploads.enter_context(begin_post(client, b" " * 999, length=1000)) for _ in range(17)]
+            [refused], _, _ = select.select(large, [], [], PATIENCE)
+            assert status_on(refused) == 429
         wait_until(lambda: client.post(ROUTE, json=body).is_success)
 
 

@@ -91,7 +91,7 @@ def test_a_second_signal_does_not_wait_for_requests(vela_bundle, vela_model, tmp
         (tmp_path / "hold").touch()
         with begin_admitted(server, vela_model):
             server.popen.terminate()
-            wait_until(lambda: "Draining 1 " in server.log)
+            wait_until(lambda: "Draining (1 in progress)" in server.log)
             server.popen.terminate()
             assert server.popen.wait(PATIENCE) == 128 + signal.SIGTERM
 
