@@ -9,7 +9,6 @@ import contextlib
 import logging
 import pickle
 import socket
-import warnings
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,8 +27,6 @@ from s1rt.runtime.errors import BackendError, BundleError, S1rtError
 _PARCEL_ROWS = 2 * IN_FLIGHT
 _PARCEL_BYTES = 8 * 2**20
 _BUFFERED_BYTES = 256 * 2**20
-_RETRIES = 5
-"""Ray's default is to retry for ever, which hangs on a row that kills every actor."""
 _log = logging.getLogger("s1rt")
 
 _Item = dict[str, bytes]
@@ -124,16 +121,13 @@ def _pipeline(choice: ModelChoice, rows: Rows, done: int, actors: Actors) -> ray
     )
     context.enable_progress_bars = context.print_on_execution_start = False
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    with warnings.catch_warnings():
-        # Ray 2.61 deprecates this way to limit retries, and has no other yet.
-        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
-        return seed.flat_map(partial(_read, rows, done), num_cpus=0, label_selector=here).map(
-            Answerer,
-            fn_constructor_args=(choice, choice.digest()),
-            compute=ray.data.ActorPoolStrategy(size=actors.count),
-            max_task_retries=_RETRIES,
-            **actors.options(ANSWER_SETTINGS),
-        )
+    # Retries stay unlimited: a lost node uses up any small number before Ray knows it to be dead.
+    return seed.flat_map(partial(_read, rows, done), num_cpus=0, label_selector=here).map(
+        Answerer,
+        fn_constructor_args=(choice, choice.digest()),
+        compute=ray.data.ActorPoolStrategy(size=actors.count),
+        **actors.options(ANSWER_SETTINGS),
+    )
 
 
 def _nodes() -> list[Node]:

@@ -1,5 +1,6 @@
 """Runs `s1rt batch`, and reads what it wrote."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -51,9 +52,14 @@ def assert_complete(path, model, count, bad=()):
             assert_same_answer(line, model.system_one_request({"model": model.name, **request(line["row"])}))
 
 
+@contextlib.contextmanager
 def start(*arguments):
     command = [sys.executable, "-m", "s1rt", "batch", *map(str, arguments)]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def wait_for(condition, seconds=180):

@@ -17,8 +17,21 @@ SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_raylet_start_wait_time_s": "120",
+    "RAY_health_check_period_ms": "1000",
     "no_proxy": "*",
 }
+
+
+def add_node(cluster, cpus):
+    cluster.add_node(num_cpus=cpus, num_gpus=0, node_ip_address="127.0.0.1", include_dashboard=False)
+
+
+@pytest.fixture
+def lose_a_worker(cluster):
+    """Kills a worker node, which is replaced only after the test."""
+    yield lambda: cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+    if len(cluster.worker_nodes) < 2:
+        add_node(cluster, 1)
 
 
 @pytest.fixture(scope="package")
@@ -35,9 +48,7 @@ def cluster():
         cluster = Cluster()
         try:
             for cpus in (0, 1, 1):
-                cluster.add_node(
-                    num_cpus=cpus, num_gpus=0, node_ip_address="127.0.0.1", include_dashboard=False
-                )
+                add_node(cluster, cpus)
             assert "dashboard" not in cluster.head_node.all_processes
             yield cluster
         finally:

@@ -19,7 +19,9 @@ def answerers():
     ]
 
 
-def test_a_batch_resumes_on_two_actors_and_outlives_one_of_them(cluster, vela_bundle, tmp_path):
+def test_a_batch_resumes_on_two_actors_and_outlives_the_node_of_one(
+    cluster, lose_a_worker, vela_bundle, tmp_path
+):
     count, bad = 640, {2, 600}
     source, output = batches.write_requests(tmp_path / "in.jsonl", count, bad), tmp_path / "out.jsonl"
 
@@ -30,9 +32,9 @@ def test_a_batch_resumes_on_two_actors_and_outlives_one_of_them(cluster, vela_bu
     with pytest.raises(KeyboardInterrupt):
         run_batch(ModelChoice(vela_bundle.folder, "cpu"), Rows.open(source), output, on_progress=interrupt)
     with batches.start(vela_bundle.folder, source, "-o", output, "--ray", cluster.address) as run:
+        batches.wait_for(lambda: len(answerers()) == 2 or run.poll() is not None)
         batches.wait_for_rows(run, output, 6)
-        victim, _ = batches.wait_for(lambda: len(found := answerers()) == 2 and found)
-        victim.kill()
+        lose_a_worker()
         assert output.read_bytes().count(b"\n") < count
         log = run.communicate(timeout=300)[1]
     assert run.returncode == 1, log
