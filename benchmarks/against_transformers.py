@@ -42,7 +42,7 @@ class Stock:
         config = Qwen3_5TextConfig(**read_json(folder / "config.json", Json)["backbone_config"])
         config._attn_implementation = "sdpa"
         with torch.device("meta"):
-            self._model = Qwen3_5TextModel(config).eval()
+            self._model = Qwen3_5TextModel(config).train(False)
         tensors = model_tensors(folder)
         weights = {
             name: tensors[BACKBONE + name].read().to(self._device, dtype) for name in self._model.state_dict()

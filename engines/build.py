@@ -173,7 +173,7 @@ def _engines(
         for graph in sorted(graphs, key=lambda graph: graph.role == "stage"):
             built[graph.name] = _engine(bundle, graph.name, recipes[graph.name], process, timeline)
             if graph.role == "stage":
-                _budget(bundle, profile_tokens, built).require_fit(card)
+                _budget(bundle, lengths, built).require_fit(card)
     return {graph.name: built[graph.name] for graph in graphs}
 
 

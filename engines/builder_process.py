@@ -176,6 +176,7 @@ def _build(library: Library, log: Log, job: Job) -> Footprint:
 def _config(library: Library, log: Log, builder: trt.Builder, options: Options) -> trt.IBuilderConfig:
     config = builder.create_builder_config()
     config.clear_flag(library.api.BuilderFlag.TF32)  # it would round the FP32 products to 10 bits
+    config.max_aux_streams = 0  # concurrent branches could not share their buffers
     library.aim(config, options.capability)
     for ranges in options.profiles:
         profile = builder.create_optimization_profile()

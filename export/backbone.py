@@ -40,10 +40,12 @@ class Input(Traceable):
 class Stage(Traceable):
     """Some layers. The last stage computes only the rows that are read, as far as it can, and norms them."""
 
-    def __init__(self, config: BackboneConfig, last: bool) -> None:
-        super().__init__(config, last)
+    def __init__(self, config: BackboneConfig, first: bool, last: bool) -> None:
+        super().__init__(config, first, last)
         self.widths = [config.hidden_size, config.rotary_size // 2, config.rotary_size // 2]
-        self.layers = nn.ModuleList(Layer(config, kind) for kind in config.layer_types)
+        self.layers = nn.ModuleList(
+            Layer(config, kind, first and i == 0) for i, kind in enumerate(config.layer_types)
+        )
         self.inputs = (floats("hidden", "tokens", sum(self.widths)),)
         self.output = floats("output", "tokens", sum(self.widths))
         if last:
@@ -59,14 +61,14 @@ class Stage(Traceable):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: BackboneConfig, kind: LayerType) -> None:
+    def __init__(self, config: BackboneConfig, kind: LayerType, first: bool) -> None:
         super().__init__()
         self.kind = kind
         self.input_layernorm = RmsNorm(config.hidden_size, config.rms_norm_eps)
         if kind == "full_attention":
             self.self_attn = Attention(config)
         else:
-            self.linear_attn = DeltaNet(config)
+            self.linear_attn = DeltaNet(config, first)
         self.post_attention_layernorm = RmsNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = Mlp(config)
 
@@ -80,13 +82,14 @@ class Layer(nn.Module):
 
 
 class DeltaNet(nn.Module):
-    def __init__(self, config: BackboneConfig) -> None:
+    def __init__(self, config: BackboneConfig, first: bool) -> None:
         super().__init__()
         self.config = config
         hidden, heads = config.hidden_size, config.linear_num_value_heads
         values = heads * config.linear_value_head_dim
         channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
-        self.in_proj_qkv = Projection(hidden, channels)
+        # Every later layer amplifies the first one's errors, so this one product stays FP32 in engines too.
+        self.in_proj_qkv = (nn.Linear if first else Projection)(hidden, channels, bias=False)
         self.in_proj_z = Projection(hidden, values)
         self.in_proj_a = nn.Linear(hidden, heads, bias=False)
         self.in_proj_b = nn.Linear(hidden, heads, bias=False)

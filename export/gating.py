@@ -23,10 +23,10 @@ def gates_from(
 ) -> Gates:
     """`state_drifts` has each case's largest and mean drift in `graphs`, which are in running order."""
     # The last stage has too few recorded tokens to show how far one can drift, so E never falls.
-    tensors, most = {ROTARY: Gate.for_states(0, 0)}, np.zeros(2)
+    tensors, seen = {ROTARY: Gate.for_states(0, 0)}, [(0.0, 0.0)]
     for graph in graphs:
-        most = np.max([most, *(drifts[graph] for drifts in state_drifts if graph in drifts)], axis=0)
-        tensors[graph] = Gate.for_states(*most.tolist())
+        seen += [drifts[graph] for drifts in state_drifts if graph in drifts]
+        tensors[graph] = Gate.for_states(*np.max(seen, axis=0).tolist())
 
     heads_alone, errors = {}, {}
     for head in dict.fromkeys(prompt.branch.head for prompt in logits):
@@ -50,8 +50,9 @@ def _answer_gates(
     drifts: dict[str, list[float]] = defaultdict(list)
 
     def redrawn(prompt: Prompt) -> Floats:
-        exact: Floats = logits[prompt].fp32.numpy()
-        return exact + random.choice(errors[prompt.branch.head], exact.shape)
+        exact = logits[prompt].fp32.numpy()
+        drifted: Floats = exact + random.choice(errors[prompt.branch.head], exact.shape)
+        return drifted
 
     def measure(drifted: Callable[[Prompt], Floats]) -> Iterator[tuple[str, float]]:
         for plan, prompts in cases:

@@ -88,7 +88,9 @@ def backbone_parts(config: BackboneConfig, prefix: str) -> list[Part]:
     with torch.device("meta"):
         parts = [Part("input", "input", Input(config), renumbered(0))]
         for name, layers in config.stages().items():
-            stage = Stage(config.cut_to(layers), last=layers.stop == config.num_hidden_layers)
+            stage = Stage(
+                config.cut_to(layers), first=layers.start == 0, last=layers.stop == config.num_hidden_layers
+            )
             parts.append(Part(name, "stage", stage, renumbered(layers.start)))
     return parts
 

@@ -5,7 +5,7 @@ padding is inert; hence some of them count tokens from 1.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 
@@ -15,7 +15,7 @@ from s1rt.runtime.axes import CHUNK
 from s1rt.runtime.packing import Piece
 from s1rt.scoring.arrays import Ints
 
-TILE = 128
+TILE = 512
 """Tokens that the CPU graphs take through the convolution and the delta rule at once, to stay in cache."""
 
 
@@ -54,9 +54,7 @@ class Layout:
             prefix = self._append(len(piece.tree.prefix), 0, 0)
             blocks = [self._append(len(branch.ids), prefix.start, prefix.stop) for branch in piece.branches]
             self.placed.append((piece, prefix, blocks))
-        self._segments = [
-            s for _, prefix, blocks in self.placed for s in (prefix, *blocks) if s.stop > s.start
-        ]
+        self._segments = [each for _, prefix, blocks in self.placed for each in _runs(prefix, blocks)]
 
     @cached_property
     def token_ids(self) -> Ints:
@@ -155,3 +153,9 @@ class Layout:
     def _append(self, length: int, past_start: int, past_stop: int) -> Segment:
         self.length += length
         return Segment(self.length - length, self.length, past_start, past_stop)
+
+
+def _runs(prefix: Segment, blocks: Sequence[Segment]) -> list[Segment]:
+    """The segments that the mixers work on. A prefix with only one block to serve runs on into it."""
+    filled = [block for block in blocks if block.stop > block.start]
+    return [replace(prefix, stop=filled[0].stop)] if len(filled) == 1 else [prefix, *filled]

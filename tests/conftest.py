@@ -7,6 +7,9 @@ import pytest
 
 from tests.support import bundles
 
+# Tests also import ONNX Runtime themselves, and start Polygraphy, which does.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):

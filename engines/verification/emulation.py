@@ -12,6 +12,7 @@ from s1rt.runtime.backends.contract import Program
 from s1rt.runtime.backends.cpu import CpuBackend, cpu_session
 from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.errors import BackendError
+from s1rt.runtime.manifest import Variant
 from s1rt.scoring.arrays import Floats
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _PARTS = 16
 
 
 class TwinBackend(CpuBackend):
-    variant = "fp32"
+    variant: Variant = "fp32"
 
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(bundle)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 import s1rt.engines.verification
 import s1rt.runtime.backends
 from s1rt.runtime.backends.contract import Backend, Program
+from s1rt.runtime.backends.onnx_runtime import onnx_runtime
 from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.cache import cached, source_digest
 from s1rt.runtime.digests import array_digest
@@ -86,6 +86,6 @@ def _results(
 
     inputs = [{name: array_digest(array) for name, array in p.steps[0].feed({}).items()} for p in programs]
     code = [source_digest(package) for package in (s1rt.engines.verification, s1rt.runtime.backends)]
-    key = code, onnxruntime.__version__, backend.hardware, file, bundle.graph_digest(file), inputs
+    key = code, onnx_runtime().__version__, backend.hardware, file, bundle.graph_digest(file), inputs
     entry = cached("outputs", key, make)
     return [np.load(entry.folder / f"{index}.npy") for index in range(len(programs))], entry.cached

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-import onnxruntime
-
 from s1rt.engines.reports.folder import check_report_folder, write_report
 from s1rt.engines.verification import targets
 from s1rt.engines.verification.checks import Checks
@@ -17,6 +15,7 @@ from s1rt.engines.verification.polygraphy_files import write_polygraphy_files
 from s1rt.engines.verification.results import Check, Verification
 from s1rt.engines.verification.targets import Runner
 from s1rt.engines.verification.ties import engine_faults, twin_faults
+from s1rt.runtime.backends.onnx_runtime import onnx_runtime
 from s1rt.runtime.backends.selection import BackendChoice
 from s1rt.runtime.bundle import FROZEN, MANIFEST, QUALIFICATION, Bundle
 from s1rt.runtime.cache import tool_versions
@@ -86,7 +85,7 @@ def verify(
         mode=options.mode,
         cases=tuple(trial.case.name for trial in (*checks.trials, *checks.borrowed)) if checks else (),
         date=date,
-        tools=tool_versions("polygraphy") | {"onnxruntime": onnxruntime.__version__},
+        tools=tool_versions("polygraphy") | {"onnxruntime": onnx_runtime().__version__},
         targets=tuple(findings.targets),
         checks=tuple(findings.checks),
         changes=tuple(findings.changes),

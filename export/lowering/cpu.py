@@ -5,14 +5,26 @@ pairs of tokens that cannot see each other.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise, starmap
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 from onnxscript import OpBuilder
 
-from s1rt.export.lowering.target import BOOL, FLOAT, INT32, INT64, L2_EPSILON, MICROSOFT, DeltaSizes, Target
+from s1rt.export.lowering.target import (
+    BOOL,
+    FLOAT,
+    INT32,
+    INT64,
+    L2_EPSILON,
+    MICROSOFT,
+    DeltaSizes,
+    Target,
+    columns,
+)
 from s1rt.runtime.layout import Resume
+
+_STATE_COLUMNS = 64
 
 _Step = Callable[[OpBuilder, Sequence[Value], Sequence[Value]], tuple[Value, Sequence[Value]]]
 """From a row of a table and the carried values, to that row's tokens' result and the new carried values."""
@@ -30,48 +42,41 @@ class CpuTarget(Target):
     def delta_rule(self, qkv: Value, taps: Value, log_decay: Value, beta: Value, **sizes: int) -> Value:
         size = DeltaSizes(**sizes)
         previous = self.table("previous", "tokens", size.conv_width - 1)
-        edges = [0, size.keys, 2 * size.keys, 2 * size.keys + size.values]
-        kernels = [self.op.Unsqueeze(self.op.Slice(taps, [edges[i]], [edges[i + 1]]), [2]) for i in range(3)]
-        # x / sqrt(sum(x²) + ε) is an RMS norm with another scale and ε.
-        unit_scale = self.constant(np.full(size.key_size, size.key_size**-0.5, np.float32))
+        # A state's columns evolve apart, so a head can run as several whose states each fit the L1 cache.
+        width = _STATE_COLUMNS if size.value_size % _STATE_COLUMNS == 0 else size.value_size
+        owners = [column // size.value_size for column in range(0, size.values, width)]
+        gates = [self.op.Unsqueeze(self.op.Gather(x, owners, axis=1), [0]) for x in (log_decay, beta)]
+        zero = self.zeros(1, len(owners), size.key_size, width)
 
         def step(
             op: OpBuilder, tile: Sequence[Value], states: Sequence[Value]
         ) -> tuple[Value, Sequence[Value]]:
             (start, stop, resume, save), (running, saved) = tile, states
-            before = op.Reshape(op.Gather(previous, start), [-1, 1])
-            history = op.Where(
-                op.Greater(before, 0), op.Gather(qkv, op.Reshape(op.Sub(before, 1), [-1])), 0.0
-            )
-            window = op.Concat(history, op.Slice(qkv, start, stop), axis=0)
-            query, key, value = (
-                _convolve(
-                    op, op.Slice(window, [edges[i]], [edges[i + 1]], [1]), kernels[i], edges[i + 1] - edges[i]
-                )
-                for i in range(3)
-            )
-            query, key = (
-                op.RMSNormalization(
-                    op.Reshape(x, [-1, size.key_size]), unit_scale, epsilon=L2_EPSILON / size.key_size
-                )
-                for x in (query, key)
-            )
+            before = op.Gather(previous, op.Squeeze(start))
+            history = op.Gather(qkv, op.Sub(before, 1))
+            history = op.Where(op.Unsqueeze(op.Greater(before, 0), [1]), history, 0.0)
+
+            def convolved(first: int, last: int) -> Value:
+                own = op.Slice(qkv, op.Concat(start, [first], axis=0), op.Concat(stop, [last], axis=0))
+                window = op.Concat(columns(op, history, first, last), own, axis=0)
+                return _convolve(op, window, op.Slice(taps, [first], [last]), last - first)
+
+            query, key, value = starmap(convolved, pairwise(size.edges))
             resumed = op.Where(op.Equal(resume, Resume.SAVED.value), saved, 0.0)
             output, end = op.LinearAttention(
-                op.Reshape(query, [1, -1, size.keys]),
-                op.Reshape(key, [1, -1, size.keys]),
+                _unit(op, query, size),
+                _unit(op, key, size),
                 op.Reshape(value, [1, -1, size.values]),
                 op.Where(op.Equal(resume, Resume.RUNNING.value), running, resumed),
-                *(op.Unsqueeze(op.Slice(x, start, stop), [0]) for x in (log_decay, beta)),
+                *(op.Slice(gate, start, stop, [1]) for gate in gates),
                 q_num_heads=size.key_heads,
-                kv_num_heads=size.value_heads,
+                kv_num_heads=len(owners),
                 scale=size.key_size**-0.5,
                 _domain=MICROSOFT,
                 _outputs=2,
             )
             return output, [end, op.Where(op.Equal(save, 1), end, saved)]
 
-        zero = self.zeros(1, size.value_heads, size.key_size, size.value_size)
         joined = self._for_each_row("tiles", step, [zero, zero])
         output: Value = self.op.Reshape(joined, [-1, size.value_heads, size.value_size])
         return output
@@ -143,13 +148,23 @@ class CpuTarget(Target):
         return joined
 
 
-def _convolve(op: OpBuilder, window: Value, kernel: Value, channels: int) -> Value:
+def _unit(op: OpBuilder, flat: Value, size: DeltaSizes) -> Value:
+    """[1, tokens, keys]. x / sqrt(sum(x²) + ε) is an RMS norm with another scale and ε."""
+    scale = [size.key_size**-0.5] * size.key_size
+    heads = op.RMSNormalization(
+        op.Reshape(flat, [-1, size.key_size]), scale, epsilon=L2_EPSILON / size.key_size
+    )
+    unit: Value = op.Reshape(heads, [1, -1, size.keys])
+    return unit
+
+
+def _convolve(op: OpBuilder, window: Value, taps: Value, channels: int) -> Value:
     """SiLU of a depthwise convolution along the rows.
 
     As a 2D convolution between two transposes, ONNX Runtime 1.32 runs it in its blocked layout, several
     times faster than its own CausalConvWithState.
     """
     image = op.Transpose(op.Reshape(window, [1, 1, -1, channels]), perm=[0, 3, 1, 2])
-    rows = op.Transpose(op.Conv(image, kernel, group=channels), perm=[0, 2, 3, 1])
+    rows = op.Transpose(op.Conv(image, op.Unsqueeze(taps, [2]), group=channels), perm=[0, 2, 3, 1])
     activated: Value = op.QuickGelu(rows, alpha=1.0, _domain=MICROSOFT)
     return activated

@@ -2,12 +2,12 @@
 
 from functools import cached_property
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
 from s1rt.export.lowering.chunked import chunked_delta_rule
-from s1rt.export.lowering.target import FLOAT, INT32, L2_EPSILON, DeltaSizes, Target, columns
+from s1rt.export.lowering.target import FLOAT, INT32, L2_EPSILON, DeltaSizes, Target
+from s1rt.runtime.axes import CHUNK
 
 
 class EngineTarget(Target):
@@ -17,6 +17,7 @@ class EngineTarget(Target):
         super().__init__()
         self._narrow_type = narrow
         self._narrowed: dict[Value, Value] = {}
+        self._unwidened: dict[Value, Value] = {}
 
     def project(self, rows: Value, weight: Value) -> Value:
         return self._wide(self.op.Gemm(self._narrow(rows), self._narrow(weight), transB=1))
@@ -26,12 +27,32 @@ class EngineTarget(Target):
 
     def delta_rule(self, qkv: Value, taps: Value, log_decay: Value, beta: Value, **sizes: int) -> Value:
         op, size = self.op, DeltaSizes(**sizes)
-        mixed = self._convolve(qkv, taps, size.conv_width)
+        slots = self.table("chunk_slots", "chunks", CHUNK)
+        tokens = op.Max(op.Sub(slots, 1), 0)
+        mixed = self._convolve(qkv, taps, tokens, size.conv_width)
         mixed = op.Mul(mixed, op.Sigmoid(mixed))
-        query = self._unit(columns(op, mixed, 0, size.keys), size, scale=size.key_size**-0.5)
-        key = self._unit(columns(op, mixed, size.keys, 2 * size.keys), size, scale=1.0)
-        value = columns(op, mixed, 2 * size.keys, 2 * size.keys + size.values)
-        return chunked_delta_rule(self, query, key, value, log_decay, beta, size)
+
+        def by_head(chunks: Value, group: int, width: int) -> Value:
+            heads = op.Reshape(chunks, [-1, CHUNK, size.key_heads, group, width])
+            swapped: Value = op.Transpose(heads, perm=[0, 2, 3, 1, 4])
+            return swapped
+
+        edges = size.edges
+        query, key, value = (op.Slice(mixed, [edges[i]], [edges[i + 1]], [2]) for i in range(3))
+        # An empty slot repeats token 0, but with no decay and β = 0 it leaves the state alone.
+        filled = op.Unsqueeze(op.Greater(slots, 0), [2])
+        output = chunked_delta_rule(
+            self,
+            op.Mul(self._unit(by_head(query, 1, size.key_size)), size.key_size**-0.5),
+            self._unit(by_head(key, 1, size.key_size)),
+            by_head(value, size.group, size.value_size),
+            by_head(op.Where(filled, op.Gather(log_decay, tokens), 0.0), size.group, 1),
+            by_head(op.Where(filled, op.Gather(beta, tokens), 0.0), size.group, 1),
+            size,
+        )
+        by_slot = op.Reshape(op.Transpose(output, perm=[0, 2, 1, 3]), [-1, size.value_heads, size.value_size])
+        by_token: Value = op.Gather(by_slot, self.table("token_slots", "tokens"))
+        return by_token
 
     def tree_attention(
         self, query: Value, key: Value, value: Value, *, heads: int, key_heads: int, size: int
@@ -68,26 +89,27 @@ class EngineTarget(Target):
         mask: Value = op.And(op.LessOrEqual(j, i), op.LessOrEqual(i, last))
         return mask
 
-    def _convolve(self, qkv: Value, taps: Value, width: int) -> Value:
-        """A gather per tap, since the token before a block's first is the last of its prefix."""
-        op, previous = self.op, self.table("previous", "tokens", width - 1)
+    def _convolve(self, qkv: Value, taps: Value, tokens: Value, width: int) -> Value:
+        """For [chunks, CHUNK] tokens. A gather per tap, since a block continues its prefix."""
+        op = self.op
+        previous = op.Gather(self.table("previous", "tokens", width - 1), tokens)
+        stored = self._unwidened.get(qkv, qkv)  # half the bytes to write, and to read four times
 
-        def tap(index: int) -> Value:
-            weights: Value = op.Reshape(op.Slice(taps, [index], [index + 1], [2]), [1, -1])
-            return weights
+        def weighted(rows: Value, tap: int) -> Value:
+            weights = op.Reshape(op.Slice(taps, [tap], [tap + 1], [2]), [1, 1, -1])
+            product: Value = op.Mul(self._wide(op.Gather(stored, rows)), weights)
+            return product
 
-        total: Value = op.Mul(qkv, tap(width - 1))
-        for index in range(width - 1):
-            token = columns(op, previous, index, index + 1)
-            rows = op.Gather(qkv, op.Reshape(op.Max(op.Sub(token, 1), 0), [-1]))
-            total = op.Add(total, op.Mul(op.Where(op.Greater(token, 0), rows, 0.0), tap(index)))
+        total = weighted(tokens, width - 1)
+        for tap in range(width - 1):
+            token = op.Slice(previous, [tap], [tap + 1], [2])
+            rows = op.Squeeze(op.Max(op.Sub(token, 1), 0), [2])
+            total = op.Add(total, op.Where(op.Greater(token, 0), weighted(rows, tap), 0.0))
         return total
 
-    def _unit(self, flat: Value, size: DeltaSizes, scale: float) -> Value:
+    def _unit(self, rows: Value) -> Value:
         op = self.op
-        heads = op.Reshape(flat, [-1, size.key_heads, size.key_size])
-        length = op.Sqrt(op.Add(op.ReduceSum(op.Mul(heads, heads), [2]), L2_EPSILON))
-        unit: Value = op.Mul(heads, op.Div(self.constant(np.array(scale, np.float32)), length))
+        unit: Value = op.Div(rows, op.Sqrt(op.Add(op.ReduceSum(op.Mul(rows, rows), [-1]), L2_EPSILON)))
         return unit
 
     def _narrow(self, value: Value) -> Value:
@@ -97,4 +119,5 @@ class EngineTarget(Target):
 
     def _wide(self, value: Value) -> Value:
         wide: Value = self.op.Cast(value, to=FLOAT)
+        self._unwidened[wide] = value
         return wide

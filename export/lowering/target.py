@@ -39,6 +39,16 @@ class DeltaSizes:
     def values(self) -> int:
         return self.value_heads * self.value_size
 
+    @property
+    def edges(self) -> tuple[int, ...]:
+        """Where the queries, the keys and the values start and end among the channels."""
+        return 0, self.keys, 2 * self.keys, 2 * self.keys + self.values
+
+    @property
+    def group(self) -> int:
+        """The value heads that share a key head."""
+        return self.value_heads // self.key_heads
+
 
 class Target(ABC):
     """Builds one graph. Its abstract methods define the operators of `ops`; tensors are FP32 unless noted."""

@@ -1,7 +1,6 @@
 """Runs graphs on the CPU with ONNX Runtime."""
 
 import contextlib
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING
 from s1rt.runtime.axes import axis_limits
 from s1rt.runtime.backends.contract import Backend, Program
 from s1rt.runtime.backends.host import processor_name, thread_count
+from s1rt.runtime.backends.onnx_runtime import failing_as_backend_error, onnx_runtime
 from s1rt.runtime.bundle import Bundle
-from s1rt.runtime.errors import BackendError, require
 from s1rt.runtime.manifest import Variant
 from s1rt.scoring.arrays import Array, Floats
 
@@ -38,7 +37,7 @@ class CpuBackend(Backend):
 
     @staticmethod
     def check_available(bundle: Bundle) -> None:
-        _onnxruntime()
+        onnx_runtime()
 
     def warm_up(self) -> None:
         for graph in self.graphs:
@@ -69,7 +68,7 @@ class CpuBackend(Backend):
 
 def cpu_session(path: Path, rewritten: bytes | None = None) -> "InferenceSession":
     """A session for the graph at `path`, or for a rewritten form of it that reads the same weights."""
-    ort = _onnxruntime()
+    ort = _with_shared_arena()
     options = ort.SessionOptions()
     options.intra_op_num_threads = thread_count()
     options.log_severity_level = 4  # errors arrive as exceptions
@@ -87,18 +86,10 @@ def cpu_session(path: Path, rewritten: bytes | None = None) -> "InferenceSession
         return ort.InferenceSession(rewritten or str(path), options, providers=["CPUExecutionProvider"])
 
 
-@contextlib.contextmanager
-def failing_as_backend_error(action: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # ONNX Runtime's exceptions have no common base class
-        raise BackendError(f"ONNX Runtime could not {action}: {error}") from error
-
-
 @cache
-def _onnxruntime() -> ModuleType:
+def _with_shared_arena() -> ModuleType:
     """The module, with one arena registered for all the graphs to share."""
-    ort = require("onnxruntime", "cpu")
+    ort = onnx_runtime()
     memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     with contextlib.suppress(RuntimeError):  # the host program has registered its own, which serves as well
         ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))

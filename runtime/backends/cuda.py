@@ -7,9 +7,9 @@ import numpy as np
 
 from s1rt.runtime.axes import axis_limits
 from s1rt.runtime.backends.contract import Backend, Program
-from s1rt.runtime.backends.cpu import failing_as_backend_error
+from s1rt.runtime.backends.onnx_runtime import failing_as_backend_error, onnx_runtime
 from s1rt.runtime.bundle import Bundle
-from s1rt.runtime.errors import BackendError, DeviceLostError, require
+from s1rt.runtime.errors import BackendError, DeviceLostError
 from s1rt.scoring.arrays import Floats
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class CudaBackend(Backend):
     exact = True
 
     def __init__(self, bundle: Bundle) -> None:
-        self._ort = require("onnxruntime", "cuda")
+        self._ort = onnx_runtime("cuda")
         self.graphs = bundle.graphs("fp32")
         self.limits = axis_limits(bundle.manifest, bundle.manifest.backbone.max_tokens)
         self.hardware = "CUDA device 0"
@@ -52,7 +52,7 @@ class CudaBackend(Backend):
 
     @staticmethod
     def check_available(bundle: Bundle) -> None:
-        ort = require("onnxruntime", "cuda")
+        ort = onnx_runtime("cuda")
         if _PROVIDER not in ort.get_available_providers():
             raise BackendError(
                 "ONNX Runtime has no CUDA provider; install the [cuda] extra in place of [cpu]."

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from s1rt.cli import options
 from s1rt.cli.console import print_json, progress, stdout
+from s1rt.runtime.documents import Json
 
 if TYPE_CHECKING:
     from s1rt.runtime.benchmark.measuring import Benchmark
@@ -31,7 +32,7 @@ def bench(
     from s1rt.runtime.request_files import read_requests
 
     opened = Bundle.open(bundle)
-    bodies = {}
+    bodies: dict[str, Json] = {}
     for path in requests or ():
         own = read_requests(path)
         bodies |= {path.stem if len(own) == 1 else f"{path.stem}, {name}": body for name, body in own.items()}

@@ -8,6 +8,7 @@ from typer import Exit, Option
 
 from s1rt.cli import options
 from s1rt.cli.console import CHECK_FAILED, print_json, stderr, stdout
+from s1rt.runtime.backends.onnx_runtime import onnx_runtime
 from s1rt.runtime.errors import require
 from s1rt.runtime.timeline import Timeline
 
@@ -43,7 +44,7 @@ def verify(
 
 
 def require_verifier() -> None:
-    require("onnxruntime", "cpu")
+    onnx_runtime()
     require("s1rt.engines.verification.verifier", "verify")
 
 

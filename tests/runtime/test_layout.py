@@ -83,11 +83,12 @@ def test_chunks_and_tiles_carry_the_state_along_each_path(forest):
 
 @quick
 @given(FORESTS)
-def test_a_pass_has_the_size_that_packing_counted(forest):
+def test_a_pass_has_at_most_the_size_that_packing_counted(forest):
     layout, _, trees = laid_out(forest)
     sizes = [piece.size for piece in pieces_of(*trees)]
     assert layout.length == sum(size.tokens for size in sizes)
-    assert layout.chunk_slots.shape == (sum(size.chunks for size in sizes), CHUNK)
+    saved = sum(size.chunks for size in sizes) - len(layout.chunk_slots)  # where a prefix runs into its block
+    assert 0 <= saved <= len(sizes) and layout.chunk_slots.shape[1] == CHUNK
 
 
 @pytest.fixture

@@ -2,15 +2,11 @@
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
 import time
 
 import pytest
-
-# ONNX Runtime 1.32 reports to its makers from any process that lives for some seconds.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 QUESTIONS = {
     "team": {"type": "choice", "instructions": "Which team?", "criteria": {"billing": None, "shipping": None}}

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 import s1rt
 from s1rt.runtime.backends.contract import Program, Step
 from s1rt.runtime.backends.cpu import CpuBackend
+from s1rt.runtime.backends.onnx_runtime import onnx_runtime
 from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.passes import Pass
 from tests.support.trees import pieces_of, tree_of
@@ -72,3 +74,9 @@ def test_without_onnx_runtime_the_extra_is_named(vela_bundle):
     script = "import sys; sys.modules['onnxruntime'] = None; import s1rt; s1rt.load(sys.argv[1], 'cpu')"
     done = subprocess.run([sys.executable, "-c", script, vela_bundle.folder], capture_output=True, text=True)
     assert "BackendError" in done.stderr and "[cpu] extra" in done.stderr
+
+
+def test_onnx_runtime_is_told_not_to_report_to_its_makers(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    onnx_runtime()
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
