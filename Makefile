@@ -32,4 +32,4 @@ types: install
 	cp -rs $(CURDIR)/s1rt "$$tree" && cp -rs $(addprefix $(CURDIR)/,$(SOURCES)) "$$tree/s1rt" && cd "$$tree" && \
 	$(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache \
 		s1rt $(wildcard $(CURDIR)/benchmarks/*.py) && \
-	$(CURDIR)/$(BIN)/lint-imports --config $(CURDIR)/pyproject.toml --no-cache
+	$(CURDIR)/$(BIN)/lint-imports --config $(CURDIR)/pyproject.toml --no-cache --no-logo

@@ -11,8 +11,7 @@ for its fast kernels.
 import argparse
 import copy
 import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +27,7 @@ from s1rt.export.tensors import model_tensors
 from s1rt.export.vela.checkpoint import BACKBONE
 from s1rt.runtime.backends.host import thread_count
 from s1rt.runtime.benchmark.floor import Floor
+from s1rt.runtime.benchmark.measuring import seconds_of
 from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.documents import Json, read_json
 from s1rt.runtime.frozen import token_ids_of
@@ -71,12 +71,6 @@ class Stock:
         return state
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -103,7 +97,7 @@ def main() -> None:
             for _ in range(1 + arguments.runs):  # the first warms up
                 if floor:
                     floor.probe()
-                times.append([_seconds(rival) for rival in rivals])
+                times.append([seconds_of(rival) for rival in rivals])
             ours, theirs = map(statistics.median, zip(*times[1:], strict=True))
             results.append((path.stem, len(token_ids_of(trees)), ours, theirs))
 

@@ -10,7 +10,6 @@ import argparse
 import asyncio
 import contextlib
 import json
-import math
 import re
 import statistics
 import subprocess
@@ -22,6 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from s1rt.engines.verification.answers import differences
 from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.families import family_named
 from s1rt.runtime.loading import open_planner
@@ -83,18 +83,6 @@ def started(bundle: Path, backend: str) -> Iterator[Server]:
             process.terminate()
 
 
-def agree(actual: object, expected: object, tolerance: float) -> bool:
-    if isinstance(actual, dict) and isinstance(expected, dict):
-        return list(actual) == list(expected) and agree([*actual.values()], [*expected.values()], tolerance)
-    if isinstance(actual, list) and isinstance(expected, list):
-        return len(actual) == len(expected) and all(
-            agree(one, other, tolerance) for one, other in zip(actual, expected, strict=True)
-        )
-    if isinstance(actual, float) and isinstance(expected, float):
-        return math.isclose(actual, expected, rel_tol=0, abs_tol=tolerance)
-    return actual == expected
-
-
 async def capacity(server: Server, cases: Sequence[Case], seconds: float) -> float:
     """Answers a second, for clients that each wait for one before they ask again."""
     start, answered = time.perf_counter(), 0
@@ -120,7 +108,9 @@ async def overload(server: Server, cases: Sequence[Case], count: int, rate: floa
             status, reply = await server.post(case.body)
             outcome = "refused with 429" if status == 429 else f"status {status}"
             if status == 200:
-                outcome = "correct" if agree(json.loads(reply), case.answer, tolerance) else "wrong"
+                outcome = (
+                    "wrong" if any(differences(case.answer, json.loads(reply), tolerance)) else "correct"
+                )
         except (OSError, asyncio.IncompleteReadError) as error:
             outcome = type(error).__name__
         seconds.setdefault(outcome, []).append(time.perf_counter() - sent)

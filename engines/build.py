@@ -14,13 +14,14 @@ from s1rt.runtime.axes import CHUNK, SHORT_TOKENS, axis_limits, shape_at
 from s1rt.runtime.backends import flavours
 from s1rt.runtime.backends.device import Device
 from s1rt.runtime.backends.flavours import Library, library_for
-from s1rt.runtime.bundle import MANIFEST, Bundle
+from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.cache import Entry, cache_folder, cached, is_cached
 from s1rt.runtime.digests import digest_of
 from s1rt.runtime.documents import read_json, write_json
 from s1rt.runtime.errors import BackendError, BuildError, BundleError
 from s1rt.runtime.manifest import Build, Engine, Flavour, GraphFile, Profile
-from s1rt.runtime.staging import link_or_copy, require_disk
+from s1rt.runtime.outputs import MANIFEST
+from s1rt.runtime.staging import link_or_copy, require_disk, same_disk
 from s1rt.runtime.timeline import Timeline
 
 ENGINES = "engines"
@@ -90,6 +91,11 @@ def build(
     return _with_engines(
         bundle, record, {record.engines[name].path: one.entry for name, one in built.items()}
     )
+
+
+def require_builder(gpu: str, flavour: Flavour) -> None:
+    """Fail if this machine can build nothing for that card."""
+    _builder_identity(library_for(flavour, BuildError), card_named(gpu))
 
 
 def profile_tokens(window: int, max_tokens: int | None) -> list[int]:
@@ -206,7 +212,7 @@ def _with_engines(bundle: Bundle, record: Build, entries: Mapping[str, Entry]) -
     manifest = dataclasses.replace(bundle.manifest, build=record, files=kept | added)
     if manifest == bundle.manifest and _holds(bundle, entries):
         return bundle
-    if bundle.folder.stat().st_dev != cache_folder().stat().st_dev:  # so they are copied, not linked
+    if not same_disk(bundle.folder, cache_folder()):  # so they are copied, not linked
         require_disk(bundle.folder, sum(file.size for file in added.values()), "Storing the engines")
     with bundle.rewritten(bundle.folder, kept) as staging:
         for path, entry in entries.items():

@@ -16,6 +16,7 @@ class Input(Traceable):
     def __init__(self, config: BackboneConfig) -> None:
         super().__init__(config.vocab_size, config.hidden_size, config.rotary_size, config.rope_parameters)
         self.config = config
+        self.frequencies = frequencies(config.rope_parameters.rope_theta, config.rotary_size)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.inputs = (
             ints("token_ids", "tokens"),
@@ -33,7 +34,7 @@ class Input(Traceable):
         # The frequencies take turns at time, height and width, until an axis has had its section.
         rope, size = self.config.rope_parameters, self.config.rotary_size
         axes = [j % 3 if j < 3 * rope.mrope_section[j % 3] else 0 for j in range(size // 2)]
-        angles = positions.index_select(1, torch.tensor(axes)).float() * frequencies(rope.rope_theta, size)
+        angles = positions.index_select(1, torch.tensor(axes)).float() * torch.tensor(self.frequencies)
         return torch.cat([hidden, angles.cos(), angles.sin()], -1)
 
 
@@ -154,9 +155,14 @@ class RmsNorm(nn.RMSNorm):
         return F.rms_norm(x, self.normalized_shape, 1 + self.weight, self.eps)
 
 
-def frequencies(theta: float, channels: int) -> Tensor:
-    """In FP32 as in training: at position 16,000, a last bit of the frequency is 0.001 of the angle."""
-    return 1.0 / theta ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
+def frequencies(theta: float, channels: int) -> list[float]:
+    """Exactly as in training: at position 16,000, the last bit of a frequency moves its angle by 0.001.
+
+    Call it outside `forward`, or the tracer would fold it with arithmetic of its own.
+    """
+    return (
+        1.0 / theta ** (torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels)
+    ).tolist()
 
 
 def _kept(x: Tensor, rows: Tensor | None) -> Tensor:

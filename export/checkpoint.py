@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from s1rt.export.locate import Location, check_shipped_digests, locate
-from s1rt.export.source import Contents, Options
-from s1rt.runtime.bundle import format_of
+from s1rt.export.source import Contents, Extras
 from s1rt.runtime.digests import digest_of
 from s1rt.runtime.documents import read_json
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.families import FAMILIES, Family
 from s1rt.runtime.manifest import FORMAT, Source
+from s1rt.runtime.outputs import format_of
 from s1rt.runtime.plan import Planner
 
 
@@ -22,14 +22,14 @@ from s1rt.runtime.plan import Planner
 class Checkpoint:
     family: Family
     location: Location
-    options: Options
+    extras: Extras
     contents: Contents
     planner: Planner
 
     @property
     def source(self) -> Source:
         digest = digest_of({graph.name: graph.digests for graph in self.contents.graphs})
-        adapter = self.options.adapter.pinned if self.options.adapter else None
+        adapter = self.extras.adapter.pinned if self.extras.adapter else None
         return Source(self.location.name, self.location.revision, adapter, digest)
 
 
@@ -45,14 +45,16 @@ def open_checkpoint(
     # The config comes first, so that an unsupported model is refused before its weights are downloaded.
     found = locate(name, revision, patterns=("config.json",))
     family = _family_of(found)
-    options = Options(locate(adapter) if adapter else None, max_pixels)
+    extras = Extras(locate(adapter) if adapter else None, max_pixels)
     location = replace(locate(found.pinned), name=name)  # a branch may have moved on meanwhile
-    for each in filter(None, (location, options.adapter)):
+    for each in filter(None, (location, extras.adapter)):
         check_shipped_digests(each.folder)
-    contents: Contents = pkgutil.resolve_name(family.checkpoint_reader)(location.folder, options)
+    contents: Contents = pkgutil.resolve_name(family.checkpoint_reader)(location.folder, extras)
     with _temporary_model_folder(contents) as folder:
-        planner = family.open_planner(folder, [graph.name for graph in contents.graphs])
-    return Checkpoint(family, location, options, contents, planner)
+        planner = family.open_planner(
+            folder, [graph.name for graph in contents.graphs], **family.frozen_options
+        )
+    return Checkpoint(family, location, extras, contents, planner)
 
 
 def write_model_files(contents: Contents, folder: Path) -> None:

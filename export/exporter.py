@@ -11,7 +11,7 @@ from s1rt.export.freezing import frozen_entry
 from s1rt.export.graphs import GRAPHS, graph_key, write_graph
 from s1rt.export.keys import TOOLS
 from s1rt.export.source import GraphSource
-from s1rt.runtime.bundle import FROZEN, MANIFEST, MODEL, Bundle, staged_output
+from s1rt.runtime.bundle import FROZEN, MODEL, Bundle
 from s1rt.runtime.cache import cache_folder, cached, is_cached, tool_versions
 from s1rt.runtime.digests import records_of
 from s1rt.runtime.documents import read_json, write_json
@@ -19,6 +19,7 @@ from s1rt.runtime.families import Mode
 from s1rt.runtime.frozen import read_frozen
 from s1rt.runtime.known_answer import KNOWN_ANSWER, KnownAnswer
 from s1rt.runtime.manifest import FORMAT, FileRecord, Graph, Manifest
+from s1rt.runtime.outputs import MANIFEST, staged_output
 from s1rt.runtime.packing import branches_of
 from s1rt.runtime.staging import require_disk, same_disk
 from s1rt.runtime.timeline import Timeline

@@ -8,12 +8,13 @@ from pathlib import Path
 from s1rt.export.checkpoint import Checkpoint
 from s1rt.export.keys import TOOLS, code_key, runtime_key
 from s1rt.runtime import frozen
-from s1rt.runtime.bundle import staged_output
 from s1rt.runtime.cache import Entry, cached, tool_versions
 from s1rt.runtime.documents import Json
-from s1rt.runtime.errors import RequestError, S1rtError
+from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.families import Mode
+from s1rt.runtime.outputs import staged_output
 from s1rt.runtime.plan import Plan
+from s1rt.runtime.request_files import plan_all
 from s1rt.runtime.timeline import Timeline
 
 NATIVE = "native"
@@ -66,17 +67,4 @@ def frozen_entry(checkpoint: Checkpoint, requests: Mapping[str, Json], timeline:
 
 
 def _planned(checkpoint: Checkpoint, requests: Mapping[str, Json]) -> dict[str, tuple[Json, Plan]]:
-    if not requests:
-        raise S1rtError("There are no requests to freeze. Give at least one.")
-    planned = {}
-    for name, request in requests.items():
-        try:
-            plan = checkpoint.planner.plan(request)
-        except RequestError as error:
-            raise S1rtError(f"Request {name!r} cannot be frozen: {error}") from error
-        if not any(tree.blocks for tree in plan.trees):
-            raise S1rtError(
-                f"Request {name!r} needs no pass of the model, so it would check nothing. Remove it."
-            )
-        planned[name] = request, plan
-    return planned
+    return {name: (requests[name], plan) for name, plan in plan_all(checkpoint.planner, requests).items()}

@@ -5,21 +5,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from s1rt.export.reference_run import Prompt, States
+from s1rt.export.reference_run import States, TokenPath
 from s1rt.runtime.gates import ROTARY, Gate, Gates, heads_alone_limit
 from s1rt.runtime.plan import Plan, SpanDecision
 from s1rt.scoring.arrays import Floats
 
 _ENOUGH_QUESTIONS = 32
 
-Cases = Sequence[tuple[Plan, Sequence[Prompt]]]
+Cases = Sequence[tuple[Plan, Sequence[TokenPath]]]
 
 
 def gates_from(
     graphs: Sequence[str],
     state_drifts: Sequence[Mapping[str, tuple[float, float]]],
     cases: Cases,
-    logits: Mapping[Prompt, States],
+    logits: Mapping[TokenPath, States],
 ) -> Gates:
     """`state_drifts` has each case's largest and mean drift in `graphs`, which are in running order."""
     # The last stage has too few recorded tokens to show how far one can drift, so E never falls.
@@ -29,8 +29,8 @@ def gates_from(
         tensors[graph] = Gate.for_states(*np.max(seen, axis=0).tolist())
 
     heads_alone, errors = {}, {}
-    for head in dict.fromkeys(prompt.branch.head for prompt in logits):
-        own = [pair for prompt, pair in logits.items() if prompt.branch.head == head]
+    for head in dict.fromkeys(path.branch.head for path in logits):
+        own = [pair for path, pair in logits.items() if path.branch.head == head]
         errors[head] = np.concatenate([(pair.bf16 - pair.fp32).numpy().ravel() for pair in own])
         largest = max(float(pair.fp32.abs().max()) for pair in own)
         tensors[head] = Gate.for_logits(float(np.abs(errors[head]).max()), largest)
@@ -39,7 +39,7 @@ def gates_from(
 
 
 def _answer_gates(
-    cases: Cases, logits: Mapping[Prompt, States], errors: Mapping[str, Floats]
+    cases: Cases, logits: Mapping[TokenPath, States], errors: Mapping[str, Floats]
 ) -> dict[str, Gate]:
     """One question's drift is a matter of luck: twice it is often less than a correct engine's.
 
@@ -49,22 +49,23 @@ def _answer_gates(
     random = np.random.default_rng(0)
     drifts: dict[str, list[float]] = defaultdict(list)
 
-    def redrawn(prompt: Prompt) -> Floats:
-        exact = logits[prompt].fp32.numpy()
-        drifted: Floats = exact + random.choice(errors[prompt.branch.head], exact.shape)
+    def redrawn(path: TokenPath) -> Floats:
+        fp32 = logits[path].fp32.numpy()
+        drifted: Floats = fp32 + random.choice(errors[path.branch.head], fp32.shape)
         return drifted
 
-    def measure(drifted: Callable[[Prompt], Floats]) -> Iterator[tuple[str, float]]:
-        for plan, prompts in cases:
-            exact = plan.decisions([logits[prompt].fp32.numpy() for prompt in prompts])
-            for before, after in zip(exact, plan.decisions([*map(drifted, prompts)]), strict=True):
+    def measure(some: Cases, drifted: Callable[[TokenPath], Floats]) -> Iterator[tuple[str, float]]:
+        for plan, paths in some:
+            for before, after in zip(exact[id(plan)], plan.decisions([*map(drifted, paths)]), strict=True):
                 yield before.kind, float(np.abs(after.scores - before.scores).max(initial=0))
 
-    for kind, drift in measure(lambda prompt: logits[prompt].bf16.numpy()):
+    exact = {id(plan): plan.decisions([logits[path].fp32.numpy() for path in paths]) for plan, paths in cases}
+    for kind, drift in measure(cases, lambda path: logits[path].bf16.numpy()):
         drifts[kind].append(drift)
     words = drifts.pop(SpanDecision.kind, None)  # even one span question has many words
     while few := {kind for kind, seen in drifts.items() if len(seen) < _ENOUGH_QUESTIONS}:
-        for kind, drift in measure(redrawn):
+        wanted = [case for case in cases if any(decision.kind in few for decision in exact[id(case[0])])]
+        for kind, drift in measure(wanted, redrawn):
             if kind in few:
                 drifts[kind].append(drift)
     gates = {kind: Gate.for_probabilities(max(seen)) for kind, seen in drifts.items()}

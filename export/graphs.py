@@ -7,9 +7,9 @@ import onnx_ir as ir
 import torch
 
 from s1rt.export.keys import code_key
-from s1rt.export.lowering.cpu import CpuTarget
-from s1rt.export.lowering.engine import EngineTarget
-from s1rt.export.lowering.target import Target, stored_weight_of
+from s1rt.export.lowering.base import Lowering, stored_weight_of
+from s1rt.export.lowering.cpu import CpuLowering
+from s1rt.export.lowering.engine import EngineLowering
 from s1rt.export.source import GraphSource
 from s1rt.export.tensors import Weight, raw_bytes
 from s1rt.export.tracing import trace
@@ -41,20 +41,20 @@ def write_graph(source: GraphSource, folder: Path) -> None:
             dtype = torch.bfloat16 if weight.is_bf16 else torch.float32
             exact[name] = rounded[name] = _append(folder / f"{source.name}.bin", name, weight, dtype)
 
-    targets: dict[Variant, tuple[Target, Mapping[str, ir.TensorProtocol]]] = {
-        "cpu": (CpuTarget(), exact),
-        "fp32": (EngineTarget(ir.DataType.FLOAT), exact),
-        "bf16": (EngineTarget(ir.DataType.BFLOAT16), rounded),
+    lowerings: dict[Variant, tuple[Lowering, Mapping[str, ir.TensorProtocol]]] = {
+        "cpu": (CpuLowering(), exact),
+        "fp32": (EngineLowering(ir.DataType.FLOAT), exact),
+        "bf16": (EngineLowering(ir.DataType.BFLOAT16), rounded),
     }
     variants = {}
-    for variant, (target, weights) in targets.items():
+    for variant, (lowering, weights) in lowerings.items():
         file = f"{source.name}.{variant}.onnx"
-        ir.save(target.lower(traced, source.module, weights), folder / file)
+        ir.save(lowering.lower(traced, source.module, weights), folder / file)
         locations = {str(w.location) for w in weights.values() if isinstance(w, ir.ExternalTensor)}
         variants[variant] = GraphFile(
             f"{GRAPHS}/{file}",
             tuple(f"{GRAPHS}/{location}" for location in sorted(locations)),
-            target.input_specs,
+            lowering.input_specs,
             source.module.output,
         )
     write_json(folder / f"{source.name}.json", Graph(source.name, source.role, variants))

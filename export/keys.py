@@ -1,10 +1,12 @@
 """The part of every export cache key that says which code did the work."""
 
+import inspect
 from functools import cache
 
 import s1rt.export
 import s1rt.runtime
 import s1rt.scoring
+from s1rt.runtime import axes, layout, manifest
 from s1rt.runtime.cache import source_digest, tool_versions
 from s1rt.runtime.digests import digest_of
 
@@ -13,7 +15,8 @@ TOOLS = ("torch", "transformers", "peft", "onnx", "onnx-ir", "onnxscript", "toke
 
 @cache
 def code_key() -> str:
-    return digest_of(tool_versions(*TOOLS), source_digest(s1rt.export))
+    shared = [inspect.getsource(module) for module in (axes, layout, manifest)]  # which graphs bake in
+    return digest_of(tool_versions(*TOOLS), source_digest(s1rt.export), shared)
 
 
 @cache

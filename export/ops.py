@@ -1,6 +1,6 @@
 """The operators that stay single nodes while tracing, so that each target can lower them in its own way.
 
-They alone know how tokens are packed, and they alone may leave FP32. `lowering.Target` defines them.
+They alone know how tokens are packed, and they alone may leave FP32. `lowering.Lowering` defines them.
 """
 
 from collections.abc import Sequence

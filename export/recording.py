@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from s1rt.export.gating import gates_from
-from s1rt.export.reference_run import Prompt, ReferenceRun, States, prompts_of
+from s1rt.export.reference_run import ReferenceRun, States, TokenPath, paths_of
 from s1rt.export.source import Contents
 from s1rt.runtime.documents import Json
 from s1rt.runtime.errors import CheckpointError
@@ -16,23 +16,26 @@ from s1rt.runtime.plan import Plan
 from s1rt.runtime.timeline import Timeline
 from s1rt.scoring.arrays import Floats, Ints
 
+_GROUP_VALUES = 1 << 27
+"""Of one layer's output: 2 GB in both precisions, with the next layer's beside it."""
+
 
 class _Case:
     """Collects what is kept of one request's tensors."""
 
     def __init__(self, name: str, request: Json, plan: Plan) -> None:
         self.name, self.request, self.plan = name, request, plan
-        self.prompts = prompts_of(plan.trees)
+        self.paths = paths_of(plan.trees)
         self.recordings: dict[str, Recording] = {}
         self.drifts: dict[str, tuple[float, float]] = {}
         """The largest and the mean."""
         numbers = [
             np.r_[prefix : prefix + len(p.tree.prefix), block : block + len(p.branch.ids)].astype(np.int32)
-            for p, (prefix, block) in zip(self.prompts, first_tokens(plan.trees), strict=True)
+            for p, (prefix, block) in zip(self.paths, first_tokens(plan.trees), strict=True)
         ]
-        # With the prompts laid end to end, a prefix's tokens come many times. The first of each is kept.
+        # With the paths laid end to end, a prefix's tokens come many times. The first of each is kept.
         self.tokens, self._rows = np.unique(np.concatenate(numbers), return_index=True)
-        read = [own[rows] for p, own in zip(self.prompts, numbers, strict=True) for rows in _read_rows(p)]
+        read = [own[rows] for p, own in zip(self.paths, numbers, strict=True) for rows in _read_rows(p)]
         self.read_tokens = np.unique(np.concatenate(read))
 
     def keep(self, name: str, states: Sequence[States], tokens: Ints | None) -> None:
@@ -56,26 +59,46 @@ def record(
     contents: Contents, planned: Mapping[str, tuple[Json, Plan]], timeline: Timeline
 ) -> tuple[list[FrozenCase], Gates]:
     cases = [_Case(name, request, plan) for name, (request, plan) in planned.items()]
-    run = ReferenceRun(contents, [prompt for case in cases for prompt in case.prompts], timeline)
-    *_, last_stage = contents.config.stages()
-    for graph, outputs in run.graphs():
-        for case in cases:
-            if graph.role != "encoder":
-                tokens = case.read_tokens if graph.name == last_stage else spread(case.tokens)
-                case.keep(graph.name, [outputs[prompt] for prompt in case.prompts], tokens)
-            elif by_tree := {prompt.tree: outputs[prompt] for prompt in case.prompts if prompt in outputs}:
-                case.keep(graph.name, list(by_tree.values()), None)
-    for case in cases:
-        case.keep(ROTARY, [run.rotary(prompt) for prompt in case.prompts], spread(case.tokens))
-
-    logits = {prompt: run.logits(prompt, states) for prompt, states in outputs.items()}
-    frozen = [case.frozen([logits[prompt].fp32.numpy() for prompt in case.prompts]) for case in cases]
+    logits: dict[TokenPath, States] = {}
+    groups = _groups(cases, _GROUP_VALUES // contents.config.hidden_size)
+    for group in groups:
+        paths = [path for case in group for path in case.paths]
+        logits |= _record(ReferenceRun(contents, paths, timeline, keep=len(groups) == 1), group, len(cases))
+    frozen = [case.frozen([logits[path].fp32.numpy() for path in case.paths]) for case in cases]
     graphs = [graph.name for graph in contents.graphs if graph.role != "head"]
     gates = gates_from(
-        graphs, [case.drifts for case in cases], [(case.plan, case.prompts) for case in cases], logits
+        graphs, [case.drifts for case in cases], [(case.plan, case.paths) for case in cases], logits
     )
     return frozen, gates
 
 
-def _read_rows(prompt: Prompt) -> list[Ints]:
-    return [rows for call in prompt.branch.calls for rows in call.rows.values()]
+def _groups(cases: Sequence[_Case], most_tokens: int) -> list[list[_Case]]:
+    """Runs of cases whose states fit in memory together."""
+    groups: list[list[_Case]] = []
+    room = 0
+    for case in cases:
+        tokens = sum(len(path.token_ids) for path in case.paths)
+        if tokens > room:
+            groups.append([])
+            room = most_tokens
+        groups[-1].append(case)
+        room -= tokens
+    return groups
+
+
+def _record(run: ReferenceRun, group: Sequence[_Case], case_count: int) -> dict[TokenPath, States]:
+    """Fill in the cases' recordings, and return their logits."""
+    for graph, outputs in run.graphs():
+        for case in group:
+            if graph.role != "encoder":
+                tokens = case.read_tokens if graph.name == run.last_stage else spread(case.tokens, case_count)
+                case.keep(graph.name, [outputs[path] for path in case.paths], tokens)
+            elif by_tree := {path.tree: outputs[path] for path in case.paths if path in outputs}:
+                case.keep(graph.name, list(by_tree.values()), None)
+    for case in group:
+        case.keep(ROTARY, [run.rotary(path) for path in case.paths], spread(case.tokens, case_count))
+    return {path: run.logits(path, states) for path, states in outputs.items()}
+
+
+def _read_rows(path: TokenPath) -> list[Ints]:
+    return [rows for call in path.branch.calls for rows in call.rows.values()]

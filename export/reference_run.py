@@ -23,6 +23,7 @@ from s1rt.runtime.cache import cached
 from s1rt.runtime.digests import array_digest, digest_of
 from s1rt.runtime.packing import Branch, branches_of
 from s1rt.runtime.plan import GraphCall, Tree
+from s1rt.runtime.staging import require_disk
 from s1rt.runtime.timeline import Timeline
 
 _FILE = "states.safetensors"
@@ -36,7 +37,7 @@ class States(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Prompt:
+class TokenPath:
     """A prefix and one of its blocks."""
 
     tree: Tree
@@ -55,26 +56,32 @@ class Prompt:
         return torch.cat([prefix, (prefix.max() + 1 + torch.arange(len(self.branch.ids))).expand(3, -1)], 1)
 
 
-def prompts_of(trees: Sequence[Tree]) -> list[Prompt]:
-    return [Prompt(tree, branch) for tree, branches in branches_of(trees) for branch in branches]
+def paths_of(trees: Sequence[Tree]) -> list[TokenPath]:
+    return [TokenPath(tree, branch) for tree, branches in branches_of(trees) for branch in branches]
 
 
 class ReferenceRun:
-    def __init__(self, contents: Contents, prompts: Sequence[Prompt], timeline: Timeline) -> None:
+    def __init__(
+        self, contents: Contents, paths: Sequence[TokenPath], timeline: Timeline, keep: bool = True
+    ) -> None:
+        """Without `keep`, nothing is cached: for many requests, the states would fill the disk."""
+        *_, self.last_stage = contents.config.stages()
+        self._keep = keep
         torch.set_num_threads(thread_count())  # torch counts the host's cores, whatever the container may use
         self._reference = contents.reference()
         self._contents = contents
-        self._prompts = prompts
+        self._paths = paths
         self._timeline = timeline
         self._images = {
             p.tree: p.tree.image.features
-            for p in prompts
+            for p in paths
             if p.tree.image and isinstance(p.tree.image.features, GraphCall)
         }
 
-    def graphs(self) -> Iterator[tuple[GraphSource, dict[Prompt, States]]]:
-        """The output of each graph but the heads, by prompt. An encoder has none for a prompt of text."""
-        arrays = [a for p in self._prompts for a in (p.token_ids.numpy(), p.positions.numpy())]
+    @torch.inference_mode()
+    def graphs(self) -> Iterator[tuple[GraphSource, dict[TokenPath, States]]]:
+        """The output of each graph but the heads, by path. An encoder has none for a path of text."""
+        arrays = [a for p in self._paths for a in (p.token_ids.numpy(), p.positions.numpy())]
         arrays += [array for call in self._images.values() for array in call.inputs.values()]
         key = digest_of(code_key(), [array_digest(array) for array in arrays])
         features: dict[Tree, States] = {}
@@ -84,23 +91,21 @@ class ReferenceRun:
             if graph.role == "encoder":
                 encoded = self._cached(graph, key, self._encode)
                 features = dict(zip(self._images, encoded, strict=True))
-                yield graph, {p: features[p.tree] for p in self._prompts if p.tree in features}
+                yield graph, {p: features[p.tree] for p in self._paths if p.tree in features}
                 continue
             if graph.role == "input":
                 states = self._cached(graph, key, self._embed, features)
             else:
                 states = self._cached(graph, key, self._stage, graph.name, states)
-            yield graph, dict(zip(self._prompts, states, strict=True))
+            yield graph, dict(zip(self._paths, states, strict=True))
 
-    def rotary(self, prompt: Prompt) -> States:
+    def rotary(self, path: TokenPath) -> States:
         """The cosines, then the sines. transformers gives each twice, for the two channels that it turns."""
-        halves = torch.cat(
-            [twice[0].chunk(2, -1)[0] for twice in self._reference.rotary(prompt.positions)], -1
-        )
+        halves = torch.cat([twice[0].chunk(2, -1)[0] for twice in self._reference.rotary(path.positions)], -1)
         return States(halves, halves)
 
-    def logits(self, prompt: Prompt, final: States) -> States:
-        readout = prompt.branch.block.readout
+    def logits(self, path: TokenPath, final: States) -> States:
+        readout = path.branch.block.readout
         return States(
             self._reference.logits(readout, final.fp32, bf16=False),
             self._reference.logits(readout, final.bf16, bf16=True),
@@ -110,13 +115,15 @@ class ReferenceRun:
         self, graph: GraphSource, key: str, compute: Callable[..., list[States]], *given: object
     ) -> list[States]:
         def make(folder: Path) -> None:
-            with torch.inference_mode():
-                results = compute(*given)
+            results = compute(*given)
+            require_disk(folder, sum(2 * result.fp32.nbytes for result in results), "Freezing")
             save_file(
                 {str(index): torch.stack(result) for index, result in enumerate(results)}, folder / _FILE
             )
 
         with self._timeline.activity(f"freeze {graph.name}") as activity:
+            if not self._keep:
+                return compute(*given)
             entry = cached("reference", key, make)
             activity.cached = entry.cached
             stored = load_file(entry.folder / _FILE)
@@ -126,20 +133,20 @@ class ReferenceRun:
         return [States(*pair) for pair in self._reference.encode(list(self._images.values()))]
 
     def _embed(self, features: dict[Tree, States]) -> list[States]:
-        ids = [prompt.token_ids for prompt in self._prompts]
+        ids = [path.token_ids for path in self._paths]
         embedded = torch.split(self._reference.embed(torch.cat(ids)), list(map(len, ids)))
         results = []
-        for prompt, words in zip(self._prompts, embedded, strict=True):
+        for path, words in zip(self._paths, embedded, strict=True):
             result = States(words.clone(), to_bf16_and_back(words))
-            if image := prompt.tree.image:
-                for embeddings, rows in zip(result, features[prompt.tree], strict=True):
+            if image := path.tree.image:
+                for embeddings, rows in zip(result, features[path.tree], strict=True):
                     embeddings[torch.from_numpy(image.tokens).long()] = rows
             results.append(result)
         return results
 
     def _stage(self, name: str, states: list[States]) -> list[States]:
         config = self._contents.config
-        rotary = [self._reference.rotary(prompt.positions) for prompt in self._prompts]
+        rotary = [self._reference.rotary(path.positions) for path in self._paths]
         for index in config.stages()[name]:
             layer = self._reference.layer(index)
             states = [self._both(layer, pair, angles) for pair, angles in zip(states, rotary, strict=True)]

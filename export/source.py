@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import torch
 from tokenizers import Tokenizer
@@ -15,16 +15,14 @@ from s1rt.export.ops import Traceable
 from s1rt.export.tensors import Shape, Weight
 from s1rt.runtime.documents import as_utf8
 from s1rt.runtime.errors import CheckpointError
-from s1rt.runtime.manifest import Backbone
+from s1rt.runtime.manifest import Backbone, Role
 
 if TYPE_CHECKING:
     from s1rt.export.reference import Reference
 
-Role = Literal["encoder", "input", "stage", "head"]
-
 
 @dataclass(frozen=True)
-class Options:
+class Extras:
     """What the user says besides the checkpoint."""
 
     adapter: Location | None = None

@@ -41,6 +41,8 @@ class Family:
     api: str
     options: tuple[str, ...] = ()
     """What `s1rt.load` passes on to the planner."""
+    frozen_options: Mapping[str, object] = field(default_factory=dict)
+    """The planner's options for freezing and verifying, where it would otherwise ask the environment."""
     foreign_formats: Mapping[str, ForeignFormat] = field(default_factory=dict)
     """By the format that their manifests declare."""
 
@@ -72,6 +74,7 @@ FAMILIES = (
         sampler="s1rt.runtime.vela.samples:samples",
         api="s1rt.runtime.vela.api:VelaApi",
         options=("noul_calibration", "overflow"),
+        frozen_options={"noul_calibration": False},
     ),
     Family(
         name="cua-s1",

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from s1rt.runtime.bundle import MANIFEST, check_header, format_of
 from s1rt.runtime.digests import damaged_files, records_of
 from s1rt.runtime.documents import Json, read_json, write_json
 from s1rt.runtime.errors import BundleError, require
 from s1rt.runtime.families import FAMILIES
 from s1rt.runtime.gates import Gates
 from s1rt.runtime.manifest import FileRecord
+from s1rt.runtime.outputs import MANIFEST, check_header, format_of
 from s1rt.runtime.plan import Tree
 from s1rt.scoring.arrays import Array, Floats, Ints
 
@@ -26,7 +26,8 @@ FORMAT_VERSION = 1
 FINAL = "final"
 """Names the last stage's recording in formats that know nothing of our stages."""
 
-_KEPT_TOKENS = 512
+_GATES = "gates.json"
+_FEWEST_KEPT, _MOST_KEPT, _KEPT_IN_ALL = 32, 512, 8192
 
 
 class DamagedError(BundleError):
@@ -64,7 +65,6 @@ class FrozenManifest:
     source_digest: str
     """Of the checkpoint and the adapter, as in a bundle's manifest."""
     tools: dict[str, str]
-    gates: Gates
     cases: tuple[str, ...]
     files: dict[str, FileRecord] = field(default_factory=dict)
 
@@ -97,9 +97,10 @@ def first_tokens(trees: Iterable[Tree]) -> list[tuple[int, int]]:
     return firsts
 
 
-def spread(tokens: Ints) -> Ints:
-    """Those of a case's tokens that are recorded before the last stage."""
-    return tokens[np.linspace(0, len(tokens) - 1, min(len(tokens), _KEPT_TOKENS)).round().astype(np.intp)]
+def spread(tokens: Ints, cases: int) -> Ints:
+    """Those of a case's tokens that are recorded before the last stage: fewer, the more cases there are."""
+    kept = min(len(tokens), _MOST_KEPT, max(_FEWEST_KEPT, _KEPT_IN_ALL // cases))
+    return tokens[np.linspace(0, len(tokens) - 1, kept).round().astype(np.intp)]
 
 
 @dataclass(frozen=True)
@@ -124,9 +125,8 @@ def write_frozen(
             require("safetensors.numpy", "export").save(contiguous)
         )
         write_json(folder / f"{number}.json", _Exchange(case.request, case.response, len(case.logits)))
-    manifest = FrozenManifest(
-        FORMAT, FORMAT_VERSION, source_digest, tools, gates, tuple(c.name for c in cases)
-    )
+    write_json(folder / _GATES, gates)
+    manifest = FrozenManifest(FORMAT, FORMAT_VERSION, source_digest, tools, tuple(c.name for c in cases))
     write_json(folder / MANIFEST, replace(manifest, files=records_of(folder)))
 
 
@@ -144,11 +144,12 @@ def read_frozen(folder: Path) -> Frozen:
     check_header(folder, FORMAT, FORMAT_VERSION)
     manifest = read_json(folder / MANIFEST, FrozenManifest, BundleError)
     wanted = {f"{number}.{kind}" for number in range(len(manifest.cases)) for kind in ("json", "safetensors")}
-    unlisted = [f"{name} has no digest" for name in sorted(wanted - manifest.files.keys())]
+    unlisted = [f"{name} has no digest" for name in sorted({*wanted, _GATES} - manifest.files.keys())]
     if damage := unlisted + damaged_files(folder, manifest.files):
         raise DamagedError(f"{folder} is damaged: {'; '.join(damage)}. Freeze it again.")
     cases = [_read_case(folder, number, name) for number, name in enumerate(manifest.cases)]
-    return Frozen(folder, manifest.files, cases, gates=manifest.gates, source_digest=manifest.source_digest)
+    gates = read_json(folder / _GATES, Gates, DamagedError)
+    return Frozen(folder, manifest.files, cases, gates=gates, source_digest=manifest.source_digest)
 
 
 def _read_case(folder: Path, number: int, name: str) -> FrozenCase:

@@ -1,7 +1,7 @@
 """How far a result may lie from the frozen one. Gates are fixed when the tensors are frozen.
 
 Each follows from E, the drift of the reference itself when it runs in BF16. E measures how much this
-model amplifies rounding, so the gates widen with depth and with nothing else.
+model amplifies rounding on these requests.
 """
 
 from dataclasses import dataclass
@@ -44,9 +44,6 @@ class Gate:
     def for_words(cls, drift: float) -> "Gate":
         """On logits over the temperature. The sigmoid's slope is at most 1/4, so 0.04 here is 0.01 there."""
         return cls(4e-4 + _FP32_SHARE * drift, 0.04 + 2 * drift, drift)
-
-    def limit(self, exact: bool) -> float:
-        return self.fp32 if exact else self.bf16
 
     def scaled(self, factor: float) -> "Gate":
         return Gate(

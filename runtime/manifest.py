@@ -1,13 +1,16 @@
 """The manifest: what a bundle holds, and the digest of every file in it."""
 
+import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 FORMAT = "s1rt-bundle"
 FORMAT_VERSION = 1
 
 Variant = Literal["cpu", "fp32", "bf16"]
 """The forms of each graph: fused for the CPU, the engine graph's FP32 twin, and the engine graph."""
+
+Role = Literal["encoder", "input", "stage", "head"]
 
 Flavour = Literal["rtx", "classic"]
 
@@ -39,7 +42,7 @@ class GraphFile:
 @dataclass(frozen=True)
 class Graph:
     name: str
-    role: Literal["encoder", "input", "stage", "head"]
+    role: Role
     variants: dict[Variant, GraphFile]
 
 
@@ -63,7 +66,7 @@ class Source:
     revision: str | None
     adapter: str | None
     digest: str
-    """Covers every tensor of the checkpoint and the adapter."""
+    """Covers every tensor that the graphs use, from the checkpoint and the adapter."""
 
 
 @dataclass(frozen=True)
@@ -110,3 +113,15 @@ class Manifest:
     """In running order."""
     build: Build | None = None
     files: dict[str, FileRecord] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(
+            r"(encoder )*input (stage )+(head )+", "".join(f"{g.role} " for g in self.graphs)
+        ):
+            raise ValueError("the graphs must be any encoders, then an input graph, stages and heads")
+        if any(graph.variants.keys() != set(get_args(Variant)) for graph in self.graphs):
+            raise ValueError(f"each graph must have the variants {', '.join(get_args(Variant))}")
+
+    @property
+    def last_stage(self) -> str:
+        return [graph.name for graph in self.graphs if graph.role == "stage"][-1]

@@ -17,9 +17,9 @@ P = TypeVar("P", bound=Planner, covariant=True)
 class Model(Generic[P]):
     """Safe to call from many threads. Close it, or use it in a `with` block, to release the device."""
 
-    def __init__(self, planner: P, runner: Scheduler) -> None:
+    def __init__(self, planner: P, scheduler: Scheduler) -> None:
         self.planner = planner
-        self._runner = runner
+        self._scheduler = scheduler
 
     @property
     def name(self) -> str:
@@ -27,39 +27,39 @@ class Model(Generic[P]):
 
     @property
     def family(self) -> str:
-        return self._runner.manifest.family
+        return self._scheduler.manifest.family
 
     @property
     def backend(self) -> str:
         """The backend in use: "tensorrt", "cuda" or "cpu"."""
-        return self._runner.backend.name
+        return self._scheduler.backend.name
 
     @property
     def hardware(self) -> str:
-        return self._runner.backend.hardware
+        return self._scheduler.backend.hardware
 
     @property
     def healthy(self) -> bool:
         """False once the model is closed, or has lost its device."""
-        return self._runner.healthy
+        return self._scheduler.healthy
 
     @property
     def queued(self) -> int:
         """The requests that wait for a pass."""
-        return self._runner.queued
+        return self._scheduler.queued
 
     @property
     def max_queue(self) -> int:
-        return self._runner.max_queue
+        return self._scheduler.max_queue
 
     @property
     def counters(self) -> Counters:
-        return self._runner.counters
+        return self._scheduler.counters
 
     def system_one_request(self, body: object) -> Json:
         """Answer one System One request, or raise `RequestError`."""
         plan = self.planner.plan(body)
-        return plan.respond(self._runner.run(plan.trees))
+        return plan.respond(self._scheduler.run(plan.trees))
 
     async def system_one_request_async(self, body: object) -> Json:
         """`system_one_request` without blocking the event loop. Cancelling it drops the request."""
@@ -68,7 +68,7 @@ class Model(Generic[P]):
 
     async def run_async(self, plan: Plan) -> list[Floats]:
         """The logits that `plan.respond` takes, for callers that plan on threads of their own."""
-        return await asyncio.wrap_future(self._runner.submit(plan.trees))
+        return await asyncio.wrap_future(self._scheduler.submit(plan.trees))
 
     def hidden_states(
         self,
@@ -81,12 +81,12 @@ class Model(Generic[P]):
         `image_features` replace the embeddings of the image placeholders, in order. `position_ids` are
         [3, 1, S] or [3, S]: time, height and width.
         """
-        tree = boundary_tree(self._runner.manifest.backbone, token_ids, image_features, position_ids)
-        return self._runner.run([tree])[0]
+        tree = boundary_tree(self._scheduler.manifest.backbone, token_ids, image_features, position_ids)
+        return self._scheduler.run([tree])[0]
 
     def close(self) -> None:
         """Finish the queued requests and release the backend. Safe to call twice."""
-        self._runner.close()
+        self._scheduler.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,19 +1,22 @@
 """The record that a bundle's engines, these exact ones, passed verification on a GPU."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 
-from s1rt.runtime.bundle import MODEL, QUALIFICATION, Bundle
+from s1rt.runtime.bundle import MODEL, Bundle
 from s1rt.runtime.documents import read_json
 from s1rt.runtime.errors import BundleError
+from s1rt.runtime.families import Mode
+from s1rt.runtime.outputs import QUALIFICATION
 from s1rt.runtime.staging import write_atomically
 
 
 @dataclass(frozen=True)
 class Qualification:
     gpu: str
-    mode: str
+    mode: Mode
     date: str
     files: dict[str, str]
     """The SHA-256 of each engine, and of the files that turn their logits into answers."""
@@ -27,21 +30,19 @@ def qualified_files(bundle: Bundle) -> dict[str, str]:
 
 
 def read_qualification(bundle: Bundle) -> Qualification | None:
-    """None if there is no record, or if it is of other engines."""
-    path = bundle.folder / QUALIFICATION
-    if not path.exists() or bundle.manifest.build is None:
+    """None if there is no readable record, or if it is of other engines."""
+    try:
+        record = read_json(bundle.folder / QUALIFICATION, Qualification, BundleError)
+    except BundleError:
         return None
-    record = read_json(path, Qualification, BundleError)
-    return record if record.files == qualified_files(bundle) else None
+    return record if bundle.manifest.build and record.files == qualified_files(bundle) else None
 
 
 def write_qualification(bundle: Bundle, record: Qualification) -> None:
-    try:
-        write_atomically(
-            bundle.folder / QUALIFICATION, msgspec.json.format(msgspec.json.encode(record)) + b"\n"
-        )
-    except OSError as error:
-        raise BundleError(
-            f"The engines passed, but {bundle.folder} cannot take the record ({error.strerror}). "
-            "Make it writable."
-        ) from error
+    write_atomically(bundle.folder / QUALIFICATION, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+
+
+def carry_qualification(earlier: Path, bundle: Bundle) -> None:
+    """Copy the record of the bundle that this one replaces, if their engines are the same."""
+    if record := read_qualification(Bundle(earlier, bundle.manifest)):
+        write_qualification(bundle, record)

@@ -2,11 +2,13 @@
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeGuard
 
 from s1rt.runtime.documents import Json, read_text
-from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.errors import RequestError, S1rtError
+from s1rt.runtime.plan import Plan, Planner
 
 
 def parse_json(text: str, source: object) -> object:
@@ -89,3 +91,20 @@ def read_requests(path: Path) -> dict[str, Json]:
             f"In {path}, {others[0]} is not a JSON object. A request has model, state and questions."
         )
     return requests
+
+
+def plan_all(planner: Planner, requests: Mapping[str, Json]) -> dict[str, Plan]:
+    """For commands that need every request to run the model. An error names the request."""
+    if not requests:
+        raise S1rtError("There are no requests. Give at least one.")
+    plans = {}
+    for name, request in requests.items():
+        try:
+            plans[name] = planner.plan(request)
+        except RequestError as error:
+            raise S1rtError(f"Request {name!r} is refused: {error}") from error
+        if not any(tree.blocks for tree in plans[name].trees):
+            raise S1rtError(
+                f"Request {name!r} needs no pass of the model, so it would show nothing. Remove it."
+            )
+    return plans

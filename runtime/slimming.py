@@ -4,9 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from s1rt.runtime.backends.selection import BackendName, backend_class
-from s1rt.runtime.bundle import MANIFEST, MODEL, QUALIFICATION, Bundle
+from s1rt.runtime.bundle import MODEL, Bundle
 from s1rt.runtime.documents import write_json
 from s1rt.runtime.errors import BundleError
+from s1rt.runtime.outputs import MANIFEST, QUALIFICATION
 from s1rt.runtime.staging import link_or_copy
 
 

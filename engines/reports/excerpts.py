@@ -11,7 +11,7 @@ CONTEXT = 80
 
 
 @dataclass(frozen=True)
-class Piece:
+class Fragment:
     """A run of text that no span starts or ends inside."""
 
     head: str
@@ -24,7 +24,7 @@ class Piece:
     """The spans that end with it."""
 
 
-def excerpt(text: str, spans: Sequence[MarkedSpan]) -> Iterator[Piece]:
+def excerpt(text: str, spans: Sequence[MarkedSpan]) -> Iterator[Fragment]:
     starting = Counter(span.start for span in spans)
     ending: dict[int, list[MarkedSpan]] = defaultdict(list)
     for span in spans:
@@ -37,8 +37,8 @@ def excerpt(text: str, spans: Sequence[MarkedSpan]) -> Iterator[Piece]:
         head = CONTEXT if start in edges else 0
         tail = CONTEXT if end in edges else 0
         if (omitted := len(run) - head - tail) > CONTEXT:
-            yield Piece(run[:head], omitted, run[head + omitted :], depth, tuple(ending[end]))
+            yield Fragment(run[:head], omitted, run[head + omitted :], depth, tuple(ending[end]))
         else:
-            yield Piece(run, 0, "", depth, tuple(ending[end]))
+            yield Fragment(run, 0, "", depth, tuple(ending[end]))
         depth += starting[end] - len(ending[end])
         start = end

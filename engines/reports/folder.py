@@ -16,13 +16,13 @@ from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.staging import write_atomically
 
 _PAGE, _JSON, _JUNIT, _SUMMARY = "report.html", "report.json", "junit.xml", "summary.md"
-_POLYGRAPHY, _NOTICE = "polygraphy", "README.txt"
+POLYGRAPHY, _NOTICE = "polygraphy", "README.txt"
 _SIGNATURE = f'"{FORMAT}"'
 
 
-def check_report_folder(folder: Path) -> None:
+def prepare_report_folder(folder: Path) -> None:
     """Make `folder` ready, and clear an earlier report, so that its verdict cannot outlive a crash."""
-    paths = [folder / name for name in (_PAGE, _JSON, _JUNIT, _SUMMARY, _POLYGRAPHY)]
+    paths = [folder / name for name in (_PAGE, _JSON, _JUNIT, _SUMMARY, POLYGRAPHY)]
     with _writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for path in filter(_is_ours, paths):
@@ -37,7 +37,7 @@ def check_report_folder(folder: Path) -> None:
             )
         tempfile.TemporaryFile(dir=folder).close()
         # Signed now, so that the next run can clear whatever a crash leaves in it.
-        _sign(folder / _POLYGRAPHY)
+        _sign(folder / POLYGRAPHY)
 
 
 def write_report(verification: Verification, folder: Path, polygraphy_commands: Sequence[str]) -> None:
@@ -49,9 +49,9 @@ def write_report(verification: Verification, folder: Path, polygraphy_commands: 
         _JSON: json.dumps(as_json(verification), indent=1, ensure_ascii=False) + "\n",
     }
     with _writing_to(folder):
-        _sign(folder / _POLYGRAPHY, polygraphy_commands)
-        if [path.name for path in (folder / _POLYGRAPHY).iterdir()] == [_NOTICE]:
-            shutil.rmtree(folder / _POLYGRAPHY)
+        _sign(folder / POLYGRAPHY, polygraphy_commands)
+        if [path.name for path in (folder / POLYGRAPHY).iterdir()] == [_NOTICE]:
+            shutil.rmtree(folder / POLYGRAPHY)
         for name, text in texts.items():
             # A path that is not UTF-8 holds lone surrogates, whose escapes are also JSON's.
             write_atomically(folder / name, text.encode(errors="backslashreplace"))
@@ -65,7 +65,7 @@ def _sign(polygraphy: Path, commands: Sequence[str] = ()) -> None:
 
 
 def _is_ours(path: Path) -> bool:
-    signed = path / _NOTICE if path.name == _POLYGRAPHY else path
+    signed = path / _NOTICE if path.name == POLYGRAPHY else path
     if path.is_symlink() or not signed.is_file():
         return False
     with signed.open("rb") as file:

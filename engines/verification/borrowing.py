@@ -7,9 +7,8 @@ those are what chunk edges and long passes put to the test.
 from collections.abc import Mapping
 from dataclasses import replace
 
-from s1rt.engines.verification.judging import columns_of, last_stage
 from s1rt.engines.verification.running import run_by_graph
-from s1rt.engines.verification.trials import MismatchError, Replay, Trial
+from s1rt.engines.verification.trials import MismatchError, Replay, Trial, columns_of, passes_of
 from s1rt.runtime.backends.cpu import CpuBackend
 from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.documents import Json
@@ -26,13 +25,12 @@ def borrowed_trials(bundle: Bundle, planner: Planner, requests: Mapping[str, Jso
         trial = Trial(FrozenCase(name, request, None, token_ids_of(plan.trees), {}, []), plan, plan.trees)
         recordings[Replay(trial, Size.capacity(backend.limits), manifest, backend.graphs)] = {}
 
-    passes = {packed: outputs for replay in recordings for packed, outputs in replay.passes.items()}
-    for finished in run_by_graph(bundle, backend, passes, manifest.graphs):
+    for finished in run_by_graph(bundle, backend, passes_of(recordings), manifest.graphs):
         if finished.failure:
             raise MismatchError(finished.failure)
-        graph, read_only = finished.graph, finished.graph.name == last_stage(manifest)
+        graph, read_only = finished.graph, finished.graph.name == manifest.last_stage
         for replay, own in recordings.items():
-            tokens = None if graph.role == "encoder" else spread(replay.tokens(read_only))
+            tokens = None if graph.role == "encoder" else spread(replay.tokens(read_only), len(requests))
             if graph.role != "head" and (rows := replay.rows(graph.name, tokens, read_only)) is not None:
                 own |= {
                     name: Recording(rows[:, part], tokens)

@@ -10,10 +10,10 @@ from s1rt.engines.verification.borrowing import borrowed_trials
 from s1rt.engines.verification.comparing import Limits
 from s1rt.engines.verification.coverage import missing_recordings
 from s1rt.engines.verification.findings import Findings
-from s1rt.engines.verification.judging import Judge, last_stage
+from s1rt.engines.verification.judging import Judge
 from s1rt.engines.verification.running import Finished, run_by_graph, run_on_device
 from s1rt.engines.verification.targets import Runner
-from s1rt.engines.verification.trials import MismatchError, Replay, Trial, shared_passes
+from s1rt.engines.verification.trials import MismatchError, Replay, Trial, passes_of, shared_passes
 from s1rt.runtime.axes import shared_limits
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.cpu import CpuBackend
@@ -41,11 +41,13 @@ class Checks:
 
     def plan_cases(self) -> None:
         """Each request must give the frozen tokens, and the frozen logits the frozen answer."""
-        faults, last = [], last_stage(self.bundle.manifest)
+        faults, last = [], self.bundle.manifest.last_stage
         for case in self.frozen.cases[: 1 if self.mode == "fast" else None]:
             recordings = {last if name == FINAL else name: each for name, each in case.recordings.items()}
             try:
-                self.trials.append(Trial.of(replace(case, recordings=recordings), self.planner))
+                self.trials.append(
+                    Trial.of(replace(case, recordings=recordings), self.planner, self.bundle.manifest)
+                )
             except MismatchError as error:
                 faults.append(str(error))
         name = targets.SCORING.name
@@ -61,7 +63,7 @@ class Checks:
 
     def heads_alone(self) -> None:
         manifest, backend = self.bundle.manifest, CpuBackend(self.bundle)
-        last, heads = last_stage(manifest), [graph for graph in manifest.graphs if graph.role == "head"]
+        last, heads = manifest.last_stage, [graph for graph in manifest.graphs if graph.role == "head"]
         replays = self._replays(
             [t for t in self.trials if last in t.case.recordings], backend, targets.HEADS.name
         )
@@ -77,7 +79,7 @@ class Checks:
         if not self.frozen.exact:
             limits = {name: Limits.of(gate, exact=False) for name, gate in self.gates.tensors.items()}
         judge = Judge(targets.HEADS.name, True, self.gates, manifest, replays, self.findings)
-        if judge.graphs(run_by_graph(self.bundle, backend, _passes(replays), heads), heads):
+        if judge.graphs(run_by_graph(self.bundle, backend, passes_of(replays), heads), heads):
             judge.logits(limits)
 
     def borrow_audit_cases(self) -> None:
@@ -104,7 +106,12 @@ class Checks:
 
     def whole_model(self, runner: Runner) -> None:
         name, manifest = runner.target.name, self.bundle.manifest
-        with contextlib.closing(runner.start(self.bundle)) as backend:
+        try:
+            backend = runner.start(self.bundle)
+        except BackendError as error:
+            self.findings.require_none(name, "structure", "loading", [str(error)])
+            return
+        with contextlib.closing(backend):
             self.findings.hardware[name] = backend.hardware
             # The CPU graphs are not compared with their own results.
             replays = self._replays(
@@ -118,7 +125,7 @@ class Checks:
             shared: dict[Pass, dict[str, Floats]] = {
                 Pass(group, manifest, backend.graphs): {} for group in groups
             }
-            passes = _passes(replays) | shared
+            passes = passes_of(replays) | shared
             if runner.target.evidence == "run on a GPU":
                 run = run_on_device(self.bundle, backend, passes)
             else:
@@ -135,11 +142,7 @@ class Checks:
 
     def _scoring_faults(self) -> Iterator[str]:
         for trial in self.trials:
-            try:
-                response = trial.plan.respond(trial.case.logits)
-            except (BackendError, ValueError, IndexError) as error:  # logits of another shape, or not finite
-                yield f"In {trial.case.name}, the frozen logits give no answer ({error})."
-                continue
+            response = trial.plan.respond(trial.case.logits)
             for difference in differences(trial.case.response, response, self.gates.scoring):
                 yield f"In {trial.case.name}, {difference}."
 
@@ -164,7 +167,3 @@ class Checks:
             for step in (step for step in packed.program.steps if step.graph == finished.graph.name):
                 self.findings.inputs[step.graph] = step.feed(outputs)
             yield finished
-
-
-def _passes(replays: Sequence[Replay]) -> dict[Pass, dict[str, Floats]]:
-    return {packed: outputs for replay in replays for packed, outputs in replay.passes.items()}

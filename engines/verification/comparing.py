@@ -63,7 +63,8 @@ def compare(
     faults = [f"In {case}, {fault}." for case, pair in pairs.items() if (fault := _fault(pair))]
     if faults or not pairs:
         detail = faults[0] if faults else "No case has anything to compare."
-        return Check(target, subject, place, False, detail, cached=cached), []
+        mismatch = Output(place, np.zeros(1), np.full(1, np.nan), 0.0)  # so that a repeat fails too
+        return Check(target, subject, place, False, detail, cached=cached), [mismatch]
 
     sides = {case: _scaled(pair, subject) for case, pair in pairs.items()}
     means = {}

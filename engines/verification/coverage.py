@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from s1rt.engines.verification.judging import columns_of
-from s1rt.engines.verification.trials import Trial
+from s1rt.engines.verification.trials import Trial, columns_of
 from s1rt.runtime.frozen import Frozen
+from s1rt.runtime.gates import Gates
 from s1rt.runtime.manifest import Manifest
 from s1rt.runtime.plan import SpanDecision
+
+_LOOSE = 0.25
 
 
 def missing_recordings(trials: Sequence[Trial], frozen: Frozen, manifest: Manifest) -> Iterator[str]:
@@ -24,7 +26,12 @@ def missing_recordings(trials: Sequence[Trial], frozen: Frozen, manifest: Manife
             yield f"In {trial.case.name}, {name} is not frozen."
 
 
-def blind_spots(trials: Sequence[Trial], manifest: Manifest) -> Iterator[str]:
+def blind_spots(trials: Sequence[Trial], gates: Gates, manifest: Manifest) -> Iterator[str]:
+    if loose := [
+        kind for kind, gate in gates.answers.items() if kind != SpanDecision.kind and gate.bf16 > _LOOSE
+    ]:
+        kinds = " and ".join(loose)
+        yield f"The model itself drifts so far in BF16 that the gate on {kinds} questions says little."
     reached = {branch.head for trial in trials for branch in trial.branches}
     if idle := [
         graph.name for graph in manifest.graphs if graph.role == "head" and graph.name not in reached
@@ -37,6 +44,6 @@ def blind_spots(trials: Sequence[Trial], manifest: Manifest) -> Iterator[str]:
     if not any(decision.spans for decision in spans):
         yield "No case has a positive span, so span decoding was not checked."
     elif not any(decision.windowed for decision in spans):
-        yield "No case is long enough for windows. `--mode audit` has one."
+        yield "No frozen case has windows, so their merging was not checked. `freeze --mode audit` adds one."
     elif not any(decision.spans for decision in spans if decision.windowed):
         yield "No windowed case has a positive span, so the merging of windows was not checked."

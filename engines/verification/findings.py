@@ -33,10 +33,14 @@ class Findings:
         self.checks.append(check)
         self.listener(check)
 
-    def require_none(self, target: str, subject: Subject, place: str, faults: Iterable[str]) -> bool:
+    def require_none(
+        self, target: str, subject: Subject, place: str, faults: Iterable[str], cached: bool = False
+    ) -> bool:
         found = list(faults)
         more = [f"There are {len(found) - _FAULTS_SHOWN} more."] if len(found) > _FAULTS_SHOWN else []
-        self.add(Check(target, subject, place, not found, " ".join([*found[:_FAULTS_SHOWN], *more])))
+        self.add(
+            Check(target, subject, place, not found, " ".join([*found[:_FAULTS_SHOWN], *more]), cached=cached)
+        )
         return not found
 
     def compare(

@@ -11,8 +11,8 @@ from s1rt.engines.verification.comparing import Limits, Pair
 from s1rt.engines.verification.findings import Findings
 from s1rt.engines.verification.results import Subject
 from s1rt.engines.verification.running import Finished, Outputs
-from s1rt.engines.verification.trials import Replay
-from s1rt.runtime.gates import ROTARY, Gate, Gates
+from s1rt.engines.verification.trials import Replay, columns_of
+from s1rt.runtime.gates import Gate, Gates
 from s1rt.runtime.manifest import Graph, Manifest
 from s1rt.runtime.packing import Piece
 from s1rt.runtime.passes import Pass
@@ -20,16 +20,6 @@ from s1rt.scoring.arrays import Floats
 
 _SUMS = 10
 """A response's numbers are sums of at most this many probabilities, such as a score over its levels."""
-
-
-def last_stage(manifest: Manifest) -> str:
-    return [graph.name for graph in manifest.graphs if graph.role == "stage"][-1]
-
-
-def columns_of(graph: Graph, manifest: Manifest) -> dict[str, slice]:
-    """The parts of a graph's output that are recorded. Stages pass the input graph's rotary columns on."""
-    width = manifest.backbone.hidden_size
-    return {graph.name: slice(width)} | ({ROTARY: slice(width, None)} if graph.role == "input" else {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +113,7 @@ class Judge:
             self._compare("logits", f"{head}, packed against alone", compared, limits, head in self._cached)
 
     def _states(self, graph: Graph) -> None:
-        read_only = graph.name == last_stage(self.manifest)
+        read_only = graph.name == self.manifest.last_stage
         for name, columns in columns_of(graph, self.manifest).items():
             pairs = {}
             for replay in self.replays:

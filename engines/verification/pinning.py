@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from s1rt.runtime.bundle import MANIFEST
 from s1rt.runtime.digests import damaged_files, record_of
 from s1rt.runtime.manifest import FileRecord
+from s1rt.runtime.outputs import MANIFEST
 
 
 class Pin:

@@ -16,6 +16,7 @@ from s1rt.runtime.digests import array_digest
 from s1rt.runtime.errors import BackendError, BundleError
 from s1rt.runtime.manifest import Graph
 from s1rt.runtime.passes import Pass
+from s1rt.runtime.staging import require_disk
 from s1rt.scoring.arrays import Floats
 
 Outputs = Mapping[Pass, dict[str, Floats]]
@@ -31,18 +32,25 @@ class Finished:
 
 
 def run_on_device(bundle: Bundle, backend: Backend, passes: Outputs) -> Iterator[Finished]:
-    """Each pass runs twice: fetching all of the backbone, and then exactly as it would in production."""
-    backbone = {graph.name for graph in bundle.manifest.graphs if graph.role != "head"}
-    failure = None
-    try:
-        for packed, outputs in passes.items():
-            steps = tuple(step for step in packed.program.steps if step.graph in backbone)
-            outputs |= backend.run(Program(steps, tuple(step.output for step in steps)))
-            outputs |= backend.run(packed.program)
-    except BackendError as error:
-        failure = str(error)
+    """For each graph, the passes run from their start up to it, so that its inputs never left the device.
+
+    Fetching all stages at once would take gigabytes of the card. The logits come from unchanged programs.
+    """
     for graph in bundle.manifest.graphs:
-        yield Finished(graph, failure=failure)
+        try:
+            for packed, outputs in passes.items():
+                steps, names = packed.program.steps, [step.graph for step in packed.program.steps]
+                if graph.name not in names or packed.program.fetch[0] in outputs:
+                    continue
+                if graph.role == "head":
+                    outputs |= backend.run(packed.program)
+                else:
+                    outputs.clear()
+                    outputs |= backend.run(Program(steps[: names.index(graph.name) + 1], (graph.name,)))
+        except BackendError as error:
+            yield Finished(graph, failure=str(error))
+            return
+        yield Finished(graph)
 
 
 def run_by_graph(
@@ -80,6 +88,8 @@ def _results(
     file = backend.graphs[graph.name]
 
     def make(folder: Path) -> None:
+        largest = (max(array.nbytes for array in program.steps[0].feed({}).values()) for program in programs)
+        require_disk(folder, sum(largest), f"Caching the outputs of {graph.name}")
         for index, program in enumerate(programs):
             np.save(folder / f"{index}.npy", backend.run(program)[program.fetch[0]])
         bundle.check((file.path, *file.weights))  # or a file changed meanwhile would poison the cache

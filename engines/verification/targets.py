@@ -8,7 +8,8 @@ from s1rt.engines.verification.emulation import RoundingBackend, TwinBackend
 from s1rt.engines.verification.results import Target
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.cpu import CpuBackend
-from s1rt.runtime.backends.cuda import CudaBackend
+from s1rt.runtime.backends.cuda import CudaBackend, require_cuda
+from s1rt.runtime.backends.device import Device
 from s1rt.runtime.backends.flavours import Specialisation
 from s1rt.runtime.backends.selection import BackendChoice, why_unavailable
 from s1rt.runtime.backends.tensorrt import TensorRtBackend
@@ -56,6 +57,14 @@ def runners(bundle: Bundle, choice: BackendChoice, mode: Mode) -> list[Runner]:
     if all(runner.target.skipped for runner in found):
         raise BackendError(f"Nothing in {bundle.folder} can run here. Verify the full bundle. {reason}")
     return found
+
+
+def require_device(choice: BackendChoice) -> None:
+    """Fail if a GPU is asked for and there is none, which needs no bundle to tell."""
+    if choice == "tensorrt":
+        Device().close()
+    elif choice == "cuda":
+        require_cuda()
 
 
 def _why_lacking(bundle: Bundle, backend: type[CpuBackend]) -> str | None:

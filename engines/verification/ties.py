@@ -12,12 +12,13 @@ from onnx import TensorProto
 import s1rt.engines.verification
 from s1rt.engines.verification.emulation import read_graph
 from s1rt.runtime.bundle import Bundle
-from s1rt.runtime.cache import cached, source_digest
+from s1rt.runtime.cache import Entry, cached, source_digest
 from s1rt.runtime.errors import BackendError, BundleError
 from s1rt.runtime.manifest import Build, Graph
 from s1rt.scoring.arrays import Array
 
 _SLAB = 1 << 24
+_FAULT = "fault.txt"
 
 
 def engine_faults(bundle: Bundle, build: Build) -> Iterator[str]:
@@ -30,14 +31,21 @@ def engine_faults(bundle: Bundle, build: Build) -> Iterator[str]:
             yield f"The engine of {name} was built from another graph."
 
 
-def twin_faults(bundle: Bundle) -> Iterator[str]:
-    """Each engine graph must have its twin's nodes, and its twin's weights rounded to the nearest BF16."""
+def twin_faults(bundle: Bundle) -> tuple[list[str], bool]:
+    """Each engine graph must have its twin's nodes, and its twin's weights rounded to the nearest BF16.
+
+    Also says whether every finding came from the cache.
+    """
+    faults, all_cached = [], True
     for graph in bundle.manifest.graphs:
         try:
-            if fault := _cached_twin_fault(bundle, graph):
-                yield f"The engine graph {graph.name} differs from its FP32 twin in {fault}."
+            entry = _compared_with_twin(bundle, graph)
         except (BackendError, BundleError) as error:
-            yield str(error)
+            return [str(error)], False
+        all_cached &= entry.cached
+        if fault := (entry.folder / _FAULT).read_text("utf-8"):
+            faults.append(f"The engine graph {graph.name} differs from its FP32 twin in {fault}.")
+    return faults, all_cached
 
 
 def _contains(path: Path, content: bytes) -> bool:
@@ -47,16 +55,16 @@ def _contains(path: Path, content: bytes) -> bool:
         return mapped.find(content) >= 0
 
 
-def _cached_twin_fault(bundle: Bundle, graph: Graph) -> str:
+def _compared_with_twin(bundle: Bundle, graph: Graph) -> Entry:
     files = graph.variants["fp32"], graph.variants["bf16"]
 
     def make(folder: Path) -> None:
         fault = _twin_fault(*(bundle.folder / file.path for file in files))
         bundle.check(name for file in files for name in (file.path, *file.weights))
-        (folder / "fault.txt").write_text(fault, "utf-8")
+        (folder / _FAULT).write_text(fault, "utf-8")
 
     key = source_digest(s1rt.engines.verification), [bundle.graph_digest(file) for file in files]
-    return (cached("twins", key, make).folder / "fault.txt").read_text("utf-8")
+    return cached("twins", key, make)
 
 
 def _twin_fault(twin_path: Path, engine_path: Path) -> str:

@@ -1,13 +1,14 @@
 """Has the bundle's own runtime plan and pack the frozen cases, and finds their tokens in the passes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.frozen import FrozenCase, Recording, first_tokens, token_ids_of
-from s1rt.runtime.manifest import GraphFile, Manifest
+from s1rt.runtime.gates import ROTARY
+from s1rt.runtime.manifest import Graph, GraphFile, Manifest
 from s1rt.runtime.packing import Branch, Piece, Size, branches_of, split
 from s1rt.runtime.passes import Pass
 from s1rt.runtime.plan import Image, Plan, Planner, Tree
@@ -18,6 +19,12 @@ class MismatchError(Exception):
     """The runtime makes something else of a case than what was frozen."""
 
 
+def columns_of(graph: Graph, manifest: Manifest) -> dict[str, slice]:
+    """The parts of a graph's output that are recorded. Stages pass the input graph's rotary columns on."""
+    width = manifest.backbone.hidden_size
+    return {graph.name: slice(width)} | ({ROTARY: slice(width, None)} if graph.role == "input" else {})
+
+
 @dataclass(frozen=True, eq=False)
 class Trial:
     case: FrozenCase
@@ -25,7 +32,7 @@ class Trial:
     trees: Sequence[Tree]
 
     @classmethod
-    def of(cls, case: FrozenCase, planner: Planner) -> "Trial":
+    def of(cls, case: FrozenCase, planner: Planner, manifest: Manifest) -> "Trial":
         try:
             plan = planner.plan(case.request)
         except RequestError as error:
@@ -43,7 +50,17 @@ class Trial:
             else tree
             for tree in plan.trees
         ]
-        return cls(case, plan, trees)
+        trial = cls(case, plan, trees)
+        if absent := {branch.head for branch in trial.branches} - {graph.name for graph in manifest.graphs}:
+            raise MismatchError(f"{case.name} needs the graph {min(absent)}, which the bundle lacks.")
+        for branch in trial.branches:
+            if not np.isfinite(case.logits[branch.index]).all():
+                raise MismatchError(f"In {trial.label(branch)}, the frozen logits are not finite.")
+        try:
+            plan.respond(case.logits)
+        except (ValueError, IndexError) as error:
+            raise MismatchError(f"In {case.name}, the frozen logits have the wrong shape.") from error
+        return trial
 
     @property
     def branches(self) -> list[Branch]:
@@ -101,6 +118,10 @@ class Replay:
                 [np.arange(first, first + count, dtype=np.int32) for first, count in runs]
             )
             yield packed, numbers[packed.read_rows] if read_only else numbers
+
+
+def passes_of(replays: Iterable[Replay]) -> dict[Pass, dict[str, Floats]]:
+    return {packed: outputs for replay in replays for packed, outputs in replay.passes.items()}
 
 
 def shared_passes(replays: Sequence[Replay], capacity: Size) -> list[list[Piece]]:

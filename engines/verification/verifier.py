@@ -4,27 +4,29 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import get_args
 
-from s1rt.engines.reports.folder import check_report_folder, write_report
+from s1rt.engines.reports.folder import prepare_report_folder, write_report
 from s1rt.engines.verification import targets
 from s1rt.engines.verification.checks import Checks
 from s1rt.engines.verification.coverage import blind_spots
 from s1rt.engines.verification.findings import Findings
 from s1rt.engines.verification.pinning import Pin
 from s1rt.engines.verification.polygraphy_files import write_polygraphy_files
+from s1rt.engines.verification.qualifying import qualify
 from s1rt.engines.verification.results import Check, Verification
 from s1rt.engines.verification.targets import Runner
 from s1rt.engines.verification.ties import engine_faults, twin_faults
 from s1rt.runtime.backends.onnx_runtime import onnx_runtime
 from s1rt.runtime.backends.selection import BackendChoice
-from s1rt.runtime.bundle import FROZEN, MANIFEST, QUALIFICATION, Bundle
+from s1rt.runtime.bundle import FROZEN, Bundle
 from s1rt.runtime.cache import tool_versions
 from s1rt.runtime.errors import BundleError
-from s1rt.runtime.families import Mode
+from s1rt.runtime.families import Mode, family_named
 from s1rt.runtime.frozen import DamagedError, Frozen, read_frozen
 from s1rt.runtime.gates import require_tightening
 from s1rt.runtime.loading import open_planner
-from s1rt.runtime.qualification import Qualification, qualified_files, read_qualification, write_qualification
+from s1rt.runtime.manifest import Variant
 from s1rt.runtime.timeline import Timeline
 
 _BUNDLE = targets.BUNDLE.name
@@ -42,12 +44,12 @@ class Options:
     tighten: float = 1.0
     """Multiplies every gate."""
 
-    def check(self, bundle: Path) -> None:
+    def prepare(self, bundle: Path) -> None:
         """Clear an earlier report, and fail on what is wrong whatever the bundle holds."""
         if self.report:
             if self.report.resolve().is_relative_to(bundle.resolve()):
                 raise BundleError(f"{self.report} lies inside the bundle. Write the report elsewhere.")
-            check_report_folder(self.report)
+            prepare_report_folder(self.report)
         require_tightening(self.tighten)
 
 
@@ -58,7 +60,7 @@ def verify(
     listener: Callable[[Check], None] = lambda _: None,
 ) -> Verification:
     """`listener` hears each check as it finishes. None of them counts before the files are hashed again."""
-    options.check(folder)
+    options.prepare(folder)
     findings = Findings(timeline or Timeline(), listener, [targets.BUNDLE])
     start = findings.timeline.now()
     pins = [Pin(path) for path in (folder, options.frozen) if path]
@@ -75,7 +77,12 @@ def verify(
             )
 
     date = datetime.now(UTC).isoformat(timespec="seconds")
-    qualification = _qualification(bundle, options, findings, date)
+    qualification = qualify(
+        bundle, options.mode, findings, date, withdraw=options.tighten == 1 and not options.frozen
+    )
+    if options.require_gpu:
+        fault = "These engines have not passed on a GPU. Run `s1rt verify --backend tensorrt` on one."
+        findings.require_none(_BUNDLE, "files", "GPU qualification", [] if qualification else [fault])
     verification = Verification(
         bundle=str(folder),
         model=checks.planner.name if checks else bundle.manifest.family,
@@ -107,7 +114,7 @@ def verify(
 def _prepare(bundle: Bundle, options: Options, pins: list[Pin], findings: Findings) -> Checks | None:
     """None if files are damaged, since nothing that is computed from them would mean anything."""
     with findings.timeline.activity("hash the files"):
-        if not findings.require_none(_BUNDLE, "files", "hashes", pins[0].faults()):
+        if not findings.require_none(_BUNDLE, "files", "hashes", [*_unlisted(bundle), *pins[0].faults()]):
             return None
         try:
             frozen = read_frozen(options.frozen) if options.frozen else _own_frozen(bundle)
@@ -126,7 +133,8 @@ def _prepare(bundle: Bundle, options: Options, pins: list[Pin], findings: Findin
     assert gates is not None
     if options.tighten < 1:
         findings.notes.append(f"The frozen gates were multiplied by {options.tighten}.")
-    return Checks(bundle, open_planner(bundle), frozen, gates.scaled(options.tighten), options.mode, findings)
+    planner = open_planner(bundle, **family_named(bundle.manifest.family).frozen_options)
+    return Checks(bundle, planner, frozen, gates.scaled(options.tighten), options.mode, findings)
 
 
 def _compute(checks: Checks, runners: list[Runner]) -> None:
@@ -146,31 +154,21 @@ def _compute(checks: Checks, runners: list[Runner]) -> None:
                 findings.require_none(_BUNDLE, "structure", "engines", engine_faults(bundle, build))
             else:
                 findings.notes.append("The bundle has no engines yet. `s1rt build` adds them.")
-            findings.require_none(_BUNDLE, "structure", "twins", twin_faults(bundle))
+            findings.require_none(_BUNDLE, "structure", "twins", *twin_faults(bundle))
     for name, runner in running.items():
         checks.whole_model(runner)
         if checks.mode == "audit" and name == targets.CPU.name:
             checks.borrow_audit_cases()
-    if all(check.passed for check in findings.checks if check.target == targets.SCORING.name):
-        findings.notes += blind_spots([*checks.trials, *checks.borrowed], bundle.manifest)
+    findings.notes += blind_spots(checks.trials, checks.gates, bundle.manifest)
+
+
+def _unlisted(bundle: Bundle) -> list[str]:
+    needed = {name for variant in get_args(Variant) for name in bundle.graph_files(variant)}
+    absent = [] if bundle.is_slim else sorted(needed - bundle.manifest.files.keys())
+    return [f"The manifest has no hash for {name}." for name in absent]
 
 
 def _own_frozen(bundle: Bundle) -> Frozen:
-    if f"{FROZEN}/{MANIFEST}" not in bundle.manifest.files:
+    if bundle.is_slim:
         raise BundleError(f"{bundle.folder} was slimmed, and has no frozen tensors. Verify the full bundle.")
     return read_frozen(bundle.folder / FROZEN)
-
-
-def _qualification(bundle: Bundle, options: Options, findings: Findings, date: str) -> Qualification | None:
-    """Record a pass on the GPU, or withdraw an earlier one that the engines no longer repeat."""
-    on_gpu = [check for check in findings.checks if check.target.startswith(targets.ENGINES.name)]
-    if on_gpu and all(check.passed for check in findings.checks):
-        gpu = findings.hardware[targets.ENGINES.name]
-        write_qualification(bundle, Qualification(gpu, options.mode, date, qualified_files(bundle)))
-    elif options.tighten == 1 and not options.frozen and not all(check.passed for check in on_gpu):
-        (bundle.folder / QUALIFICATION).unlink(missing_ok=True)
-    record = read_qualification(bundle)
-    if options.require_gpu:
-        fault = "These engines have not passed on a GPU. Run `s1rt verify --backend tensorrt` on one."
-        findings.require_none(_BUNDLE, "files", "GPU qualification", [] if record else [fault])
-    return record

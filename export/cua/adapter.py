@@ -12,7 +12,7 @@ from torch import Tensor
 
 from s1rt.export.config import Positive, Size
 from s1rt.export.tensors import Shape, Stored, Weight, listing, require_exactly, tensors_in
-from s1rt.runtime.cua.config import Mode
+from s1rt.runtime.cua.config import Modality
 from s1rt.runtime.digests import digest_of
 from s1rt.runtime.documents import read_json
 from s1rt.runtime.errors import CheckpointError
@@ -64,7 +64,7 @@ class Merged(Weight):
 
 @dataclass(frozen=True)
 class Adapter:
-    mode: Mode
+    mode: Modality
     config: LoraConfig
     merged: Mapping[str, Merged]
     """By the name of the base tensor that each replaces."""
@@ -74,7 +74,7 @@ def read_adapter(folder: Path, base: Mapping[str, Stored]) -> Adapter:
     config = _read_config(folder)
     tensors = tensors_in(folder / "adapter_model.safetensors")
     # The text adapter was trained on the language model alone, whose modules have shorter names.
-    mode: Mode = (
+    mode: Modality = (
         "multimodal"
         if any(name.startswith((_PEFT + LANGUAGE, _PEFT + VISION)) for name in tensors)
         else "text"

@@ -9,7 +9,7 @@ from s1rt.export.checkpoint import Checkpoint
 from s1rt.export.cua.adapter import ADAPTER_CONFIG
 from s1rt.export.keys import TOOLS
 from s1rt.export.locate import lock_file
-from s1rt.export.reference_run import Prompt, ReferenceRun, prompts_of
+from s1rt.export.reference_run import ReferenceRun, TokenPath, paths_of
 from s1rt.runtime.cache import tool_versions
 from s1rt.runtime.cua.boundary import BoundaryCase, ConfigFiles, ModelTensors, Provenance, write_boundary
 from s1rt.runtime.cua.plan import CuaPlan
@@ -24,7 +24,7 @@ from s1rt.scoring.arrays import Floats
 def freeze_boundary(
     checkpoint: Checkpoint, planned: Mapping[str, tuple[Json, CuaPlan]], output: Path, timeline: Timeline
 ) -> None:
-    base, adapter, planner = checkpoint.location, checkpoint.options.adapter, checkpoint.planner
+    base, adapter, planner = checkpoint.location, checkpoint.extras.adapter, checkpoint.planner
     assert adapter is not None and isinstance(planner, CuaPlanner)
     if planner.config.mode != "multimodal":
         raise S1rtError("A boundary bundle holds screenshot requests. Use the multimodal adapter.")
@@ -46,17 +46,17 @@ def freeze_boundary(
 def _cases(
     checkpoint: Checkpoint, planned: Mapping[str, tuple[Json, CuaPlan]], timeline: Timeline
 ) -> Iterator[BoundaryCase]:
-    prompts = {name: prompts_of(plan.trees) for name, (_, plan) in planned.items()}
-    run = ReferenceRun(checkpoint.contents, [prompt for own in prompts.values() for prompt in own], timeline)
-    by_role: dict[str, dict[Prompt, Floats]] = {}
+    paths = {name: paths_of(plan.trees) for name, (_, plan) in planned.items()}
+    run = ReferenceRun(checkpoint.contents, [path for own in paths.values() for path in own], timeline)
+    by_role: dict[str, dict[TokenPath, Floats]] = {}
     for graph, outputs in run.graphs():  # of the stages, the last one stays
-        by_role[graph.role] = {prompt: states.fp32.numpy() for prompt, states in outputs.items()}
+        by_role[graph.role] = {path: states.fp32.numpy() for path, states in outputs.items()}
 
-    def tensors(prompt: Prompt) -> ModelTensors:
-        logits = run.logits(prompt, outputs[prompt]).fp32.numpy()
+    def tensors(path: TokenPath) -> ModelTensors:
+        logits = run.logits(path, outputs[path]).fp32.numpy()
         return ModelTensors(
-            by_role["encoder"][prompt], by_role["input"][prompt], by_role["stage"][prompt][-1], logits
+            by_role["encoder"][path], by_role["input"][path], by_role["stage"][path][-1], logits
         )
 
     for name, (request, plan) in planned.items():
-        yield BoundaryCase(name, request, plan, [tensors(prompt) for prompt in prompts[name]])
+        yield BoundaryCase(name, request, plan, [tensors(path) for path in paths[name]])

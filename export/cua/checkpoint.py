@@ -10,7 +10,7 @@ import torch
 from s1rt.export.config import BackboneConfig
 from s1rt.export.cua.adapter import LANGUAGE, VISION, read_adapter
 from s1rt.export.cua.modules import Letters, VisionConfig, VisionTower
-from s1rt.export.source import Contents, Options, Part, backbone_parts, describe, tokenizer_file
+from s1rt.export.source import Contents, Extras, Part, backbone_parts, describe, tokenizer_file
 from s1rt.export.tensors import Rows, Weight, model_tensors, require_exactly
 from s1rt.runtime.cua.config import CONFIG, CuaConfig
 from s1rt.runtime.cua.plan import LETTERS_GRAPH, VISION_GRAPH
@@ -43,8 +43,8 @@ class _AddedTokens:
     added_tokens_decoder: dict[int, object] = field(default_factory=dict)
 
 
-def read(folder: Path, options: Options) -> Contents:
-    if options.adapter is None:
+def read(folder: Path, extras: Extras) -> Contents:
+    if extras.adapter is None:
         raise CheckpointError(
             f"{folder} is a Qwen3.5 base model. Give Cua-S1's text or multimodal adapter with --adapter."
         )
@@ -67,8 +67,8 @@ def read(folder: Path, options: Options) -> Contents:
     }
     require_exactly(stored, expected | {output_matrix: (config.vocab_size, config.hidden_size)}, str(folder))
 
-    adapter = read_adapter(options.adapter.folder, stored)
-    cua = CuaConfig.from_checkpoint(folder, adapter.mode, options.max_pixels)
+    adapter = read_adapter(extras.adapter.folder, stored)
+    cua = CuaConfig.from_checkpoint(folder, adapter.mode, extras.max_pixels)
     files[CONFIG] = msgspec.json.format(msgspec.json.encode(cua), indent=1)
     unmerged: dict[str, Weight] = {**stored, LETTERS_GRAPH: Rows(stored[output_matrix], letter_ids)}
 

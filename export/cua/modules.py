@@ -48,7 +48,8 @@ class VisionTower(Traceable):
 
     def __init__(self, config: VisionConfig) -> None:
         super().__init__(config)
-        self.config = config
+        half_head = config.hidden_size // config.num_heads // 2
+        self.frequencies = frequencies(config.rope_parameters.rope_theta, half_head)
         kernel = (config.temporal_patch_size, config.patch_size, config.patch_size)
         self.projection = nn.Conv3d(config.in_channels, config.hidden_size, kernel)
         self.pos_embed = nn.Embedding(config.num_position_embeddings, config.hidden_size)
@@ -72,11 +73,8 @@ class VisionTower(Traceable):
         assert self.projection.bias is not None
         x = x + self.projection.bias + (corners * table_weights.view(-1, _CORNERS, 1)).sum(1)
 
-        half = self.config.hidden_size // self.config.num_heads // 2
-        per_axis = frequencies(self.config.rope_parameters.rope_theta, half)
-        angles = (grid_positions.view(-1, 2, 1).float() * per_axis).view(
-            -1, half
-        )  # the row's, then the column's
+        angles = grid_positions.view(-1, 2, 1).float() * torch.tensor(self.frequencies)
+        angles = angles.view(-1, 2 * len(self.frequencies))  # the row's, then the column's
         cos, sin = angles.cos(), angles.sin()
         valid_patches = torch.stack([valid] * self.per_token, 1).view(-1)
         for block in self.blocks:

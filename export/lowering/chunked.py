@@ -19,7 +19,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 from onnxscript import OpBuilder
 
-from s1rt.export.lowering.target import BOOL, FLOAT, DeltaSizes, Target, columns
+from s1rt.export.lowering.base import BOOL, FLOAT, DeltaSizes, Lowering, columns
 from s1rt.runtime.axes import CHUNK
 from s1rt.runtime.layout import Resume
 
@@ -27,10 +27,10 @@ _HALF = CHUNK // 2
 
 
 def chunked_delta_rule(
-    target: Target, q: Value, k: Value, v: Value, log_decay: Value, beta: Value, size: DeltaSizes
+    lowering: Lowering, q: Value, k: Value, v: Value, log_decay: Value, beta: Value, size: DeltaSizes
 ) -> Value:
     """The result is [chunks, value heads, CHUNK, value size]. `log_decay` and `beta` have one column."""
-    op = target.op
+    op = lowering.op
 
     def transposed(matrices: Value) -> Value:
         swapped: Value = op.Transpose(matrices, perm=[0, 1, 2, 4, 3])
@@ -39,29 +39,29 @@ def chunked_delta_rule(
     g = op.CumSum(log_decay, 3)
     g_last = op.Slice(g, [CHUNK - 1], [CHUNK], [3])
     # Above the diagonal the exponent is positive and may overflow, so it is clamped before it is masked.
-    lower = target.constant(np.tri(CHUNK, dtype=np.float32))
+    lower = lowering.constant(np.tri(CHUNK, dtype=np.float32))
     decay = op.Mul(op.Exp(op.Min(op.Sub(g, transposed(g)), 0.0)), lower)
 
     k_t = transposed(k)
-    x = _inverse(target, op.Mul(op.Mul(op.MatMul(k, k_t), decay), beta))
+    x = _inverse(lowering, op.Mul(op.Mul(op.MatMul(k, k_t), decay), beta))
     x = op.Mul(op.Reshape(x, [-1, size.key_heads, size.group, CHUNK, CHUNK]), transposed(beta))
     u, w = op.MatMul(x, v), op.MatMul(op.Mul(x, transposed(op.Exp(g))), k)
 
-    identity = target.constant(np.eye(size.key_size, dtype=np.float32))
+    identity = lowering.constant(np.eye(size.key_size, dtype=np.float32))
     carried = op.Concat(op.Mul(op.Exp(g_last), identity), op.Mul(q, op.Exp(g)), axis=3)
     k_decayed = op.Mul(k_t, transposed(op.Exp(op.Sub(g_last, g))))
     written = op.Concat(k_decayed, op.Mul(op.MatMul(q, k_t), decay), axis=3)
     # With one left factor for both, TensorRT-RTX 1.7 would join the two products and then copy them apart.
     slopes = op.Add(carried, op.MatMul(op.Neg(written), w))
-    return _scan(target, slopes, op.MatMul(written, u), size)
+    return _scan(lowering, slopes, op.MatMul(written, u), size)
 
 
-def _inverse(target: Target, a: Value) -> Value:
+def _inverse(lowering: Lowering, a: Value) -> Value:
     """inverse(I + the strictly lower part of a), by doubling the size of the inverted diagonal blocks.
 
     The shorter product (I - A)(I + A²)(I + A⁴)... loses every digit on a run of equal keys.
     """
-    op = target.op
+    op = lowering.op
     a = op.Reshape(a, [-1, 1, CHUNK, CHUNK])
 
     def quarter(row: int, column: int) -> Value:
@@ -73,11 +73,11 @@ def _inverse(target: Target, a: Value) -> Value:
         """Keeps the lower left block of each diagonal block of twice that size."""
         row, column = np.indices((_HALF, _HALF)) // block
         mask = (row == column + 1) & (row % 2 == 1)
-        part: Value = op.Mul(diagonal, target.constant(mask.astype(np.float32)))
+        part: Value = op.Mul(diagonal, lowering.constant(mask.astype(np.float32)))
         return part
 
     diagonal = op.Concat(quarter(0, 0), quarter(1, 1), axis=1)
-    x = op.Sub(target.constant(np.eye(_HALF, dtype=np.float32)), corners(1))
+    x = op.Sub(lowering.constant(np.eye(_HALF, dtype=np.float32)), corners(1))
     for level in range(1, _HALF.bit_length() - 1):
         x = op.Sub(x, op.MatMul(op.MatMul(x, corners(1 << level)), x))
     upper, lower = columns(op, x, 0, 1), columns(op, x, 1, 2)
@@ -87,7 +87,7 @@ def _inverse(target: Target, a: Value) -> Value:
     return inverse
 
 
-def _scan(target: Target, slopes: Value, offsets: Value, size: DeltaSizes) -> Value:
+def _scan(lowering: Lowering, slopes: Value, offsets: Value, size: DeltaSizes) -> Value:
     """TensorRT makes two kernels of each step: the product, and one that adds and selects."""
     heads, rows = size.value_heads, size.key_size + CHUNK
     slope, offset = (heads, rows, size.key_size), (heads, rows, size.value_size)
@@ -103,12 +103,12 @@ def _scan(target: Target, slopes: Value, offsets: Value, size: DeltaSizes) -> Va
     inputs = {"running": state, "saved": state, "slope": slope, "offset": offset}
     outputs = {"end": state, "now_saved": state, "output": (heads, CHUNK, size.value_size)}
     switches = [ir.val(name, BOOL, (1,)) for name in ("goes_on", "forks", "saves")]
-    body = target.body(
+    body = lowering.body(
         step,
         [*(ir.val(name, FLOAT, shape) for name, shape in inputs.items()), *switches],
         [ir.val(name, FLOAT, shape) for name, shape in outputs.items()],
     )
-    op, flags = target.op, target.table("chunk_flags", "chunks", 2)
+    op, flags = lowering.op, lowering.table("chunk_flags", "chunks", 2)
     resume, save = columns(op, flags, 0, 1), columns(op, flags, 1, 2)
     scanned = [
         op.Reshape(slopes, [-1, *slope]),
@@ -117,6 +117,6 @@ def _scan(target: Target, slopes: Value, offsets: Value, size: DeltaSizes) -> Va
         op.Equal(resume, Resume.SAVED.value),
         op.Equal(save, 1),
     ]
-    zero = target.zeros(*state)
+    zero = lowering.zeros(*state)
     output: Value = op.Scan(zero, zero, *scanned, body=body, num_scan_inputs=len(scanned), _outputs=3)[2]
     return output

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 from onnxscript import OpBuilder
 
-from s1rt.export.lowering.target import (
+from s1rt.export.lowering.base import (
     BOOL,
     FLOAT,
     INT32,
@@ -19,7 +19,7 @@ from s1rt.export.lowering.target import (
     L2_EPSILON,
     MICROSOFT,
     DeltaSizes,
-    Target,
+    Lowering,
     columns,
 )
 from s1rt.runtime.layout import Resume
@@ -30,7 +30,7 @@ _Step = Callable[[OpBuilder, Sequence[Value], Sequence[Value]], tuple[Value, Seq
 """From a row of a table and the carried values, to that row's tokens' result and the new carried values."""
 
 
-class CpuTarget(Target):
+class CpuLowering(Lowering):
     def project(self, rows: Value, weight: Value) -> Value:
         product: Value = self.op.Gemm(rows, self.op.Cast(weight, to=FLOAT), transB=1)  # cast once, on loading
         return product

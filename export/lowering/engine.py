@@ -5,12 +5,12 @@ from functools import cached_property
 import onnx_ir as ir
 from onnx_ir import Value
 
+from s1rt.export.lowering.base import FLOAT, INT32, L2_EPSILON, DeltaSizes, Lowering
 from s1rt.export.lowering.chunked import chunked_delta_rule
-from s1rt.export.lowering.target import FLOAT, INT32, L2_EPSILON, DeltaSizes, Target
 from s1rt.runtime.axes import CHUNK
 
 
-class EngineTarget(Target):
+class EngineLowering(Lowering):
     """With `narrow` as FLOAT it gives the engine graph's twin: the same nodes, but no cast rounds."""
 
     def __init__(self, narrow: ir.DataType) -> None:

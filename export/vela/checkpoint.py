@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import torch
 
 from s1rt.export.config import BackboneConfig
-from s1rt.export.source import Contents, Options, Part, backbone_parts, describe, tokenizer_file
+from s1rt.export.source import Contents, Extras, Part, backbone_parts, describe, tokenizer_file
 from s1rt.export.tensors import Shape, Stored, listing, model_tensors, require_exactly, tensors_in
 from s1rt.export.vela.heads import CandidateHead, SpanHead
 from s1rt.runtime.documents import Json, as_utf8, read_json
@@ -32,8 +32,8 @@ class _Config(Generic[T]):
     backbone_config: T
 
 
-def read(folder: Path, options: Options) -> Contents:
-    if options != Options():
+def read(folder: Path, extras: Extras) -> Contents:
+    if extras != Extras():
         raise CheckpointError("--adapter and --max-pixels are for Cua-S1, not for Vela. Leave them out.")
     vela = read_config(folder)
     config = read_json(folder / CONFIG, _Config[BackboneConfig], CheckpointError).backbone_config

@@ -7,6 +7,7 @@ import numpy as np
 
 from s1rt.runtime.axes import axis_limits
 from s1rt.runtime.backends.contract import Backend, Program
+from s1rt.runtime.backends.device import FATAL_ERRORS
 from s1rt.runtime.backends.onnx_runtime import failing_as_backend_error, onnx_runtime
 from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.errors import BackendError, DeviceLostError
@@ -19,7 +20,15 @@ _PROVIDER = "CUDAExecutionProvider"
 _DEVICE = "cuda"
 _ARENA = "gpu:0"
 _OUT_OF_MEMORY = re.compile(r"out of memory|Failed to allocate memory|ALLOC_FAILED", re.IGNORECASE)
-_CONTEXT_LOST = re.compile(r"CUDA failure (226|700|702|710|71[4-9]|721|810|911)\b")
+_CONTEXT_LOST = re.compile(rf"CUDA failure ({'|'.join(map(str, FATAL_ERRORS))})\b")
+
+
+def require_cuda() -> None:
+    ort = onnx_runtime("cuda")
+    if _PROVIDER not in ort.get_available_providers():
+        raise BackendError("ONNX Runtime has no CUDA provider; install the [cuda] extra in place of [cpu].")
+    with failing_as_backend_error("reach a GPU"):
+        ort.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32), _DEVICE)
 
 
 class CudaBackend(Backend):
@@ -52,13 +61,7 @@ class CudaBackend(Backend):
 
     @staticmethod
     def check_available(bundle: Bundle) -> None:
-        ort = onnx_runtime("cuda")
-        if _PROVIDER not in ort.get_available_providers():
-            raise BackendError(
-                "ONNX Runtime has no CUDA provider; install the [cuda] extra in place of [cpu]."
-            )
-        with failing_as_backend_error("reach a GPU"):
-            ort.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32), _DEVICE)
+        require_cuda()
 
     def close(self) -> None:
         self._sessions.clear()

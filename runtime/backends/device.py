@@ -13,7 +13,7 @@ _ORDINAL = 0
 """CUDA_VISIBLE_DEVICES chooses which GPU this is."""
 
 _OUT_OF_MEMORY, _OLD_DRIVER, _NO_DEVICE = 2, 35, 100
-_FATAL = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911})
+FATAL_ERRORS = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911})
 """After these, every CUDA call of the process fails."""
 
 
@@ -121,7 +121,7 @@ class Device:
         failure = (
             f"{function} failed with CUDA error {code} ({self._cuda.cudaGetErrorString(status)[1].decode()})"
         )
-        if fatal or code in _FATAL:
+        if fatal or code in FATAL_ERRORS:
             self.lost = self.lost or failure
             raise self._loss()
         self._cuda.cudaGetLastError()

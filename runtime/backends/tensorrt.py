@@ -15,7 +15,7 @@ from s1rt.runtime.backends.tensorrt_engines import Binding, Engines
 from s1rt.runtime.backends.tensorrt_layout import (
     ALIGNMENT,
     SLOTS,
-    Layout,
+    MemoryMap,
     Place,
     aligned,
     lay_out,
@@ -121,7 +121,7 @@ class TensorRtBackend(Backend):
             if not self._device.lost:
                 self._device.synchronise()
 
-    def _enqueue(self, layout: Layout, profile: int, workspace: _Workspace) -> None:
+    def _enqueue(self, layout: MemoryMap, profile: int, workspace: _Workspace) -> None:
         bases = {
             "inputs": self._transfers.inputs.address,
             "slots": workspace.address,

@@ -48,7 +48,7 @@ class Result:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class MemoryMap:
     uploads: list[tuple[Array, Place]]
     launches: list[Launch]
     results: dict[str, Result]
@@ -72,7 +72,7 @@ def lay_out(
     graphs: Mapping[str, Graph],
     limits: Mapping[str, int],
     slot_size: int,
-) -> Layout:
+) -> MemoryMap:
     """Place the tensors of a checked program, padded to buckets within `limits`.
 
     Equal shapes give a stage equal addresses, whatever else the pass holds, so its CUDA graph stays valid.
@@ -117,7 +117,7 @@ def lay_out(
         launches.append(Launch(step.graph, inputs[step], place))
         if step.output in program.fetch:
             results[step.output] = Result(place, shape_at(spec, axes[index]))
-    return Layout(list(uploads.values()), launches, results, ends["inputs"], ends["results"])
+    return MemoryMap(list(uploads.values()), launches, results, ends["inputs"], ends["results"])
 
 
 def _padded_axes(

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from s1rt.runtime.backends.device import Device, Pinned
-from s1rt.runtime.backends.tensorrt_layout import Layout, Place
+from s1rt.runtime.backends.tensorrt_layout import MemoryMap, Place
 from s1rt.scoring.arrays import Array, Floats
 
 _SMALLEST_BYTES = 8 << 20
@@ -35,22 +35,22 @@ class Transfers:
         self.inputs = _Mirror(device, _SMALLEST_BYTES)
         self.results = _Mirror(device, _SMALLEST_BYTES)
 
-    def make_room(self, layout: Layout) -> None:
+    def make_room(self, layout: MemoryMap) -> None:
         """Grow the blocks if they are too small. The stream must be idle."""
         self.inputs = self._holding(self.inputs, layout.input_bytes)
         self.results = self._holding(self.results, layout.result_bytes)
 
-    def upload(self, layout: Layout) -> None:
+    def upload(self, layout: MemoryMap) -> None:
         self.inputs.host.content[: layout.input_bytes] = 0  # the padding
         for array, place in layout.uploads:
             self.inputs.view(place, array.dtype)[_corner(array.shape)] = array
         self._device.upload(self.inputs.address, self.inputs.host, layout.input_bytes)
 
-    def download(self, layout: Layout) -> None:
+    def download(self, layout: MemoryMap) -> None:
         if layout.results:
             self._device.download(self.results.host, self.results.address, layout.result_bytes)
 
-    def fetched(self, layout: Layout) -> dict[str, Floats]:
+    def fetched(self, layout: MemoryMap) -> dict[str, Floats]:
         """Copies of the results, without their padding. The download must have finished."""
         return {
             name: self.results.view(result.place, np.dtype(np.float32))[_corner(result.shape)].copy()

@@ -17,11 +17,12 @@ from s1rt.runtime.benchmark.floor import Floor
 from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.documents import Json
 from s1rt.runtime.frozen import token_ids_of
-from s1rt.runtime.loading import load
+from s1rt.runtime.loading import load, open_planner
 from s1rt.runtime.model import Model
 from s1rt.runtime.packing import Size, split
 from s1rt.runtime.passes import Pass
 from s1rt.runtime.plan import Plan, Planner
+from s1rt.runtime.request_files import plan_all
 from s1rt.runtime.timeline import Timeline
 from s1rt.scoring.arrays import Floats
 
@@ -80,10 +81,10 @@ def benchmark(
     clients: int,
     timeline: Timeline,
 ) -> Benchmark:
+    plans = plan_all(open_planner(bundle), requests)
     with timeline.activity("load") as loading:
         model = load(bundle.folder, backend, max_queue=clients)
     with model:
-        plans = {name: model.planner.plan(body) for name, body in requests.items()}
         floor = Floor(bundle.manifest.backbone.matrix_weights) if model.backend == "cpu" else None
         timings = []
         for name, body in requests.items():
@@ -106,7 +107,7 @@ def benchmark(
             timings[index] = replace(
                 timing,
                 floor_ratio=timing.p50 / floor.seconds(timing.tokens) if floor else None,
-                host=float(np.median([_seconds(host) for _ in range(_HOST_RUNS)])),
+                host=float(np.median([seconds_of(host) for _ in range(_HOST_RUNS)])),
                 graphs=seconds,
             )
     build = bundle.manifest.build if model.backend == "tensorrt" else None
@@ -129,7 +130,7 @@ def _timing(model: Model[Planner], name: str, body: Json, runs: int, floor: Floo
     for _ in range(1 + runs):  # the first may grow buffers or compile kernels
         if floor:
             floor.probe()
-        seconds.append(_seconds(lambda: model.system_one_request(body)))
+        seconds.append(seconds_of(lambda: model.system_one_request(body)))
     p50, p95 = np.percentile(seconds[1:], [50, 95]).tolist()
     return Timing(name, tokens, runs, p50, p95, tokens / p50, _peak_host_bytes())
 
@@ -137,7 +138,7 @@ def _timing(model: Model[Planner], name: str, body: Json, runs: int, floor: Floo
 def _throughput(model: Model[Planner], timing: Timing, body: Json, clients: int, runs: int) -> Throughput:
     count, passes = clients * runs, model.counters.passes
     with ThreadPoolExecutor(clients) as pool:
-        rate = count / _seconds(lambda: list(pool.map(model.system_one_request, [body] * count)))
+        rate = count / seconds_of(lambda: list(pool.map(model.system_one_request, [body] * count)))
     return Throughput(
         timing.name, clients, rate, rate * timing.tokens, count / max(1, model.counters.passes - passes)
     )
@@ -164,7 +165,7 @@ def _graph_seconds(backend: Backend, passes: list[Pass]) -> tuple[dict[str, floa
         else:
             # Alone, a step would also pay for copies. So it counts as what it adds to the steps before it.
             starts = (partial(backend.run, Program(steps[: stop + 1], ())) for stop in range(len(steps)))
-            totals = [min(_seconds(start) for _ in range(5)) for start in starts]
+            totals = [min(seconds_of(start) for _ in range(5)) for start in starts]
             for step, added in zip(steps, np.diff(totals, prepend=0).clip(0).tolist(), strict=True):
                 seconds[step.graph] += added
             outputs = backend.run(packed.program)
@@ -180,7 +181,7 @@ def _host_work(
     plan.respond([logits for packed, own in passes for _, logits in packed.logits(own)])
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def seconds_of(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start

@@ -15,7 +15,7 @@ from s1rt.scoring.arrays import Ints
 
 CONFIG = "cua.json"
 
-Mode = Literal["text", "multimodal"]
+Modality = Literal["text", "multimodal"]
 
 DEFAULT_MAX_PIXELS = 1024 * 1024
 HIGHEST_MAX_PIXELS = 1 << 25  # an 8K screen
@@ -45,10 +45,6 @@ class Vision:
     std: tuple[_Spread, _Spread, _Spread]
 
     @property
-    def patches_per_token(self) -> int:
-        return self.merge_size**2
-
-    @property
     def patch_values(self) -> int:
         return 3 * self.frames * self.patch_size**2
 
@@ -71,7 +67,7 @@ class Vision:
 
 @dataclass(frozen=True)
 class CuaConfig:
-    mode: Mode
+    mode: Modality
     max_pixels: _Size
     max_tokens: _Size
     """The longest prompt, image tokens included."""
@@ -81,7 +77,7 @@ class CuaConfig:
     """None in text mode."""
 
     @classmethod
-    def from_checkpoint(cls, base_folder: Path, mode: Mode, max_pixels: int | None = None) -> "CuaConfig":
+    def from_checkpoint(cls, base_folder: Path, mode: Modality, max_pixels: int | None = None) -> "CuaConfig":
         base = base_folder / "config.json"
         window = read_json(base, _Base, CheckpointError).text_config.max_position_embeddings
         if mode == "text":

@@ -3,7 +3,6 @@
 import base64
 import bisect
 import io
-from typing import Literal
 
 import numpy as np
 from PIL import Image
@@ -14,6 +13,7 @@ from s1rt.runtime.cua.planner import CuaPlanner
 from s1rt.runtime.cua.request import MAX_OPTIONS, MODEL_NAME
 from s1rt.runtime.documents import Json
 from s1rt.runtime.errors import RequestError, S1rtError
+from s1rt.runtime.families import Mode
 
 _DIALOG = 'dialog "Save changes?"\n  button "Save"\n  button "Cancel"'
 _SETTINGS = (
@@ -24,7 +24,7 @@ _CONTROLS = ("button", "link", "checkbox", "textbox", "menuitem")
 _ITEMS = ("Invoice", "Receipt", "Report", "Draft", "Contact", "Folder", "Reminder")
 
 
-def samples(mode: Literal["fast", "standard", "audit"], planner: CuaPlanner) -> dict[str, Json]:
+def samples(mode: Mode, planner: CuaPlanner) -> dict[str, Json]:
     """Requests by name. Each mode starts with those of the mode before it."""
     config = planner.config
     dialog = _screenshot(config, 320, 200) if config.vision else _DIALOG

@@ -35,7 +35,6 @@ class VelaConfig:
     head_dim: _Size = 256
     span_head: SpanHeadConfig = field(default_factory=SpanHeadConfig)
     max_length: _Size = 16384
-    pad_token_id: int | None = None
 
 
 def read_config(folder: Path) -> VelaConfig:

@@ -171,7 +171,7 @@ class VelaModel(Model[VelaPlanner]):
 
     def _predict(self, requests: Sequence[object], dialect: Dialect) -> list[Json]:
         layouts = [self.planner.lay_out(read_request(request, dialect)) for request in requests]
-        logits = iter(self._runner.run([tree for layout in layouts for tree in layout.trees]))
+        logits = iter(self._scheduler.run([tree for layout in layouts for tree in layout.trees]))
         return [write_result(layout, list(islice(logits, len(layout.blocks)))) for layout in layouts]
 
 

@@ -2,11 +2,12 @@
 
 import logging
 import sys
+import traceback
 
 import typer
 
 from s1rt.cli import answering, batching, benchmarking, bundles, compiling, serving, verifying
-from s1rt.cli.console import BAD_INPUT, stderr
+from s1rt.cli.console import BAD_INPUT, CRASHED, stderr
 from s1rt.runtime.errors import S1rtError
 
 app = typer.Typer(
@@ -55,3 +56,7 @@ def main(arguments: list[str] | None = None) -> None:
     except (S1rtError, OSError) as error:
         stderr.print(f"error: {error}")
         sys.exit(BAD_INPUT)
+    except Exception:  # Python would exit with 1, which to a CI job means that a check failed
+        traceback.print_exc()
+        stderr.print("error: this is a fault in s1rt. Please report it, with the lines above.")
+        sys.exit(CRASHED)

@@ -53,7 +53,8 @@ def batch(
     from s1rt.runtime.batch.model_choice import ModelChoice
     from s1rt.runtime.batch.rows import Rows
     from s1rt.runtime.batch.run import Runner, in_this_process, run_batch
-    from s1rt.runtime.bundle import MANIFEST, Bundle
+    from s1rt.runtime.bundle import Bundle
+    from s1rt.runtime.outputs import MANIFEST
     from s1rt.runtime.request_files import read_questions
 
     runner: Runner = in_this_process

@@ -1,5 +1,6 @@
 """bench."""
 
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,9 +34,10 @@ def bench(
 
     opened = Bundle.open(bundle)
     bodies: dict[str, Json] = {}
+    stems = Counter(path.stem for path in requests or ())
     for path in requests or ():
-        own = read_requests(path)
-        bodies |= {path.stem if len(own) == 1 else f"{path.stem}, {name}": body for name, body in own.items()}
+        own, label = read_requests(path), path.stem if stems[path.stem] == 1 else str(path)
+        bodies |= {label if len(own) == 1 else f"{label}, {name}": body for name, body in own.items()}
     if not bodies:
         bodies = family_named(opened.manifest.family).samples("standard", open_planner(opened))
     result = benchmark(opened, backend, bodies, runs=runs, clients=clients, timeline=progress())

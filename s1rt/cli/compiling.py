@@ -1,14 +1,14 @@
 """compile, and the steps that it is made of."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
 from s1rt.cli import options
 from s1rt.cli.console import print_json, progress, stderr
 from s1rt.cli.verifying import VerifyBackend, require_verifier, run_verification
-from s1rt.runtime.errors import require
+from s1rt.runtime.errors import S1rtError, require
 from s1rt.runtime.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -31,25 +31,26 @@ def compile_(
     as_json: options.AsJson = False,
 ) -> None:
     """Export a checkpoint, build its engines and verify them. It needs no GPU."""
-    from s1rt.engines.budget import card_named
-    from s1rt.engines.build import profile_tokens
-    from s1rt.runtime.backends.flavours import library_for
-    from s1rt.runtime.errors import BuildError
+    require_verifier()
+    from s1rt.engines import build as builder
+    from s1rt.engines.verification.targets import require_device
+    from s1rt.engines.verification.verifier import Options
+    from s1rt.runtime.manifest import FORMAT
+    from s1rt.runtime.outputs import staged_output
+    from s1rt.runtime.qualification import carry_qualification
 
     # Whatever would stop a later step should stop the command now, not after minutes of exporting.
-    require_verifier()
-    from s1rt.engines.verification.verifier import Options
-
     verifying = Options(backend, mode, report=report)
-    verifying.check(output)
-    card_named(gpu)
-    library_for(tensorrt, BuildError)
-
+    verifying.prepare(output)
+    builder.require_builder(gpu, tensorrt)
+    require_device(backend)
     timeline = progress()
-    opened = _open(checkpoint, adapter, revision, max_pixels, timeline)
-    profile_tokens(opened.contents.backbone.max_tokens, max_tokens)
-    bundle = _export(opened, output, mode, timeline)
-    _build(bundle, gpu, max_tokens, tensorrt, timeline)
+    with staged_output(output, FORMAT) as staging:
+        opened = _open(checkpoint, adapter, revision, max_pixels, timeline)
+        builder.profile_tokens(opened.contents.backbone.max_tokens, max_tokens)
+        carry_qualification(
+            output, _build(_export(opened, staging, mode, timeline), gpu, max_tokens, tensorrt, timeline)
+        )
     run_verification(output, verifying, timeline, as_json)
 
 
@@ -59,7 +60,9 @@ def export(
     adapter: options.Adapter = None,
     revision: options.Revision = None,
     max_pixels: options.MaxPixels = None,
-    mode: options.ModeOption = "standard",
+    mode: Annotated[
+        Literal["standard", "audit"], Option(help="audit also freezes the long cases.")
+    ] = "standard",
 ) -> None:
     """Trace a checkpoint to ONNX graphs and freeze its tensors. The bundle then runs on the CPU."""
     timeline = progress()
@@ -83,6 +86,10 @@ def freeze(
     """Record what the reference model computes, for `s1rt verify --frozen`."""
     from s1rt.runtime.request_files import read_requests
 
+    if requests and mode != "standard":
+        raise S1rtError(
+            "--mode chooses among the built-in requests, which --requests replaces. Give only one."
+        )
     bodies = read_requests(requests) if requests else None
     timeline = progress()
     opened = _open(checkpoint, adapter, revision, max_pixels, timeline)

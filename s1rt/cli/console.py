@@ -7,7 +7,7 @@ from rich.console import Console
 
 from s1rt.runtime.timeline import Activity, Timeline
 
-CHECK_FAILED, BAD_INPUT = 1, 2
+CHECK_FAILED, BAD_INPUT, CRASHED = 1, 2, 3
 
 # Without markup, since paths and users' text pass through.
 stdout = Console(markup=False, highlight=False, emoji=False)

@@ -26,6 +26,24 @@ def test_compiling_again_takes_everything_from_the_cache(s1rt, vela_bundle, tmp_
     assert "preliminary" in again.err and "(cached)" in again.err
 
 
+def test_compiling_again_keeps_the_qualification_and_a_refused_build_keeps_the_bundle(
+    s1rt, vela_bundle, tmp_path, monkeypatch
+):
+    bundle = copy_of(vela_bundle, tmp_path / "bundle", engines=True)
+    with stand_in_device(bundle):
+        s1rt("verify", bundle.folder, "--mode", "fast")
+    assert "These engines passed" in s1rt("compile", bundles.VELA, "-o", bundle.folder, "--mode", "fast").out
+    monkeypatch.setattr("s1rt.engines.budget.RESERVE_BYTES", 24_000 << 20)
+    assert "--max-tokens" in s1rt("compile", bundles.VELA, "-o", bundle.folder).err
+    assert s1rt("verify", bundle.folder, "--mode", "fast", "--require-gpu").status == 0
+
+
+def test_a_crash_is_not_taken_for_a_failed_check(s1rt, vela_bundle, monkeypatch):
+    monkeypatch.setattr("s1rt.engines.verification.verifier.verify", lambda *_: 1 / 0)
+    outcome = s1rt("verify", vela_bundle.folder)
+    assert outcome.status == 3 and "ZeroDivisionError" in outcome.err
+
+
 def test_the_steps_work_one_by_one(s1rt, vela_bundle, tmp_path):
     bundle, frozen = tmp_path / "bundle", tmp_path / "frozen"
     assert s1rt("export", bundles.VELA, "-o", bundle).status == 0

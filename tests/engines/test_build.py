@@ -12,8 +12,9 @@ import tensorrt_rtx
 from s1rt.engines import budget
 from s1rt.engines.build import build
 from s1rt.runtime.axes import axis_limits
-from s1rt.runtime.bundle import QUALIFICATION, Bundle
+from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.errors import BuildError, BundleError
+from s1rt.runtime.outputs import QUALIFICATION
 from s1rt.runtime.timeline import Timeline
 from tests.support.stand_in import stand_in_device
 from tests.support.stand_in_toy import GRAPHS, HIDDEN, STAGE, VOCABULARY, toy_bundle, with_build

@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from s1rt.runtime.bundle import MANIFEST, QUALIFICATION, Bundle, staged_output
+from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.digests import records_of
 from s1rt.runtime.documents import write_json
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.manifest import FORMAT, FORMAT_VERSION, Backbone, FileRecord, Manifest, Source
+from s1rt.runtime.outputs import MANIFEST, QUALIFICATION, staged_output
 
 
 @pytest.fixture

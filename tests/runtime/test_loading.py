@@ -5,9 +5,9 @@ import pytest
 
 import s1rt
 from s1rt.runtime.backends.cpu import CpuBackend
-from s1rt.runtime.bundle import MANIFEST
 from s1rt.runtime.documents import write_json
 from s1rt.runtime.known_answer import KNOWN_ANSWER
+from s1rt.runtime.outputs import MANIFEST
 from tests.support.stand_in import stand_in_device
 from tests.support.traffic import request_for
 

@@ -4,7 +4,8 @@ import pytest
 
 import s1rt
 from s1rt.runtime.backends.selection import backend_class
-from s1rt.runtime.bundle import MANIFEST, MODEL, Bundle
+from s1rt.runtime.bundle import MODEL, Bundle
+from s1rt.runtime.outputs import MANIFEST
 from s1rt.runtime.slimming import slim
 from tests.support.stand_in import stand_in_device
 from tests.support.traffic import request_for

@@ -11,10 +11,11 @@ import pytest
 
 from s1rt.engines.build import build
 from s1rt.runtime.backends.contract import Program, Step
-from s1rt.runtime.bundle import MANIFEST, Bundle
+from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.digests import records_of
 from s1rt.runtime.documents import write_json
 from s1rt.runtime.manifest import Backbone, Graph, GraphFile, Manifest, Source, TensorSpec
+from s1rt.runtime.outputs import MANIFEST
 
 HIDDEN, VOCABULARY, PIXELS = 32, 50, 16
 ELEMENT_TYPES = {"bf16": onnx.TensorProto.BFLOAT16, "fp32": onnx.TensorProto.FLOAT}

@@ -7,7 +7,6 @@ from typing import get_args
 
 import numpy as np
 
-from s1rt.runtime.bundle import MANIFEST, Header
 from s1rt.runtime.cua.boundary.layout import (
     ADAPTER_CONFIG,
     BASE_CONFIG,
@@ -29,6 +28,7 @@ from s1rt.runtime.digests import damaged_files
 from s1rt.runtime.documents import Json, read_json
 from s1rt.runtime.errors import BundleError, CheckpointError, RequestError, require
 from s1rt.runtime.manifest import FileRecord
+from s1rt.runtime.outputs import MANIFEST, Header
 from s1rt.scoring.arrays import Array
 
 _SAFETENSORS_DTYPES = {"int64": "I64", "float32": "F32", "bfloat16": "BF16"}

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from s1rt.runtime.bundle import MANIFEST, staged_output
 from s1rt.runtime.cua.answers import answer_of, probabilities_of
 from s1rt.runtime.cua.boundary.layout import (
     ADAPTER_CONFIG,
@@ -27,6 +26,7 @@ from s1rt.runtime.cua.request import quoted
 from s1rt.runtime.digests import records_of
 from s1rt.runtime.documents import Json, write_json
 from s1rt.runtime.errors import BundleError, require
+from s1rt.runtime.outputs import MANIFEST, staged_output
 from s1rt.scoring.arrays import Array, Floats
 
 _CASE_NAME = re.compile(r"\w[\w .-]{0,59}")

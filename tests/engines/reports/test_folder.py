@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from s1rt.engines.reports.data import as_json
-from s1rt.engines.reports.folder import check_report_folder, write_report
+from s1rt.engines.reports.folder import prepare_report_folder, write_report
 from s1rt.runtime.errors import S1rtError
 from tests.support.verifications import failing, passing
 
@@ -17,14 +17,14 @@ def names_in(folder):
 
 
 def report(verification, folder):
-    check_report_folder(folder)
+    prepare_report_folder(folder)
     (folder / "polygraphy" / "fp32.json").write_text("{}")
     write_report(verification, folder, ["polygraphy run"])
 
 
 def test_a_report_is_four_files_in_a_folder_that_it_makes(tmp_path):
     folder = tmp_path / "new" / "report"
-    check_report_folder(folder)
+    prepare_report_folder(folder)
     write_report(passing(), folder, [])
     assert names_in(folder) == FILES
 
@@ -44,7 +44,7 @@ def test_the_json_has_the_verdict_and_every_check(tmp_path):
 def test_an_earlier_report_is_gone_before_the_run_and_other_files_stay(tmp_path):
     (tmp_path / "build.log").write_text("kept")
     report(passing(), tmp_path)
-    check_report_folder(tmp_path)
+    prepare_report_folder(tmp_path)
     assert names_in(tmp_path) == ["build.log", "polygraphy"]
     assert names_in(tmp_path / "polygraphy") == ["README.txt"]
     assert (tmp_path / "build.log").read_text() == "kept"
@@ -56,7 +56,7 @@ def test_the_polygraphy_commands_lie_beside_their_files(tmp_path):
 
 
 def test_what_a_crashed_run_left_is_cleared(tmp_path):
-    check_report_folder(tmp_path)
+    prepare_report_folder(tmp_path)
     (tmp_path / "polygraphy" / "half.json").write_text("{")
     report(passing(), tmp_path)
     assert names_in(tmp_path / "polygraphy") == ["README.txt", "fp32.json"]
@@ -67,7 +67,7 @@ def test_another_tools_file_is_refused_and_kept(tmp_path, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("mine")
     with pytest.raises(S1rtError, match=f"would overwrite {Path(name).parts[0]} in"):
-        check_report_folder(tmp_path)
+        prepare_report_folder(tmp_path)
     assert (tmp_path / name).read_text() == "mine"
 
 
@@ -75,7 +75,7 @@ def test_a_refusal_still_clears_the_earlier_verdict(tmp_path):
     report(passing(), tmp_path)
     (tmp_path / "junit.xml").write_text('<testsuites name="pytest"/>')
     with pytest.raises(S1rtError, match=r"junit\.xml"):
-        check_report_folder(tmp_path)
+        prepare_report_folder(tmp_path)
     assert names_in(tmp_path) == ["junit.xml"]
 
 
@@ -83,14 +83,14 @@ def test_a_refusal_still_clears_the_earlier_verdict(tmp_path):
 def test_a_file_in_the_folders_place_is_refused(tmp_path, inside):
     (tmp_path / "file").write_text("mine")
     with pytest.raises(S1rtError, match=r"Cannot write the report to .*(not a folder|Not a directory)"):
-        check_report_folder(tmp_path / "file" / inside)
+        prepare_report_folder(tmp_path / "file" / inside)
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root writes anywhere")
 def test_a_read_only_folder_is_refused(tmp_path):
     tmp_path.chmod(0o555)
     with pytest.raises(S1rtError, match="Permission denied"):
-        check_report_folder(tmp_path)
+        prepare_report_folder(tmp_path)
 
 
 def test_a_path_that_is_not_utf8_is_written(tmp_path):

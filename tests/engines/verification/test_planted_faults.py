@@ -133,6 +133,33 @@ def test_a_graph_without_its_output(bundle):
     assert first(failing(bundle)) == ("cpu", "stage1")
 
 
+def test_a_head_dropped_from_the_bundle(bundle):
+    graphs = tuple(graph for graph in bundle.manifest.graphs if graph.name != "span_router")
+    write_json(bundle.folder / "manifest.json", replace(bundle.manifest, graphs=graphs))
+    assert "span_router" in failing(bundle, Options()).first_failure.detail
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_graph_without_a_hash_does_not_pass_for_a_slim_bundle(bundle, variant):
+    with edited_json(bundle.folder / "manifest.json") as manifest:
+        del manifest["files"][f"graphs/stage0.{variant}.onnx"]
+    assert failures(verify(bundle.folder, FAST)) == [("bundle", "hashes")]
+
+
+@pytest.mark.parametrize("change", [lambda logits: logits[:1], lambda logits: logits * np.nan])
+def test_malformed_frozen_logits(bundle, change):
+    with edited_arrays(bundle.folder / "frozen/0.safetensors") as arrays:
+        arrays["logits/0"] = change(arrays["logits/0"])
+    assert not failing(bundle).passed
+
+
+def test_gates_that_were_edited_after_freezing(bundle, tmp_path):
+    frozen = shutil.copytree(bundle.folder / "frozen", tmp_path / "frozen")
+    with edited_json(frozen / "gates.json") as gates:
+        gates["scoring"] = 1.0
+    assert "gates.json" in verify(bundle.folder, Options(frozen=frozen)).first_failure.detail
+
+
 def test_no_cases(bundle):
     with edited_json(bundle.folder / "frozen/manifest.json") as manifest:
         manifest["cases"] = []

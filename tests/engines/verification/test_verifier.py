@@ -17,7 +17,7 @@ from s1rt.export.checkpoint import open_checkpoint
 from s1rt.export.freezing import freeze
 from s1rt.runtime.backends.contract import Program, Step
 from s1rt.runtime.errors import BackendError, S1rtError
-from s1rt.runtime.frozen import token_ids_of
+from s1rt.runtime.frozen import read_frozen, token_ids_of
 from s1rt.runtime.loading import open_planner
 from s1rt.runtime.packing import Size, split
 from s1rt.runtime.passes import Pass
@@ -150,6 +150,38 @@ def test_a_failure_on_the_device_withdraws_the_record(vela_bundle, tmp_path):
         gpu.zero_outputs = True
         assert verify(bundle.folder, ON_GPU).first_failure.target == "tensorrt"
     assert read_qualification(bundle) is None
+
+
+def test_a_quick_pass_does_not_replace_a_thorough_one(vela_bundle, tmp_path):
+    bundle = copy_of(vela_bundle, tmp_path / "bundle", engines=True)
+    (bundle.folder / "gpu-qualification.json").write_text("damaged")
+    with stand_in_device(bundle):
+        modes = [
+            verify(bundle.folder, replace(ON_GPU, mode=m)).qualification.mode for m in ("standard", "fast")
+        ]
+    assert modes == ["standard", "standard"]
+
+
+def test_engines_that_do_not_load_fail_a_check(vela_bundle, tmp_path):
+    bundle = copy_of(vela_bundle, tmp_path / "bundle", engines=True)
+    with edited_json(bundle.folder / "manifest.json") as manifest:
+        manifest["build"]["tensorrt_version"] = "0.1"
+    with stand_in_device(bundle):
+        failure = verify(bundle.folder, ON_GPU).first_failure
+    assert (failure.target, failure.place) == ("tensorrt", "loading")
+
+
+def test_a_setting_of_the_serving_host_does_not_reach_the_verdict(vela_bundle, monkeypatch):
+    monkeypatch.setenv("VELA2_NOUL_CALIBRATION", "on")
+    assert verify(vela_bundle.folder, Options()).passed
+
+
+def test_many_requests_are_frozen_in_groups_with_the_same_result(vela_bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("S1RT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("s1rt.export.recording._GROUP_VALUES", 1)
+    freeze(open_checkpoint(str(bundles.VELA)), tmp_path / "frozen")
+    assert read_frozen(tmp_path / "frozen").files == read_frozen(vela_bundle.folder / "frozen").files
+    assert not (tmp_path / "cache/reference").exists()
 
 
 def test_own_requests_are_gated_and_their_text_stays_text(vela_bundle, tmp_path):

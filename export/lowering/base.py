@@ -50,7 +50,7 @@ class DeltaSizes:
         return self.value_heads // self.key_heads
 
 
-class Target(ABC):
+class Lowering(ABC):
     """Builds one graph. Its abstract methods define the operators of `ops`; tensors are FP32 unless noted."""
 
     def __init__(self) -> None:

@@ -1,0 +1,32 @@
+"""Keeps a bundle's GPU qualification in step with what a verification found."""
+
+from typing import get_args
+
+from s1rt.engines.verification import targets
+from s1rt.engines.verification.findings import Findings
+from s1rt.runtime.bundle import Bundle
+from s1rt.runtime.families import Mode
+from s1rt.runtime.outputs import QUALIFICATION
+from s1rt.runtime.qualification import Qualification, qualified_files, read_qualification, write_qualification
+
+
+def qualify(
+    bundle: Bundle, mode: Mode, findings: Findings, date: str, withdraw: bool
+) -> Qualification | None:
+    """Record a pass on the GPU, unless a more thorough one stands. With `withdraw`, a failure ends it."""
+    on_gpu = [check for check in findings.checks if check.target.startswith(targets.ENGINES.name)]
+    earlier, modes = read_qualification(bundle), get_args(Mode)
+    try:
+        if not on_gpu:
+            return earlier
+        if withdraw and not all(check.passed for check in on_gpu):
+            (bundle.folder / QUALIFICATION).unlink(missing_ok=True)
+        elif all(check.passed for check in findings.checks) and not (
+            earlier and modes.index(earlier.mode) > modes.index(mode)
+        ):
+            gpu = findings.hardware[targets.ENGINES.name]
+            write_qualification(bundle, Qualification(gpu, mode, date, qualified_files(bundle)))
+    except OSError as error:
+        fault = f"{bundle.folder} cannot take the record of this run ({error.strerror}). Make it writable."
+        findings.require_none(targets.BUNDLE.name, "files", "GPU record", [fault])
+    return read_qualification(bundle)
