@@ -20,7 +20,7 @@ demo: install
 	@echo "These checkpoints have random weights: the answers show the format and mean nothing."
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: install types
 	$(BIN)/ruff check .

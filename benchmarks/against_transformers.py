@@ -113,7 +113,9 @@ def main() -> None:
             f"{theirs / ours:.2f}",
             *ratios,
         )
-    rate = f"; floor at {floor.rate / 1e9:.0f} GFLOP/s" if floor else ""
+    rate = (
+        f"; floor at {floor.rate / 1e9:.0f} GFLOP/s (median {floor.median_rate / 1e9:.0f})" if floor else ""
+    )
     Console(width=120).print(f"{model.name} on {model.hardware}{rate}", table, markup=False)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from s1rt.export.reference_run import States, TokenPath
 from s1rt.runtime.gates import ROTARY, Gate, Gates, heads_alone_limit
 from s1rt.runtime.plan import Plan, SpanDecision
-from s1rt.scoring.arrays import Floats
+from s1rt.scoring.arrays import Array, Floats
 
 _ENOUGH_QUESTIONS = 32
 
@@ -31,9 +31,10 @@ def gates_from(
     heads_alone, errors = {}, {}
     for head in dict.fromkeys(path.branch.head for path in logits):
         own = [pair for path, pair in logits.items() if path.branch.head == head]
-        errors[head] = np.concatenate([(pair.bf16 - pair.fp32).numpy().ravel() for pair in own])
+        by_block = [(pair.bf16 - pair.fp32).numpy().ravel() for pair in own]
+        errors[head] = np.concatenate(by_block)
         largest = max(float(pair.fp32.abs().max()) for pair in own)
-        tensors[head] = Gate.for_logits(float(np.abs(errors[head]).max()), largest)
+        tensors[head] = Gate.for_logits(*_largest_and_mean(by_block), largest)
         heads_alone[head] = heads_alone_limit(largest)
     return Gates(tensors, heads_alone, _answer_gates(cases, logits, errors))
 
@@ -47,17 +48,17 @@ def _answer_gates(
     the same head, until its drift rests on enough of them.
     """
     random = np.random.default_rng(0)
-    drifts: dict[str, list[float]] = defaultdict(list)
+    drifts: dict[str, list[Array]] = defaultdict(list)
 
     def redrawn(path: TokenPath) -> Floats:
         fp32 = logits[path].fp32.numpy()
         drifted: Floats = fp32 + random.choice(errors[path.branch.head], fp32.shape)
         return drifted
 
-    def measure(some: Cases, drifted: Callable[[TokenPath], Floats]) -> Iterator[tuple[str, float]]:
+    def measure(some: Cases, drifted: Callable[[TokenPath], Floats]) -> Iterator[tuple[str, Array]]:
         for plan, paths in some:
             for before, after in zip(exact[id(plan)], plan.decisions([*map(drifted, paths)]), strict=True):
-                yield before.kind, float(np.abs(after.scores - before.scores).max(initial=0))
+                yield before.kind, after.scores - before.scores
 
     exact = {id(plan): plan.decisions([logits[path].fp32.numpy() for path in paths]) for plan, paths in cases}
     for kind, drift in measure(cases, lambda path: logits[path].bf16.numpy()):
@@ -68,5 +69,11 @@ def _answer_gates(
         for kind, drift in measure(wanted, redrawn):
             if kind in few:
                 drifts[kind].append(drift)
-    gates = {kind: Gate.for_probabilities(max(seen)) for kind, seen in drifts.items()}
-    return gates | ({SpanDecision.kind: Gate.for_words(max(words))} if words else {})
+    gates = {kind: Gate.for_probabilities(_largest_and_mean(seen)[0]) for kind, seen in drifts.items()}
+    return gates | ({SpanDecision.kind: Gate.for_words(*_largest_and_mean(words))} if words else {})
+
+
+def _largest_and_mean(errors: Sequence[Array]) -> tuple[float, float]:
+    """The largest error, and the largest of the arrays' mean errors."""
+    sizes = [np.abs(each) for each in errors if each.size]
+    return max((float(s.max()) for s in sizes), default=0), max((float(s.mean()) for s in sizes), default=0)

@@ -36,9 +36,10 @@ class Family:
     """In a checkpoint's config.json."""
     checkpoint_reader: str
     planner: str
-    model: str
     sampler: str
     api: str
+    model: str = "s1rt.runtime.model:Model"
+    """A subclass, if the family has methods of its own."""
     options: tuple[str, ...] = ()
     """What `s1rt.load` passes on to the planner."""
     frozen_options: Mapping[str, object] = field(default_factory=dict)
@@ -81,7 +82,6 @@ FAMILIES = (
         model_type="qwen3_5",
         checkpoint_reader="s1rt.export.cua.checkpoint:read",
         planner="s1rt.runtime.cua.planner:CuaPlanner",
-        model="s1rt.runtime.cua.model:CuaModel",
         sampler="s1rt.runtime.cua.samples:samples",
         api="s1rt.runtime.cua.api:CuaApi",
         foreign_formats={

@@ -33,17 +33,19 @@ class Gate:
         return cls(1e-4 + _FP32_SHARE * drift, 0.01 + 2 * drift, drift, 0.001 + 2 * mean_drift)
 
     @classmethod
-    def for_logits(cls, drift: float, largest: float) -> "Gate":
-        return cls(2e-4 + 1e-5 * largest + _FP32_SHARE * drift, 0.04 + 3 * drift, drift)
+    def for_logits(cls, drift: float, mean_drift: float, largest: float) -> "Gate":
+        return cls(
+            2e-4 + 1e-5 * largest + _FP32_SHARE * drift, 0.04 + 3 * drift, drift, 0.01 + 2 * mean_drift
+        )
 
     @classmethod
     def for_probabilities(cls, drift: float) -> "Gate":
         return cls(1e-4 + _FP32_SHARE * drift, 0.01 + 2 * drift, drift)
 
     @classmethod
-    def for_words(cls, drift: float) -> "Gate":
+    def for_words(cls, drift: float, mean_drift: float) -> "Gate":
         """On logits over the temperature. The sigmoid's slope is at most 1/4, so 0.04 here is 0.01 there."""
-        return cls(4e-4 + _FP32_SHARE * drift, 0.04 + 2 * drift, drift)
+        return cls(4e-4 + _FP32_SHARE * drift, 0.04 + 2 * drift, drift, 0.01 + 2 * mean_drift)
 
     def scaled(self, factor: float) -> "Gate":
         return Gate(

@@ -1,6 +1,7 @@
 """The model object that `s1rt.load` returns."""
 
 import asyncio
+from collections.abc import Mapping
 from typing import Generic, Self, TypeVar
 
 from numpy.typing import ArrayLike
@@ -61,6 +62,13 @@ class Model(Generic[P]):
         plan = self.planner.plan(body)
         return plan.respond(self._scheduler.run(plan.trees))
 
+    def system_one(self, state: object, questions: Mapping[str, object], model: str | None = None) -> Json:
+        """Answer named questions about a state. A question is a dict or a `typesafe_sdk` object."""
+        if isinstance(questions, Mapping):
+            questions = {name: _plain(question) for name, question in questions.items()}
+        name = self.planner.name if model is None else model
+        return self.system_one_request({"state": state, "model": name, "questions": questions})
+
     async def system_one_request_async(self, body: object) -> Json:
         """`system_one_request` without blocking the event loop. Cancelling it drops the request."""
         plan = await asyncio.to_thread(self.planner.plan, body)
@@ -93,3 +101,10 @@ class Model(Generic[P]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _plain(question: object) -> object:
+    """The SDK's questions are pydantic models, which are known by this method so that neither is imported."""
+    if callable(dump := getattr(question, "model_dump", None)):
+        return {key: value for key, value in dump().items() if value is not None}
+    return question

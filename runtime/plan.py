@@ -96,6 +96,8 @@ class SpanDecision:
     text: str
     logits: Doubles
     """[words, labels], merged over windows and divided by the temperature."""
+    threshold: float
+    """On probabilities."""
     spans: tuple[MarkedSpan, ...]
     windowed: bool = False
     kind: ClassVar[str] = "span"

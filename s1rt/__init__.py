@@ -19,7 +19,6 @@ from s1rt.runtime.errors import (
 from s1rt.runtime.errors import require as _require
 
 if TYPE_CHECKING:
-    from s1rt.runtime.cua.model import CuaModel
     from s1rt.runtime.http.app import create_app
     from s1rt.runtime.loading import load
     from s1rt.runtime.model import Model
@@ -30,7 +29,6 @@ __all__ = [
     "BuildError",
     "BundleError",
     "CheckpointError",
-    "CuaModel",
     "DeviceLostError",
     "Model",
     "RequestError",
@@ -41,7 +39,6 @@ __all__ = [
 ]
 
 _LAZY = {
-    "CuaModel": "s1rt.runtime.cua.model",
     "Model": "s1rt.runtime.model",
     "VelaModel": "s1rt.runtime.vela.model",
     "create_app": "s1rt.runtime.http.app",

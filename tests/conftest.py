@@ -10,11 +10,16 @@ from tests.support import bundles
 # Tests also import ONNX Runtime themselves, and start Polygraphy, which does.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+PARALLEL = "PYTEST_XDIST_WORKER" in os.environ
+if PARALLEL:  # thread pools that spin for each other's cores are many times slower
+    os.environ |= {"S1RT_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     """Set S1RT_TEST_CACHE to keep traces, graphs and engines from one run to the next."""
-    folder = os.environ.get("S1RT_TEST_CACHE") or tmp_path_factory.mktemp("cache")
+    own = tmp_path_factory.getbasetemp()
+    folder = os.environ.get("S1RT_TEST_CACHE") or (own.parent if PARALLEL else own) / "cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("S1RT_CACHE", str(folder))
         yield folder

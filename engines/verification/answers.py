@@ -32,29 +32,38 @@ def differences(expected: object, actual: object, tolerance: float, path: str = 
 def change_of(
     target: str, case: str, before: Decision, after: Decision, slack: float | None, margin: float
 ) -> Change | None:
-    """`slack` is the BF16 gate of the question's kind. With None, no change is allowed.
-
-    If all scores lie within the gate, only those that close to a threshold can have crossed it.
-    """
-    allowed = slack is not None and bool(np.abs(after.scores - before.scores).max(initial=0) <= slack)
+    """`slack` is the BF16 gate of the question's kind. With None, no change is allowed."""
     if isinstance(before, SpanDecision):
         assert isinstance(after, SpanDecision)
         lost = tuple(span for span in before.spans if span not in after.spans)
         gained = tuple(span for span in after.spans if span not in before.spans)
         if not lost and not gained:
             return None
+        allowed = slack is not None and _only_close_words_changed(before, after, slack)
         description = f"Of {len(before.spans)} spans, {len(lost)} lost; {len(gained)} gained."
         return Change(target, case, before.question, allowed, description, before.text, lost, gained)
 
     assert isinstance(after, OptionDecision)
     if (was := _picked(before)) == (now := _picked(after)):
         return None
+    # If all probabilities lie within the gate, only those that close to a threshold can have crossed it.
+    allowed = slack is not None and bool(np.abs(after.scores - before.scores).max() <= slack)
     description = f"{', '.join(was) or 'Nothing'} became {', '.join(now) or 'nothing'}."
     if before.threshold is None:
         second, first = np.sort(before.probabilities)[-2:]
         allowed = allowed and bool(first - second < margin)
         description += f" It had led by {first - second:.3f}."
     return Change(target, case, before.question, allowed, description)
+
+
+def _only_close_words_changed(before: SpanDecision, after: SpanDecision, slack: float) -> bool:
+    """A word takes its best label, or none if the threshold beats them all. The two must have been close."""
+    threshold = np.clip(before.threshold, 1e-300, 1 - 1e-16)
+    none = np.full((len(before.logits), 1), np.log(threshold / (1 - threshold)))
+    was, now = (np.hstack([none, decision.logits]) for decision in (before, after))
+    old, new, words = was.argmax(1), now.argmax(1), np.arange(len(was))
+    moving = np.where((old == 0) | (new == 0), 1, 2)  # two labels can each move by the gate
+    return bool((was[words, old] - was[words, new] <= moving * slack).all())
 
 
 def _picked(decision: OptionDecision) -> list[str]:

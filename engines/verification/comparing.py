@@ -18,7 +18,7 @@ _KEPT_VALUES = 1 << 17
 """Of each output, this many are kept for the report's Polygraphy files: those furthest off."""
 
 _MANY = 32
-"""The tokens that a case needs for their mean error to be steady."""
+"""The tokens, or words, that a case needs for their mean error to be steady."""
 _OUTLIER_ONE_IN = 100
 
 
@@ -128,7 +128,9 @@ def _errors(expected: Array, actual: Array) -> Array:
 def _without_outliers(expected: Array, actual: Array) -> tuple[Array, Array]:
     """A few tokens amplify rounding a hundredfold, each time differently. They count in the mean alone."""
     outliers = -(-len(expected) // _OUTLIER_ONE_IN) if len(expected) >= _MANY else 0
-    kept = np.sort(_errors(expected, actual).max(axis=1).argsort()[: len(expected) - outliers])
+    kept = np.sort(
+        _errors(expected, actual).reshape(len(expected), -1).max(axis=1).argsort()[: len(expected) - outliers]
+    )
     return expected[kept], actual[kept]
 
 

@@ -1,5 +1,6 @@
 """The floor: the time that the backbone's matrix products alone would take, at this CPU's best rate."""
 
+import statistics
 import time
 from pathlib import Path
 
@@ -20,14 +21,23 @@ class Floor:
         self._rows = random.standard_normal((_ROWS, _INNER), np.float32)
         weight = random.standard_normal((_INNER, _COLUMNS), np.float32)
         self._session = cpu_session(Path(), _product_graph(weight.tobytes()))
-        self.rate = 0.0
+        self._rates: list[float] = []
+
+    @property
+    def rate(self) -> float:
         """The best so far, in FLOP/s."""
+        return max(self._rates)
+
+    @property
+    def median_rate(self) -> float:
+        """Its distance from the best shows how steady the machine is."""
+        return statistics.median(self._rates)
 
     def probe(self) -> None:
         for _ in range(_RUNS):
             start = time.perf_counter()
             self._session.run(None, {"x": self._rows})
-            self.rate = max(self.rate, 2 * _ROWS * _INNER * _COLUMNS / (time.perf_counter() - start))
+            self._rates.append(2 * _ROWS * _INNER * _COLUMNS / (time.perf_counter() - start))
 
     def seconds(self, tokens: int) -> float:
         return 2 * self._matrix_weights * tokens / self.rate

@@ -70,6 +70,8 @@ class Benchmark:
     device_bytes: int | None
     """What the builder says that the engines need at most."""
     floor_gflops: float | None
+    median_gflops: float | None
+    """Of the same product that sets the floor with its best rate."""
 
 
 def benchmark(
@@ -121,6 +123,7 @@ def benchmark(
         peak,
         build.device_bytes if build else None,
         floor.rate / 1e9 if floor else None,
+        floor.median_rate / 1e9 if floor else None,
     )
 
 

@@ -119,6 +119,7 @@ class SpanAnswer:
             self.question.id,
             self.scorer.words.text,
             self.logits,
+            self.threshold.value,
             tuple(MarkedSpan(span.start, span.end, names[span.label]) for span in self.spans),
             windowed=self.scorer.windows > 0,
         )

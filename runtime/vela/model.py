@@ -20,13 +20,6 @@ T = TypeVar("T")
 class VelaModel(Model[VelaPlanner]):
     """Every method raises `RequestError` for arguments that it cannot use."""
 
-    def system_one(self, state: object, questions: Mapping[str, object], model: str | None = None) -> Json:
-        """Answer named questions about a state. A question is a dict or a `typesafe_sdk` object."""
-        if isinstance(questions, Mapping):
-            questions = {name: _plain(question) for name, question in questions.items()}
-        name = self.planner.name if model is None else model
-        return self.system_one_request({"state": state, "model": name, "questions": questions})
-
     @overload
     def predict(self, req: Json) -> Json: ...
     @overload
@@ -173,13 +166,6 @@ class VelaModel(Model[VelaPlanner]):
         layouts = [self.planner.lay_out(read_request(request, dialect)) for request in requests]
         logits = iter(self._scheduler.run([tree for layout in layouts for tree in layout.trees]))
         return [write_result(layout, list(islice(logits, len(layout.blocks)))) for layout in layouts]
-
-
-def _plain(question: object) -> object:
-    """The SDK's questions are pydantic models, which are known by this method so that neither is imported."""
-    if callable(dump := getattr(question, "model_dump", None)):
-        return {key: value for key, value in dump().items() if value is not None}
-    return question
 
 
 def _parts(text: str, context: str | None) -> dict[str, str]:

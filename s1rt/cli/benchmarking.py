@@ -77,7 +77,10 @@ def _show(result: "Benchmark") -> None:
     if result.device_bytes:
         lines.append(f"GPU memory, by the builder's count: {result.device_bytes / 1e9:.2f} GB")
     if result.floor_gflops:
-        lines.append(f"Floor: the backbone's matrix products at {result.floor_gflops:.0f} GFLOP/s")
+        lines.append(
+            f"Floor: the backbone's matrix products at {result.floor_gflops:.0f} GFLOP/s, "
+            f"the best rate of a test product whose median was {result.median_gflops:.0f}"
+        )
     stdout.print("\n".join(lines), soft_wrap=True)
 
 

@@ -6,8 +6,20 @@ from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.digests import records_of
 from s1rt.runtime.documents import write_json
 from s1rt.runtime.errors import BundleError
-from s1rt.runtime.manifest import FORMAT, FORMAT_VERSION, Backbone, FileRecord, Manifest, Source
+from s1rt.runtime.manifest import (
+    FORMAT,
+    FORMAT_VERSION,
+    Backbone,
+    FileRecord,
+    Graph,
+    GraphFile,
+    Manifest,
+    Source,
+    TensorSpec,
+)
 from s1rt.runtime.outputs import MANIFEST, QUALIFICATION, staged_output
+
+VARIANTS = dict.fromkeys(("cpu", "fp32", "bf16"), GraphFile("g.onnx", (), (), TensorSpec("y", "float32", ())))
 
 
 @pytest.fixture
@@ -21,7 +33,7 @@ def bundle(tmp_path):
         tools={},
         backbone=Backbone(8, 8, 64, 4, 1),
         axis_limits={},
-        graphs=(),
+        graphs=tuple(Graph(role, role, VARIANTS) for role in ("input", "stage", "head")),
         files=records_of(folder),
     )
     write_json(folder / MANIFEST, manifest)

@@ -25,7 +25,7 @@ def flip_a_bit(path):
 
 def test_each_family_loads_as_its_own_class(vela_bundle, cua_text_bundle):
     with s1rt.load(vela_bundle.folder, "cpu") as vela, s1rt.load(str(cua_text_bundle.folder), "cpu") as cua:
-        assert (type(vela), type(cua)) == (s1rt.VelaModel, s1rt.CuaModel)
+        assert (type(vela), type(cua)) == (s1rt.VelaModel, s1rt.Model)
 
 
 @pytest.mark.parametrize("part", ["tokenizer", "known answer", "weights"])

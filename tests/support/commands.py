@@ -1,5 +1,6 @@
 """Runs the command line in this process."""
 
+import logging
 from dataclasses import dataclass
 
 import pytest
@@ -15,6 +16,9 @@ class Outcome:
 
 
 def run(capfd, *arguments):
-    with pytest.raises(SystemExit) as exit:
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit:
+        logger = logging.getLogger("s1rt")
+        for setting in ("level", "handlers", "propagate"):  # which the command line takes over
+            patch.setattr(logger, setting, getattr(logger, setting))
         main([str(argument) for argument in arguments])
     return Outcome(exit.value.code, *capfd.readouterr())

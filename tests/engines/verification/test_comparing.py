@@ -99,6 +99,6 @@ def test_a_choice_may_change_only_in_bf16_and_only_if_it_was_close(lead, slack, 
 @pytest.mark.parametrize(("logit", "allowed"), [(0.05, True), (2.0, False)])
 def test_a_changed_span_is_listed_and_allowed_only_near_its_threshold(logit, allowed):
     span = MarkedSpan(0, 5, "PERSON")
-    before = SpanDecision("q", "Alice", np.array([[logit]]), (span,))
+    before = SpanDecision("q", "Alice", np.array([[logit]]), 0.5, (span,))
     change = change_of("t", "case", before, replace(before, logits=np.array([[-0.01]]), spans=()), 0.1, 0.05)
     assert (change.lost, change.gained, change.allowed) == ((span,), (), allowed)

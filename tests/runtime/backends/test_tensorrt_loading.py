@@ -82,7 +82,9 @@ def test_a_damaged_jit_cache_is_replaced(bundle, gpu, tmp_path):
 def test_a_cache_folder_that_cannot_be_written_costs_one_warning(bundle, gpu, tmp_path, caplog):
     (tmp_path / "cache").write_text("a file, which stops even root")
     assert compilations_of_a_start(bundle, gpu) == 5
-    assert ["Cannot save the JIT cache" in message for message in caplog.messages] == [True]
+    assert ["Cannot save the JIT cache" in r.message for r in caplog.records if r.levelname == "WARNING"] == [
+        True
+    ]
 
 
 def test_a_bundle_without_engines_says_how_to_get_them(tmp_path):
