@@ -23,7 +23,7 @@ from s1rt.export.lowering.base import BOOL, FLOAT, DeltaSizes, Lowering, columns
 from s1rt.runtime.axes import CHUNK
 from s1rt.runtime.layout import Resume
 
-_HALF = CHUNK // 2
+_SMALLEST_BLOCK = 16
 
 
 def chunked_delta_rule(
@@ -43,7 +43,8 @@ def chunked_delta_rule(
     decay = op.Mul(op.Exp(op.Min(op.Sub(g, transposed(g)), 0.0)), lower)
 
     k_t = transposed(k)
-    x = _inverse(lowering, op.Mul(op.Mul(op.MatMul(k, k_t), decay), beta))
+    a = op.Mul(op.Mul(op.MatMul(k, k_t), decay), beta)
+    x = _inverse(lowering, op.Reshape(a, [-1, 1, CHUNK, CHUNK]), blocks=1, size=CHUNK)
     x = op.Mul(op.Reshape(x, [-1, size.key_heads, size.group, CHUNK, CHUNK]), transposed(beta))
     u, w = op.MatMul(x, v), op.MatMul(op.Mul(x, transposed(op.Exp(g))), k)
 
@@ -56,35 +57,44 @@ def chunked_delta_rule(
     return _scan(lowering, slopes, op.MatMul(written, u), size)
 
 
-def _inverse(lowering: Lowering, a: Value) -> Value:
-    """inverse(I + the strictly lower part of a), by doubling the size of the inverted diagonal blocks.
+def _inverse(lowering: Lowering, a: Value, blocks: int, size: int) -> Value:
+    """inverse(I + the strictly lower part of a), for [n, blocks, size, size], from its diagonal halves'.
 
     The shorter product (I - A)(I + A²)(I + A⁴)... loses every digit on a run of equal keys.
     """
-    op = lowering.op
-    a = op.Reshape(a, [-1, 1, CHUNK, CHUNK])
+    if size <= _SMALLEST_BLOCK:
+        return _small_inverse(lowering, a, size)
+    op, half = lowering.op, size // 2
 
     def quarter(row: int, column: int) -> Value:
-        starts = [row * _HALF, column * _HALF]
-        part: Value = op.Slice(a, starts, [start + _HALF for start in starts], [2, 3])
+        part: Value = op.Slice(
+            a, [row * half, column * half], [(row + 1) * half, (column + 1) * half], [2, 3]
+        )
         return part
 
-    def corners(block: int) -> Value:
-        """Keeps the lower left block of each diagonal block of twice that size."""
-        row, column = np.indices((_HALF, _HALF)) // block
-        mask = (row == column + 1) & (row % 2 == 1)
-        part: Value = op.Mul(diagonal, lowering.constant(mask.astype(np.float32)))
-        return part
-
-    diagonal = op.Concat(quarter(0, 0), quarter(1, 1), axis=1)
-    x = op.Sub(lowering.constant(np.eye(_HALF, dtype=np.float32)), corners(1))
-    for level in range(1, _HALF.bit_length() - 1):
-        x = op.Sub(x, op.MatMul(op.MatMul(x, corners(1 << level)), x))
-    upper, lower = columns(op, x, 0, 1), columns(op, x, 1, 2)
+    both = _inverse(lowering, op.Concat(quarter(0, 0), quarter(1, 1), axis=1), 2 * blocks, half)
+    upper, lower = columns(op, both, 0, blocks), columns(op, both, blocks, 2 * blocks)
     corner = op.Neg(op.MatMul(op.MatMul(lower, quarter(1, 0)), upper))
     top = op.Concat(upper, op.Mul(upper, 0.0), axis=3)
     inverse: Value = op.Concat(top, op.Concat(corner, lower, axis=3), axis=2)
     return inverse
+
+
+def _small_inverse(lowering: Lowering, a: Value, size: int) -> Value:
+    """The same doubling in place, with masks, since smaller matrices would not fill a GPU's tiles."""
+    op = lowering.op
+
+    def corners(block: int) -> Value:
+        """Keeps the lower left block of each diagonal block of twice that size."""
+        row, column = np.indices((size, size)) // block
+        mask = (row == column + 1) & (row % 2 == 1)
+        part: Value = op.Mul(a, lowering.constant(mask.astype(np.float32)))
+        return part
+
+    x: Value = op.Sub(lowering.constant(np.eye(size, dtype=np.float32)), corners(1))
+    for level in range(1, size.bit_length() - 1):
+        x = op.Sub(x, op.MatMul(op.MatMul(x, corners(1 << level)), x))
+    return x
 
 
 def _scan(lowering: Lowering, slopes: Value, offsets: Value, size: DeltaSizes) -> Value:
