@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile, islice, product
 
-from s1rt.runtime.batch.columns import USUAL_NAMES, folded, listed
+from s1rt.runtime.batch.columns import ID, USUAL_NAMES, folded, listed
 from s1rt.runtime.batch.records import SAMPLE, Record
 from s1rt.runtime.batch.text_file import MAX_LINE, Line, TextFile
 from s1rt.runtime.errors import S1rtError
@@ -32,6 +32,11 @@ class Header:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(cell for cell in self.cells if cell.strip())
+
+    @property
+    def words(self) -> set[str]:
+        """The names, in the form in which they are compared."""
+        return {folded(name.strip(' "')) for name in self.names}
 
     @property
     def spaced(self) -> bool:
@@ -113,27 +118,11 @@ class CsvTable:
 
 
 def _find_header(file: TextFile, named: set[str]) -> Header:
-    """The first of the top lines that has the most column names that we expect."""
     top = list(islice(_filled(file.lines()), SAMPLE))
     declared = _DECLARATION.match(top[0].text) if top else None
     candidates = list(_splits(top[1:], declared[1]) if declared else _splits(top, _DELIMITERS))
-
-    def expected(candidate: Header) -> tuple[int, int]:
-        names = {folded(name.strip(' "')) for name in candidate.names}
-        return len(names & named), len(names & USUAL_NAMES)
-
-    if candidates:
-        header = max(candidates, key=lambda each: (expected(each), -each.line, len(each.cells)))
-        given, usual = expected(header)
-        # One usual word may be a value in the table, under a header of names that we do not know.
-        below_a_row = any(
-            other.line < header.line
-            and other.delimiter == header.delimiter
-            and len(other.names) >= max(2, len(header.names))
-            for other in candidates
-        )
-        if given or usual > 1 or (usual and not below_a_row):
-            return header
+    if candidates and (header := _likeliest(candidates, named)):
+        return header
     first = max(candidates, key=lambda each: (-each.line, len(each.names))).names if candidates else ()
     if named:
         raise S1rtError(f"{file.path} has no column {listed(sorted(named))}. It starts with {listed(first)}.")
@@ -142,6 +131,30 @@ def _find_header(file: TextFile, named: set[str]) -> Header:
         f"It starts with {listed(first) or 'no row'}. "
         "Name the column with --text, or add a header such as id,text."
     )
+
+
+def _likeliest(candidates: Sequence[Header], named: set[str]) -> Header | None:
+    """The first line with the most column names that we expect, unless they may be a row's values."""
+
+    def expected(candidate: Header) -> tuple[int, int]:
+        return len(candidate.words & named), len(candidate.words & USUAL_NAMES)
+
+    best = max(candidates, key=lambda each: (expected(each), -each.line, len(each.cells)))
+    given, usual = expected(best)
+    if usual > 1 and (ID in best.words or best.words <= USUAL_NAMES):
+        return best
+    # Words such as "user" and "question" are values too. A line above that is as wide may be their header.
+    above = [
+        other
+        for other in candidates
+        if other.line < best.line
+        and other.delimiter == best.delimiter
+        and len(other.names) >= max(2, len(best.names))
+    ]
+    for other in above:
+        if expected(other)[0] == given and (given or other.words & {ID, "text"}):
+            return other
+    return best if given or (usual and not above) else None
 
 
 def _filled(lines: Iterable[Line]) -> Iterator[Line]:

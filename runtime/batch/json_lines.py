@@ -34,12 +34,13 @@ class JsonLines:
         if line.too_long:
             return Record(line.number, fault=f"The line has more than {MAX_LINE:,} characters.")
         fault = None if is_unicode(line.text) else self.file.undecodable
+        source = line.text.strip()
         try:
-            value = parse_json(line.text.strip(), "The line")
+            value = parse_json(source, "The line")
         except S1rtError as error:
             return Record(line.number, fault=fault or str(error))
         if not isinstance(value, dict):
             return Record(line.number, fault="The line is not a JSON object.")
         if not fault and (found := json_fault(value)):
             fault = f"The line is not a valid request: {found.message}."
-        return Record(line.number, value, fault, line.text)
+        return Record(line.number, value, fault, source)

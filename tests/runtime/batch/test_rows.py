@@ -89,6 +89,8 @@ def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, texts, delimi
         ("id,Wortlaut\n1,Hi\n", {}, '"1"', "Hi"),
         ("id,image\n1,data:x\n", {}, '"1"', {"image": "data:x"}),
         ("Notes\ntext\nHi, you; all\n", {}, "null", "Hi, you; all"),
+        ("Source;Helpdesk;March\nid;text;day\n1;Hi;2\n", {}, '"1"', "Hi"),
+        ("Source;Helpdesk\nsubject;body\nHi;Bye\n", {}, "null", {"subject": "Hi", "body": "Bye"}),
         ("Nr;Wortlaut;text\n01;Hi;no\n", {"texts": ["wortlaut"], "id": "nr"}, '"01"', "Hi"),
         (
             "id,text,note\n1,Hi,Bye\n",
@@ -101,6 +103,23 @@ def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, texts, delimi
 )
 def test_columns_are_chosen_by_name(read, content, options, id, state):
     assert read(content, **options) == [(1, id, state)]
+
+
+@pytest.mark.parametrize(
+    ("header", "values", "options"),
+    [
+        ("text,kind,channel", "question,message", {}),
+        ("text,kind,channel", "text,message", {"texts": ["text"]}),
+        ("content,role,kind", "user,question", {"texts": ["content"]}),
+    ],
+)
+def test_a_row_whose_values_read_like_column_names_is_not_the_header(read, header, values, options):
+    rows = read(f"{header}\nOne,a,b\nTwo,{values}\nThree,a,b\n", **options)
+    assert [state for _, _, state in rows] == ["One", "Two", "Three"]
+
+
+def test_space_around_a_line_of_json_does_not_hide_its_id(read):
+    assert read('{"id": 1.10, "text": "Hi"}\u00a0\n') == [(1, "1.10", "Hi")]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +137,7 @@ def test_an_id_stays_as_it_was_written(read, id):
         ("\n", {}, "is empty"),
         ("1,Hello\n2,Bye\n", {}, "--text"),
         ("nr,wording,kind\n1,Hello,comment\n2,Bye,other\n", {}, "--text"),
+        ("content,role,kind\nHello,user,question\nBye,agent,other\n", {}, "--text"),
         (CLEAN, {"texts": ["txt"]}, "no column 'txt'. Its columns: 'id', 'text'"),
         (CLEAN, {"id": "key"}, "no column 'key'"),
         (CLEAN, {"questions": None}, "--questions"),
