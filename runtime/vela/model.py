@@ -10,6 +10,7 @@ from s1rt.runtime.model import Model
 from s1rt.runtime.vela.planner import VelaPlanner
 from s1rt.runtime.vela.predict import GENERIC, PREDICT, Dialect, read_request, write_result
 from s1rt.runtime.vela.refusals import invalid, require_json
+from s1rt.runtime.vela.request import text_of
 
 Labels: TypeAlias = Sequence[str] | Mapping[str, str | None]
 """Names, or names with their descriptions."""
@@ -60,7 +61,7 @@ class VelaModel(Model[VelaPlanner]):
         )
         tasks: Json = labels if named and isinstance(labels, dict) else {"label": {"labels": labels}}
         questions = []
-        for task, given in tasks.items():
+        for task, given in zip(map(text_of, tasks), tasks.values(), strict=True):
             spec = given if isinstance(given, dict) and "labels" in given else {"labels": given}
             several = spec.get("multi_label", multi_label)
             subject = f"{task} labels" if named else "labels"
@@ -72,7 +73,7 @@ class VelaModel(Model[VelaPlanner]):
                     "id": task,
                     "type": "set" if several else "choice",
                     "text": spec.get("question") or question or default,
-                    "options": spec["labels"],
+                    "labels": spec["labels"],
                     "threshold": spec.get("cls_threshold", threshold),
                     "abstain": abstain,
                 }
@@ -120,7 +121,7 @@ class VelaModel(Model[VelaPlanner]):
         if not isinstance(question, str | None):
             raise invalid(("question",), "question must be a string")
         if question and isinstance(context, str):
-            context = f"User request: {question}\n\n{context}"
+            context = f"User request: {text_of(question)}\n\n{text_of(context)}"
         asked = {"id": "halu", "type": "span", "text": schema.text, "labels": schema.labels}
         parts = {"context": context, "answer": answer}
         (found,) = self._ask(parts, asked | {"target_part": "answer", "threshold": threshold})

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from s1rt.runtime.documents import Json
 from s1rt.runtime.vela.answers import Answer, OptionAnswer, SpanAnswer, SpanScorer
 from s1rt.runtime.vela.layout import Layout
 from s1rt.runtime.vela.refusals import Location, invalid, limit_questions, require_json
-from s1rt.runtime.vela.request import ROLES, Question, Request, checked_head, checked_threshold, text_of
+from s1rt.runtime.vela.request import ROLES, Question, Request, Task, checked_head, checked_threshold, text_of
 from s1rt.scoring.arrays import Floats
 from s1rt.scoring.probabilities import expectation, softmax
 
@@ -70,10 +71,11 @@ def _read_question(index: int, item: Json, roles: tuple[str, ...], dialect: Dial
     location = ("questions", index)
     if item.get("type") not in _TASKS:
         raise invalid((*location, "type"), f"type must be one of {_TASKS}", "literal_error")
-    task = item["type"]
+    task = cast(Task, text_of(item["type"]))
     entries = _read_entries(item, location)
+    id = f"q{index}" if item.get("id") is None else item["id"]
     return Question(
-        id=f"q{index}" if item.get("id") is None else str(item["id"]),
+        id=text_of(id) if isinstance(id, str) else str(id),
         location=location,
         task=task,
         text="" if item.get("text") is None else text_of(item["text"]),
@@ -100,7 +102,7 @@ def _read_targets(target: object, task: str, roles: tuple[str, ...], location: L
 def _read_entries(item: Json, location: Location) -> dict[str, str | None]:
     is_span = item["type"] == "span"
     keys = ("labels", "options") if is_span else ("options", "labels", "levels")
-    key = next((key for key in keys if item.get(key)), keys[0])
+    key = max(keys, key=lambda key: (bool(item.get(key)), key in item))  # an error names the caller's key
     given = item.get(key)
     if not given or not isinstance(given, (dict, list, tuple)):
         raise invalid((*location, key), f"{key} must be a list of names, or a map of names to descriptions")

@@ -52,8 +52,11 @@ class Request:
 
 
 def text_of(value: object) -> str:
-    """A string as it is; anything else as canonical JSON."""
-    return value if isinstance(value, str) else _CANONICAL.encode(value)
+    """A string as it is; anything else as canonical JSON.
+
+    A caller's string goes through this before an f-string, which would show an enum member by its name.
+    """
+    return str.__str__(value) if isinstance(value, str) else _CANONICAL.encode(value)
 
 
 def is_blank(value: object) -> bool:

@@ -77,7 +77,7 @@ def _join(role: str, texts: dict[str, str]) -> tuple[str, dict[str, Field]]:
     end = 0
     for key, text in texts.items():
         bare = len(texts) == 1 and key.lower() in _KNOWN_KEYS
-        title = ("\n\n" if pieces else "") + ("" if bare else f"{key}:\n")
+        title = ("\n\n" if pieces else "") + ("" if bare else f"{text_of(key)}:\n")
         pieces += title, text
         start = end + len(title)
         end = start + len(text)

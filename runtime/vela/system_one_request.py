@@ -1,10 +1,19 @@
 """Checks a System One body. The order of the checks and their wording are those that clients know."""
 
 from collections.abc import Collection
+from typing import cast
 
 from s1rt.runtime.documents import Json
 from s1rt.runtime.vela.refusals import Location, invalid, limit_questions, require_json
-from s1rt.runtime.vela.request import Question, Request, checked_head, checked_threshold, is_blank, text_of
+from s1rt.runtime.vela.request import (
+    Question,
+    Request,
+    Task,
+    checked_head,
+    checked_threshold,
+    is_blank,
+    text_of,
+)
 from s1rt.runtime.vela.state import State, read_state
 
 BODY_KEYS = ("state", "model", "questions")
@@ -49,7 +58,7 @@ def _read_questions(value: object, state: State) -> tuple[Question, ...]:
     if not isinstance(value, dict) or not value:
         raise invalid(("questions",), "questions must be a non-empty object of named questions")
     limit_questions(len(value))
-    questions = tuple(_read_question(name, question, state) for name, question in value.items())
+    questions = tuple(_read_question(text_of(name), item, state) for name, item in value.items())
     for question in questions:
         if question.task == "set":
             for label in question.entries:
@@ -64,7 +73,7 @@ def _read_question(name: str, value: object, state: State) -> Question:
     if not isinstance(value, dict):
         raise invalid(("questions",), "a question must be an object with a type")
     location = ("questions", name)
-    kind = value["type"] if isinstance(value.get("type"), str) else ""
+    kind = text_of(value["type"]) if isinstance(value.get("type"), str) else ""
     if kind not in _QUESTION_KEYS:
         raise invalid((*location, "type"), f"type must be one of {list(_QUESTION_KEYS)}", "literal_error")
     _refuse_extra_keys(value, _QUESTION_KEYS[kind], location)
@@ -76,7 +85,7 @@ def _read_question(name: str, value: object, state: State) -> Question:
     return Question(
         id=name,
         location=location,
-        task="choice" if kind == "noul" else value["type"],
+        task="choice" if kind == "noul" else cast(Task, kind),
         text="" if instructions is None else text_of(instructions),
         targets=targets,
         entries=_read_entries(criteria, kind, (*location, "criteria")),
@@ -119,7 +128,7 @@ def _read_entries(criteria: object, kind: str, location: Location) -> dict[str, 
     for name, description in criteria.items():
         if is_blank(name) or is_blank(description):
             raise invalid((*location, name), "option names and descriptions must not be empty or whitespace")
-    return {name: "" if value is None else text_of(value) for name, value in criteria.items()}
+    return {text_of(name): "" if value is None else text_of(value) for name, value in criteria.items()}
 
 
 def _read_outcomes(criteria: object, location: Location) -> dict[str, str]:

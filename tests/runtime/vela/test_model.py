@@ -1,5 +1,7 @@
+import enum
 import inspect
 import json
+from operator import methodcaller
 from types import SimpleNamespace
 
 import pytest
@@ -98,6 +100,35 @@ def test_labels_without_descriptions_are_one_task_in_a_list_or_a_map():
     assert tokens_run_by(lambda model: model.classify_text("Hello.", {"a": None, "b": None})) == listed
 
 
+def as_enums(value):
+    """Each string as a member of a `(str, Enum)`, which `str` and f-strings show by its name."""
+    if isinstance(value, dict):
+        return {as_enums(key): as_enums(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_enums(item) for item in value]
+    return enum.Enum("Text", {"MEMBER": value}, type=str).MEMBER if isinstance(value, str) else value
+
+
+ALL_KINDS = load_case("all_kinds")
+SEVERAL_KEYS = ALL_KINDS.request | {"state": {"title": "Late", "body": "Where is it?", "answer": "Soon."}}
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [
+        ("system_one_request", {"body": SEVERAL_KEYS | {"questions": {"q": {"type": "noul"}}}}),
+        ("system_one_request", {"body": ALL_KINDS.request}),
+        ("predict", {"req": ALL_KINDS.predict_request}),
+        *((call["method"], call["arguments"]) for call in METHOD_CALLS),
+    ],
+)
+def test_a_member_of_a_string_enum_counts_as_its_value(method, arguments):
+    enums = {name: as_enums(value) for name, value in arguments.items()}
+    plain, found = (tokens_run_by(methodcaller(method, **given)) for given in (arguments, enums))
+    assert found == plain
+    assert getattr(model_with(), method)(**enums) == getattr(model_with(), method)(**arguments)
+
+
 def request_with(*questions):
     return {"parts": [{"type": "user", "text": "Hello."}], "questions": list(questions)}
 
@@ -113,7 +144,9 @@ CHOICE = {"id": "q", "type": "choice", "options": ["a", "b"]}
         (lambda m: m.predict(request_with(CHOICE | {"type": "noul"})), "type must be"),
         (lambda m: m.predict(request_with()), "questions must be"),
         (lambda m: m.classify_text(None, ["a", "b"]), "text must be a string"),
-        (lambda m: m.classify_text("x", "ab"), "list of names"),
+        (lambda m: m.classify_text("x", "ab"), "labels must be a list of names"),
+        (lambda m: m.classify_text("x", []), "labels must be a list of names"),
+        (lambda m: m.score("x", "How much?", []), "levels must be a list of names"),
         (lambda m: m.classify_text("x", ["a", "a"]), "a name of its own"),
         (lambda m: m.extract_entities("x", []), "list of names"),
         (lambda m: m.extract_entities("x", list(map(str, range(2049)))), "2,048 labels"),
