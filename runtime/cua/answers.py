@@ -7,14 +7,13 @@ import numpy as np
 
 from s1rt.runtime.documents import Json
 from s1rt.scoring.arrays import Floats
+from s1rt.scoring.probabilities import softmax
 
 
 def probabilities_of(logits: Floats) -> Floats:
     """The softmax, rounded once to FP32. Logits that are not finite give NaN, for the gates to find."""
     with np.errstate(invalid="ignore"):
-        weights = np.exp(logits.astype(np.float64) - logits.max())
-    probabilities: Floats = (weights / weights.sum()).astype(np.float32)
-    return probabilities
+        return softmax(logits.astype(np.float64)).astype(np.float32)
 
 
 def answer_of(keys: Sequence[str], probabilities: Floats) -> Json:
