@@ -1,4 +1,3 @@
-from dataclasses import replace
 
 import pytest
 
@@ -63,13 +62,14 @@ def test_what_is_no_bundle_says_how_to_make_one(bundle, path, reason):
     [
         ({"version": FORMAT_VERSION + 1, "graphs": "laid out otherwise"}, "Upgrade s1rt"),
         ({"format": "s1rt-frozen"}, "does not have the format s1rt-bundle. Give"),
+        ({"graphs": []}, "an input graph, stages and heads"),
         ({"backbone": None}, r"not valid.*backbone"),
         ({"files": {"../x": FileRecord("0", 0)}}, "outside the folder"),
         ({"files": {"/x": FileRecord("0", 0)}}, "outside the folder"),
     ],
 )
 def test_a_manifest_that_cannot_be_trusted_is_refused(bundle, change, message):
-    write_json(bundle.folder / MANIFEST, replace(bundle.manifest, **change))
+    write_json(bundle.folder / MANIFEST, vars(bundle.manifest) | change)
     with pytest.raises(BundleError, match=message):
         Bundle.open(bundle.folder)
 
