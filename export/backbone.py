@@ -145,7 +145,7 @@ class Mlp(nn.Module):
         self.down_proj = Projection(config.intermediate_size, config.hidden_size)
 
     def forward(self, h: Tensor) -> Tensor:
-        return self.down_proj.forward(F.silu(self.gate_proj(h)) * self.up_proj(h))
+        return ops.gated_mlp(h, self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
 
 
 class RmsNorm(nn.RMSNorm):

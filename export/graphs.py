@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 
 from s1rt.export.keys import code_key
-from s1rt.export.lowering.base import Lowering, stored_weight_of
+from s1rt.export.lowering.base import Lowering, stored_weights_of
 from s1rt.export.lowering.cpu import CpuLowering
 from s1rt.export.lowering.engine import EngineLowering
 from s1rt.export.source import GraphSource
@@ -30,7 +30,7 @@ def graph_key(source: GraphSource) -> object:
 def write_graph(source: GraphSource, folder: Path) -> None:
     """Write NAME.VARIANT.onnx and the weights, and NAME.json, which is the graph's entry in the manifest."""
     traced = trace(source.module)
-    narrow = {name for node in traced if (name := stored_weight_of(node))}
+    narrow = {name for node in traced for name in stored_weights_of(node)}
     exact: dict[str, ir.TensorProtocol] = {}
     rounded: dict[str, ir.TensorProtocol] = {}
     for name, weight in source.weights.items():

@@ -48,6 +48,10 @@ def project(rows: Tensor, weight: Tensor) -> Tensor:
     return _node("project", (rows, weight), (rows.shape[0], weight.shape[0]))
 
 
+def gated_mlp(rows: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return _node("gated_mlp", (rows, gate, up, down), (rows.shape[0], down.shape[0]))
+
+
 def look_up(indices: Tensor, table: Tensor) -> Tensor:
     return _node("look_up", (indices, table), (*indices.shape, table.shape[1]))
 

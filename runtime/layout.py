@@ -16,7 +16,7 @@ from s1rt.runtime.packing import Piece
 from s1rt.scoring.arrays import Ints
 
 TILE = 512
-"""Tokens that the CPU graphs take through the convolution and the delta rule at once."""
+"""Tokens that the CPU graphs take through the convolution and the delta rule, or an MLP, at once."""
 
 
 class Resume(IntEnum):

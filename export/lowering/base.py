@@ -1,5 +1,6 @@
 """What a target must lower, and the walk that rebuilds a traced graph for it."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ MICROSOFT = "com.microsoft"
 L2_EPSILON = 1e-6
 
 _IR_VERSION = 11
-_TAKE_STORED_WEIGHT = ("project", "look_up")
+_TAKE_STORED_WEIGHTS = ("project", "gated_mlp", "look_up")
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,15 @@ class Lowering(ABC):
         self.builder = GraphBuilder(self.graph)
         self.op = self.builder.op
         self._inputs: dict[TensorSpec, Value] = {}
+        self._bodies = itertools.count()
 
     @abstractmethod
     def project(self, rows: Value, weight: Value) -> Value:
         """rows [n, in] times the transpose of weight [out, in], which has its stored type."""
+
+    @abstractmethod
+    def gated_mlp(self, rows: Value, gate: Value, up: Value, down: Value) -> Value:
+        """down(SiLU(gate(rows)) * up(rows)), where each weight is applied as in `project`."""
 
     @abstractmethod
     def look_up(self, indices: Value, table: Value) -> Value:
@@ -112,8 +118,8 @@ class Lowering(ABC):
     def body(
         self, build: Callable[..., Sequence[Value]], inputs: Sequence[Value], outputs: Sequence[Value]
     ) -> ir.Graph:
-        """The body of a loop. Its values get a scope, as ONNX forbids shadowing."""
-        scope = f"body{self.graph.num_nodes()}"
+        """The body of a loop or a branch. Its values get a scope, as ONNX forbids shadowing."""
+        scope = f"body{next(self._bodies)}"
         for value in (*inputs, *outputs):
             value.name = f"{scope}.{value.name}"
         self.builder.push_module(scope)
@@ -135,8 +141,8 @@ class Lowering(ABC):
 
         for node in traced:
             inputs = [value and values[str(value.name)] for value in node.inputs]
-            if weight := stored_weight_of(node):
-                inputs[1] = stored.get(weight, inputs[1])
+            for index, weight in enumerate(stored_weights_of(node), 1):
+                inputs[index] = stored.get(weight, inputs[index])
             if node.domain == DOMAIN:
                 sizes = {name: attribute.value for name, attribute in node.attributes.items()}
                 outputs: Sequence[Value] = [getattr(self, node.op_type)(*inputs, **sizes)]
@@ -161,11 +167,11 @@ class Lowering(ABC):
         return model
 
 
-def stored_weight_of(node: ir.Node) -> str | None:
-    """The name of the matrix or table that a traced node takes, and that engines may hold in BF16."""
-    if node.domain == DOMAIN and node.op_type in _TAKE_STORED_WEIGHT and (weight := node.inputs[1]):
-        return weight.name
-    return None
+def stored_weights_of(node: ir.Node) -> list[str]:
+    """The matrices or the table that follow a traced node's first input, which engines may hold in BF16."""
+    if node.domain == DOMAIN and node.op_type in _TAKE_STORED_WEIGHTS:
+        return [str(weight.name) for weight in node.inputs[1:] if weight]
+    return []
 
 
 def columns(op: OpBuilder, matrix: Value, start: int, stop: int) -> Value:

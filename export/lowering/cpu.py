@@ -1,7 +1,7 @@
 """Lowers to ONNX Runtime's fused CPU operators.
 
-The matrix products see the whole pass. The mixers loop over it, so that no work goes on padding or on
-pairs of tokens that cannot see each other.
+The projections see the whole pass. The mixers loop over it, so that no work goes on padding or on pairs of
+tokens that cannot see each other.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,18 +22,31 @@ from s1rt.export.lowering.base import (
     Lowering,
     columns,
 )
-from s1rt.runtime.layout import Resume
+from s1rt.runtime.layout import TILE, Resume
 
 _STATE_COLUMNS = 64
 
-_Step = Callable[[OpBuilder, Sequence[Value], Sequence[Value]], tuple[Value, Sequence[Value]]]
-"""From a row of a table and the carried values, to that row's tokens' result and the new carried values."""
+_Step = Callable[[OpBuilder, Value, Sequence[Value]], tuple[Value, Sequence[Value]]]
+"""From a loop's index and the carried values, to the result for some tokens and the new carried values."""
 
 
 class CpuLowering(Lowering):
     def project(self, rows: Value, weight: Value) -> Value:
         product: Value = self.op.Gemm(rows, self.op.Cast(weight, to=FLOAT), transB=1)  # cast once, on loading
         return product
+
+    def gated_mlp(self, rows: Value, gate: Value, up: Value, down: Value) -> Value:
+        """In equal slices of at most a tile, whose wide intermediates stay in the cache."""
+        gate, up, down = (self.op.Cast(weight, to=FLOAT) for weight in (gate, up, down))
+        total = self.op.Shape(rows, end=1)
+        count = self.op.Div(self.op.Add(total, TILE - 1), TILE)
+
+        def step(op: OpBuilder, index: Value, _: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
+            own = op.Slice(rows, *(op.Div(op.Mul(i, total), count) for i in (index, op.Add(index, 1))))
+            inner = op.Mul(_silu(op, op.Gemm(own, gate, transB=1)), op.Gemm(own, up, transB=1))
+            return op.Gemm(inner, down, transB=1), []
+
+        return self._loop(count, step, [])
 
     def look_up(self, indices: Value, table: Value) -> Value:
         rows: Value = self.op.Cast(self.op.Gather(table, indices), to=FLOAT)
@@ -47,11 +60,10 @@ class CpuLowering(Lowering):
         owners = [column // size.value_size for column in range(0, size.values, width)]
         gates = [self.op.Unsqueeze(self.op.Gather(x, owners, axis=1), [0]) for x in (log_decay, beta)]
         zero = self.zeros(1, len(owners), size.key_size, width)
+        tiles = self.table("tiles", "tiles", 4)
 
-        def step(
-            op: OpBuilder, tile: Sequence[Value], states: Sequence[Value]
-        ) -> tuple[Value, Sequence[Value]]:
-            (start, stop, resume, save), (running, saved) = tile, states
+        def step(op: OpBuilder, index: Value, states: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
+            (start, stop, resume, save), (running, saved) = _fields(op, tiles, index), states
             before = op.Gather(previous, op.Squeeze(start))
             history = op.Gather(qkv, op.Sub(before, 1))
             history = op.Where(op.Unsqueeze(op.Greater(before, 0), [1]), history, 0.0)
@@ -62,12 +74,12 @@ class CpuLowering(Lowering):
                 return _convolve(op, window, op.Slice(taps, [first], [last]), last - first)
 
             query, key, value = starmap(convolved, pairwise(size.edges))
-            resumed = op.Where(op.Equal(resume, Resume.SAVED.value), saved, 0.0)
+            resumed = self._either(op, op.Equal(resume, Resume.SAVED.value), saved, zero)
             output, end = op.LinearAttention(
                 _unit(op, query, size),
                 _unit(op, key, size),
                 op.Reshape(value, [1, -1, size.values]),
-                op.Where(op.Equal(resume, Resume.RUNNING.value), running, resumed),
+                self._either(op, op.Equal(resume, Resume.RUNNING.value), running, resumed),
                 *(op.Slice(gate, start, stop, [1]) for gate in gates),
                 q_num_heads=size.key_heads,
                 kv_num_heads=len(owners),
@@ -75,19 +87,20 @@ class CpuLowering(Lowering):
                 _domain=MICROSOFT,
                 _outputs=2,
             )
-            return output, [end, op.Where(op.Equal(save, 1), end, saved)]
+            return op.Reshape(output, [-1, size.value_heads, size.value_size]), [
+                end,
+                self._either(op, op.Equal(save, 1), end, saved),
+            ]
 
-        joined = self._for_each_row("tiles", step, [zero, zero])
-        output: Value = self.op.Reshape(joined, [-1, size.value_heads, size.value_size])
-        return output
+        return self._loop(self.op.Shape(tiles, end=1), step, [zero, zero])
 
     def tree_attention(
         self, query: Value, key: Value, value: Value, *, heads: int, key_heads: int, size: int
     ) -> Value:
-        def step(
-            op: OpBuilder, segment: Sequence[Value], _: Sequence[Value]
-        ) -> tuple[Value, Sequence[Value]]:
-            start, stop, past_start, past_stop = segment
+        segments = self.table("segments", "segments", 4)
+
+        def step(op: OpBuilder, index: Value, _: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
+            start, stop, past_start, past_stop = _fields(op, segments, index)
             own = (
                 op.Reshape(op.Slice(x, start, stop), [1, -1, count * size])
                 for x, count in ((query, heads), (key, key_heads), (value, key_heads))
@@ -107,10 +120,9 @@ class CpuLowering(Lowering):
                 _domain=MICROSOFT,
                 _outputs=3,
             )
-            return output, []
+            return op.Reshape(output, [-1, heads, size]), []
 
-        output: Value = self.op.Reshape(self._for_each_row("segments", step, []), [-1, heads, size])
-        return output
+        return self._loop(self.op.Shape(segments, end=1), step, [])
 
     def full_attention(
         self, query: Value, key: Value, value: Value, valid: Value, *, heads: int, size: int
@@ -121,15 +133,21 @@ class CpuLowering(Lowering):
         output: Value = self.op.Reshape(attended, [-1, heads, size])
         return output
 
-    def _for_each_row(self, name: str, step: _Step, carried: Sequence[Value]) -> Value:
-        """Loop over a table of four columns, and join the [1, tokens, width] results."""
-        table = self.op.Cast(self.table(name, name, 4), to=INT64)
+    def _either(self, op: OpBuilder, condition: Value, yes: Value, no: Value) -> Value:
+        """One of two whole tensors. `Where` would choose element by element."""
+        then, otherwise = (
+            self.body(lambda op, x=x: [op.Identity(x)], [], [ir.val("chosen", FLOAT)]) for x in (yes, no)
+        )
+        chosen: Value = op.If(condition, then_branch=then, else_branch=otherwise)
+        return chosen
+
+    def _loop(self, count: Value, step: _Step, carried: Sequence[Value]) -> Value:
+        """Take `count` steps, and join their results along the first axis."""
 
         def iteration(
             op: OpBuilder, index: Value, go_on: Value, results: Value, *states: Value
         ) -> list[Value]:
-            row = op.Split(op.Gather(table, index), num_outputs=4, _outputs=4)
-            result, new_states = step(op, row, states)
+            result, new_states = step(op, index, states)
             return [op.Identity(go_on), op.SequenceInsert(results, result), *new_states]
 
         def variables(suffix: str) -> list[Value]:
@@ -140,12 +158,27 @@ class CpuLowering(Lowering):
             ]
 
         body = self.body(iteration, [ir.val("index", INT64, ()), *variables("")], variables("_after"))
-        count = self.op.Squeeze(self.op.Shape(table, end=1))
         finals = self.op.Loop(
-            count, True, self.op.SequenceEmpty(), *carried, body=body, _outputs=1 + len(carried)
+            self.op.Squeeze(count),
+            True,
+            self.op.SequenceEmpty(),
+            *carried,
+            body=body,
+            _outputs=1 + len(carried),
         )
-        joined: Value = self.op.ConcatFromSequence(finals[0] if carried else finals, axis=1)
+        joined: Value = self.op.ConcatFromSequence(finals[0] if carried else finals, axis=0)
         return joined
+
+
+def _fields(op: OpBuilder, table: Value, index: Value) -> Sequence[Value]:
+    """One row of a table of four columns."""
+    fields: Sequence[Value] = op.Split(op.Cast(op.Gather(table, index), to=INT64), num_outputs=4, _outputs=4)
+    return fields
+
+
+def _silu(op: OpBuilder, x: Value) -> Value:
+    activated: Value = op.QuickGelu(x, alpha=1.0, _domain=MICROSOFT)
+    return activated
 
 
 def _unit(op: OpBuilder, flat: Value, size: DeltaSizes) -> Value:
@@ -166,5 +199,4 @@ def _convolve(op: OpBuilder, window: Value, taps: Value, channels: int) -> Value
     """
     image = op.Transpose(op.Reshape(window, [1, 1, -1, channels]), perm=[0, 3, 1, 2])
     rows = op.Transpose(op.Conv(image, op.Unsqueeze(taps, [2]), group=channels), perm=[0, 2, 3, 1])
-    activated: Value = op.QuickGelu(rows, alpha=1.0, _domain=MICROSOFT)
-    return activated
+    return _silu(op, rows)

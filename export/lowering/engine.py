@@ -22,6 +22,9 @@ class EngineLowering(Lowering):
     def project(self, rows: Value, weight: Value) -> Value:
         return self._wide(self.op.Gemm(self._narrow(rows), self._narrow(weight), transB=1))
 
+    def gated_mlp(self, rows: Value, gate: Value, up: Value, down: Value) -> Value:
+        return self.project(self.op.Mul(self._silu(self.project(rows, gate)), self.project(rows, up)), down)
+
     def look_up(self, indices: Value, table: Value) -> Value:
         return self._wide(self.op.Gather(table, indices))
 
@@ -29,8 +32,7 @@ class EngineLowering(Lowering):
         op, size = self.op, DeltaSizes(**sizes)
         slots = self.table("chunk_slots", "chunks", CHUNK)
         tokens = op.Max(op.Sub(slots, 1), 0)
-        mixed = self._convolve(qkv, taps, tokens, size.conv_width)
-        mixed = op.Mul(mixed, op.Sigmoid(mixed))
+        mixed = self._silu(self._convolve(qkv, taps, tokens, size.conv_width))
 
         def by_head(chunks: Value, group: int, width: int) -> Value:
             heads = op.Reshape(chunks, [-1, CHUNK, size.key_heads, group, width])
@@ -106,6 +108,10 @@ class EngineLowering(Lowering):
             rows = op.Squeeze(op.Max(op.Sub(token, 1), 0), [2])
             total = op.Add(total, op.Where(op.Greater(token, 0), weighted(rows, tap), 0.0))
         return total
+
+    def _silu(self, x: Value) -> Value:
+        activated: Value = self.op.Mul(x, self.op.Sigmoid(x))
+        return activated
 
     def _unit(self, rows: Value) -> Value:
         op = self.op
