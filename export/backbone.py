@@ -85,12 +85,11 @@ class Layer(nn.Module):
 class DeltaNet(nn.Module):
     def __init__(self, config: BackboneConfig, first: bool) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.first = config, first
         hidden, heads = config.hidden_size, config.linear_num_value_heads
         values = heads * config.linear_value_head_dim
         channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
-        # Every later layer amplifies the first one's errors, so this one product stays FP32 in engines too.
-        self.in_proj_qkv = (nn.Linear if first else Projection)(hidden, channels, bias=False)
+        self.in_proj_qkv = Projection(hidden, channels)
         self.in_proj_z = Projection(hidden, values)
         self.in_proj_a = nn.Linear(hidden, heads, bias=False)
         self.in_proj_b = nn.Linear(hidden, heads, bias=False)
@@ -104,10 +103,12 @@ class DeltaNet(nn.Module):
 
     def forward(self, h: Tensor, rows: Tensor | None) -> Tensor:
         output = ops.delta_rule(  # [tokens, heads, value size]
-            self.in_proj_qkv(h),
+            h,
+            self.in_proj_qkv.weight,
             self.conv1d.weight,
             -self.A_log.exp() * F.softplus(self.in_proj_a(h) + self.dt_bias),
             self.in_proj_b(h).sigmoid(),
+            exact=self.first,  # every later layer amplifies the first one's errors
             key_heads=self.config.linear_num_key_heads,
             key_size=self.config.linear_key_head_dim,
             value_size=self.config.linear_value_head_dim,

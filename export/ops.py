@@ -57,19 +57,23 @@ def look_up(indices: Tensor, table: Tensor) -> Tensor:
 
 
 def delta_rule(
-    qkv: Tensor,
+    rows: Tensor,
+    weight: Tensor,
     taps: Tensor,
     log_decay: Tensor,
     beta: Tensor,
     *,
+    exact: bool,
     key_heads: int,
     key_size: int,
     value_size: int,
 ) -> Tensor:
     heads = beta.shape[1]
     sizes = {"key_heads": key_heads, "key_size": key_size, "value_heads": heads, "value_size": value_size}
-    sizes["conv_width"] = taps.shape[-1]
-    return _node("delta_rule", (qkv, taps, log_decay, beta), (qkv.shape[0], heads, value_size), sizes)
+    sizes |= {"conv_width": taps.shape[-1], "exact": int(exact)}
+    return _node(
+        "delta_rule", (rows, weight, taps, log_decay, beta), (rows.shape[0], heads, value_size), sizes
+    )
 
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

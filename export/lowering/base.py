@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
-from onnxscript import GraphBuilder, OpBuilder
+from onnxscript import GraphBuilder
 
 from s1rt.export.ops import DOMAIN, Traceable, ints
 from s1rt.export.tracing import OPSET
@@ -21,7 +21,7 @@ MICROSOFT = "com.microsoft"
 L2_EPSILON = 1e-6
 
 _IR_VERSION = 11
-_TAKE_STORED_WEIGHTS = ("project", "gated_mlp", "look_up")
+_STORED_WEIGHTS = {"project": 1, "look_up": 1, "delta_rule": 1, "gated_mlp": 3}
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,21 @@ class Lowering(ABC):
         """Rows of a table that has its stored type."""
 
     @abstractmethod
-    def delta_rule(self, qkv: Value, taps: Value, log_decay: Value, beta: Value, **sizes: int) -> Value:
-        """Causal convolution, SiLU, L2 norms and the gated delta rule, along each token's own path.
+    def delta_rule(
+        self,
+        rows: Value,
+        weight: Value,
+        taps: Value,
+        log_decay: Value,
+        beta: Value,
+        *,
+        exact: int,
+        **sizes: int,
+    ) -> Value:
+        """Projection, causal convolution, SiLU, L2 norms and the gated delta rule, along each token's path.
 
-        qkv [tokens, channels]; taps [channels, 1, width]; log_decay and beta [tokens, value heads];
-        the result is [tokens, value heads, value size].
+        rows and weight are as in `project`, but stay FP32 if `exact`; taps [channels, 1, width];
+        log_decay and beta [tokens, value heads]; the result is [tokens, value heads, value size].
         """
 
     @abstractmethod
@@ -169,14 +179,9 @@ class Lowering(ABC):
 
 def stored_weights_of(node: ir.Node) -> list[str]:
     """The matrices or the table that follow a traced node's first input, which engines may hold in BF16."""
-    if node.domain == DOMAIN and node.op_type in _TAKE_STORED_WEIGHTS:
-        return [str(weight.name) for weight in node.inputs[1:] if weight]
-    return []
-
-
-def columns(op: OpBuilder, matrix: Value, start: int, stop: int) -> Value:
-    part: Value = op.Slice(matrix, [start], [stop], [1])
-    return part
+    if node.domain != DOMAIN or node.attributes.get_int("exact"):
+        return []
+    return [str(weight.name) for weight in node.inputs[1:][: _STORED_WEIGHTS.get(node.op_type, 0)] if weight]
 
 
 def _dtype(spec: TensorSpec) -> ir.DataType:

@@ -19,7 +19,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 from onnxscript import OpBuilder
 
-from s1rt.export.lowering.base import BOOL, FLOAT, DeltaSizes, Lowering, columns
+from s1rt.export.lowering.base import BOOL, FLOAT, DeltaSizes, Lowering
 from s1rt.runtime.axes import CHUNK
 from s1rt.runtime.layout import Resume
 
@@ -73,7 +73,7 @@ def _inverse(lowering: Lowering, a: Value, blocks: int, size: int) -> Value:
         return part
 
     both = _inverse(lowering, op.Concat(quarter(0, 0), quarter(1, 1), axis=1), 2 * blocks, half)
-    upper, lower = columns(op, both, 0, blocks), columns(op, both, blocks, 2 * blocks)
+    upper, lower = _columns(op, both, 0, blocks), _columns(op, both, blocks, 2 * blocks)
     corner = op.Neg(op.MatMul(op.MatMul(lower, quarter(1, 0)), upper))
     top = op.Concat(upper, op.Mul(upper, 0.0), axis=3)
     inverse: Value = op.Concat(top, op.Concat(corner, lower, axis=3), axis=2)
@@ -107,8 +107,8 @@ def _scan(lowering: Lowering, slopes: Value, offsets: Value, size: DeltaSizes) -
         slope, offset, goes_on, forks, saves = chunk
         start = op.Where(goes_on, running, op.Where(forks, saved, 0.0))
         both = op.Add(op.MatMul(slope, start), offset)
-        end = columns(op, both, 0, size.key_size)
-        return [end, op.Where(saves, end, saved), columns(op, both, size.key_size, rows)]
+        end = _columns(op, both, 0, size.key_size)
+        return [end, op.Where(saves, end, saved), _columns(op, both, size.key_size, rows)]
 
     inputs = {"running": state, "saved": state, "slope": slope, "offset": offset}
     outputs = {"end": state, "now_saved": state, "output": (heads, CHUNK, size.value_size)}
@@ -119,7 +119,7 @@ def _scan(lowering: Lowering, slopes: Value, offsets: Value, size: DeltaSizes) -
         [ir.val(name, FLOAT, shape) for name, shape in outputs.items()],
     )
     op, flags = lowering.op, lowering.table("chunk_flags", "chunks", 2)
-    resume, save = columns(op, flags, 0, 1), columns(op, flags, 1, 2)
+    resume, save = _columns(op, flags, 0, 1), _columns(op, flags, 1, 2)
     scanned = [
         op.Reshape(slopes, [-1, *slope]),
         op.Reshape(offsets, [-1, *offset]),
@@ -130,3 +130,8 @@ def _scan(lowering: Lowering, slopes: Value, offsets: Value, size: DeltaSizes) -
     zero = lowering.zeros(*state)
     output: Value = op.Scan(zero, zero, *scanned, body=body, num_scan_inputs=len(scanned), _outputs=3)[2]
     return output
+
+
+def _columns(op: OpBuilder, matrix: Value, start: int, stop: int) -> Value:
+    part: Value = op.Slice(matrix, [start], [stop], [1])
+    return part

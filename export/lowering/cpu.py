@@ -1,11 +1,11 @@
 """Lowers to ONNX Runtime's fused CPU operators.
 
-The projections see the whole pass. The mixers loop over it, so that no work goes on padding or on pairs of
-tokens that cannot see each other.
+The mixers loop over the pass, so that no work goes on padding or on pairs of tokens that cannot see each
+other. The widest products run inside loops too, where their results stay in the cache.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise, starmap
+from itertools import pairwise
 
 import onnx_ir as ir
 from onnx_ir import Value
@@ -20,7 +20,6 @@ from s1rt.export.lowering.base import (
     MICROSOFT,
     DeltaSizes,
     Lowering,
-    columns,
 )
 from s1rt.runtime.layout import TILE, Resume
 
@@ -36,7 +35,7 @@ class CpuLowering(Lowering):
         return product
 
     def gated_mlp(self, rows: Value, gate: Value, up: Value, down: Value) -> Value:
-        """In equal slices of at most a tile, whose wide intermediates stay in the cache."""
+        """In equal slices of at most a tile."""
         gate, up, down = (self.op.Cast(weight, to=FLOAT) for weight in (gate, up, down))
         total = self.op.Shape(rows, end=1)
         count = self.op.Div(self.op.Add(total, TILE - 1), TILE)
@@ -52,7 +51,17 @@ class CpuLowering(Lowering):
         rows: Value = self.op.Cast(self.op.Gather(table, indices), to=FLOAT)
         return rows
 
-    def delta_rule(self, qkv: Value, taps: Value, log_decay: Value, beta: Value, **sizes: int) -> Value:
+    def delta_rule(
+        self,
+        rows: Value,
+        weight: Value,
+        taps: Value,
+        log_decay: Value,
+        beta: Value,
+        *,
+        exact: int,
+        **sizes: int,
+    ) -> Value:
         size = DeltaSizes(**sizes)
         previous = self.table("previous", "tokens", size.conv_width - 1)
         # A state's columns evolve apart, so a head can run as several whose states each fit the L1 cache.
@@ -60,20 +69,23 @@ class CpuLowering(Lowering):
         owners = [column // size.value_size for column in range(0, size.values, width)]
         gates = [self.op.Unsqueeze(self.op.Gather(x, owners, axis=1), [0]) for x in (log_decay, beta)]
         zero = self.zeros(1, len(owners), size.key_size, width)
+        wide = self.op.Cast(weight, to=FLOAT)
+        parts = [
+            (self.op.Slice(wide, [first], [last]), self.op.Slice(taps, [first], [last]), last - first)
+            for first, last in pairwise(size.edges)
+        ]
         tiles = self.table("tiles", "tiles", 4)
 
         def step(op: OpBuilder, index: Value, states: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
             (start, stop, resume, save), (running, saved) = _fields(op, tiles, index), states
             before = op.Gather(previous, op.Squeeze(start))
-            history = op.Gather(qkv, op.Sub(before, 1))
+            history = op.Gather(rows, op.Sub(before, 1))
             history = op.Where(op.Unsqueeze(op.Greater(before, 0), [1]), history, 0.0)
-
-            def convolved(first: int, last: int) -> Value:
-                own = op.Slice(qkv, op.Concat(start, [first], axis=0), op.Concat(stop, [last], axis=0))
-                window = op.Concat(columns(op, history, first, last), own, axis=0)
-                return _convolve(op, window, op.Slice(taps, [first], [last]), last - first)
-
-            query, key, value = starmap(convolved, pairwise(size.edges))
+            window = op.Concat(history, op.Slice(rows, start, stop), axis=0)
+            query, key, value = (
+                _convolve(op, op.Gemm(window, matrix, transB=1), kernel, channels)
+                for matrix, kernel, channels in parts
+            )
             resumed = self._either(op, op.Equal(resume, Resume.SAVED.value), saved, zero)
             output, end = op.LinearAttention(
                 _unit(op, query, size),

@@ -17,10 +17,9 @@ class EngineLowering(Lowering):
         super().__init__()
         self._narrow_type = narrow
         self._narrowed: dict[Value, Value] = {}
-        self._unwidened: dict[Value, Value] = {}
 
     def project(self, rows: Value, weight: Value) -> Value:
-        return self._wide(self.op.Gemm(self._narrow(rows), self._narrow(weight), transB=1))
+        return self._wide(self._narrow_product(rows, weight))
 
     def gated_mlp(self, rows: Value, gate: Value, up: Value, down: Value) -> Value:
         return self.project(self.op.Mul(self._silu(self.project(rows, gate)), self.project(rows, up)), down)
@@ -28,10 +27,22 @@ class EngineLowering(Lowering):
     def look_up(self, indices: Value, table: Value) -> Value:
         return self._wide(self.op.Gather(table, indices))
 
-    def delta_rule(self, qkv: Value, taps: Value, log_decay: Value, beta: Value, **sizes: int) -> Value:
+    def delta_rule(
+        self,
+        rows: Value,
+        weight: Value,
+        taps: Value,
+        log_decay: Value,
+        beta: Value,
+        *,
+        exact: int,
+        **sizes: int,
+    ) -> Value:
         op, size = self.op, DeltaSizes(**sizes)
         slots = self.table("chunk_slots", "chunks", CHUNK)
         tokens = op.Max(op.Sub(slots, 1), 0)
+        # It stays narrow until gathered: half the bytes to write, and to read once per tap.
+        qkv = op.Gemm(rows, weight, transB=1) if exact else self._narrow_product(rows, weight)
         mixed = self._silu(self._convolve(qkv, taps, tokens, size.conv_width))
 
         def by_head(chunks: Value, group: int, width: int) -> Value:
@@ -95,11 +106,10 @@ class EngineLowering(Lowering):
         """For [chunks, CHUNK] tokens. A gather per tap, since a block continues its prefix."""
         op = self.op
         previous = op.Gather(self.table("previous", "tokens", width - 1), tokens)
-        stored = self._unwidened.get(qkv, qkv)  # half the bytes to write, and to read four times
 
         def weighted(rows: Value, tap: int) -> Value:
             weights = op.Reshape(op.Slice(taps, [tap], [tap + 1], [2]), [1, 1, -1])
-            product: Value = op.Mul(self._wide(op.Gather(stored, rows)), weights)
+            product: Value = op.Mul(self._wide(op.Gather(qkv, rows)), weights)
             return product
 
         total = weighted(tokens, width - 1)
@@ -118,6 +128,10 @@ class EngineLowering(Lowering):
         unit: Value = op.Div(rows, op.Sqrt(op.Add(op.ReduceSum(op.Mul(rows, rows), [-1]), L2_EPSILON)))
         return unit
 
+    def _narrow_product(self, rows: Value, weight: Value) -> Value:
+        product: Value = self.op.Gemm(self._narrow(rows), self._narrow(weight), transB=1)
+        return product
+
     def _narrow(self, value: Value) -> Value:
         if value not in self._narrowed:
             self._narrowed[value] = self.op.Cast(value, to=self._narrow_type)
@@ -125,5 +139,4 @@ class EngineLowering(Lowering):
 
     def _wide(self, value: Value) -> Value:
         wide: Value = self.op.Cast(value, to=FLOAT)
-        self._unwidened[wide] = value
         return wide

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from s1rt.runtime.errors import RequestError
+from s1rt.runtime.layout import TILE
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Block, Tree
 from tests.support import bundles
@@ -71,9 +72,16 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize("length", [1, 2, 63, 64, 65, 127, 128, 129])
-def test_prefixes_and_blocks_at_the_edges_of_chunks_and_tiles(check, length):
+def test_prefixes_and_blocks_at_the_edges_of_chunks(check, length):
     check(tree_of(length, 0))
     check(tree_of(length, length, 1, 64, length))
+
+
+@pytest.mark.parametrize("length", [TILE - 1, TILE, TILE + 1, TILE + 2])
+def test_prefixes_and_blocks_at_the_edges_of_tiles(check, length):
+    check(tree_of(length, 0))
+    check(tree_of(length, 2, 5))
+    check(tree_of(2, length, 5))
 
 
 def test_the_longest_pass_runs_and_one_token_more_is_a_413(check, runner):

@@ -1,4 +1,3 @@
-
 import pytest
 
 from s1rt.runtime.bundle import Bundle
