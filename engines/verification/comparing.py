@@ -15,7 +15,10 @@ from s1rt.runtime.gates import Gate, magnitudes
 from s1rt.scoring.arrays import Array
 
 _KEPT_VALUES = 1 << 17
-"""Of each output, this many are kept for the report's Polygraphy files: those furthest off."""
+"""Polygraphy gets this many values of each output: those furthest off, which decide the verdict.
+
+All of them would fill gigabytes in a report, and Polygraphy sorts them for statistics even when silent.
+"""
 
 _MANY = 32
 """The tokens, or words, that a case needs for their mean error to be steady."""
@@ -77,7 +80,7 @@ def compare(
     expected, actual = (
         np.concatenate([x.ravel() for x in side]) for side in zip(*sides.values(), strict=True)
     )
-    outputs = [Output(place, expected, actual, limits.worst)]
+    outputs = [Output(place, expected, actual, limits.worst).worst_part()]
     worst, mean = Measure(max(largest.values()), limits.worst, limits.drift), None
     detail = _excess("the error reaches", largest, limits.worst)
     if means and limits.mean is not None:
@@ -89,7 +92,7 @@ def compare(
     check = Check(
         target, subject, place, _polygraphy_passes(outputs) and not detail, detail, worst, mean, cached
     )
-    return check, [output.worst_part() for output in outputs]
+    return check, outputs
 
 
 def run_results(runner: str, arrays: Mapping[str, Array]) -> RunResults:
