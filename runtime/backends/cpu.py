@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from s1rt.runtime.axes import axis_limits
 from s1rt.runtime.backends.contract import Backend, Program
-from s1rt.runtime.backends.host import processor_name, thread_count
+from s1rt.runtime.backends.host import processor_name, release_freed_memory, thread_count
 from s1rt.runtime.backends.onnx_runtime import failing_as_backend_error, onnx_runtime
 from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.manifest import Variant
@@ -60,6 +60,7 @@ class CpuBackend(Backend):
     def _session(self, graph: str) -> "InferenceSession":
         if graph not in self._sessions:
             self._sessions[graph] = self._open(graph)
+            release_freed_memory()  # the weights as they were before ONNX Runtime packed them
         return self._sessions[graph]
 
     def _open(self, graph: str) -> "InferenceSession":

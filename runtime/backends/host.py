@@ -1,6 +1,7 @@
 """What the machine, or its container, gives this process."""
 
 import contextlib
+import ctypes
 import math
 import os
 import platform
@@ -24,6 +25,12 @@ def thread_count(cgroup: Path = _CGROUP) -> int:
             if quota > 0:
                 return min(cores, math.ceil(quota / period))
     return cores
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the holes in its heap resident until it is asked to give them back."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def processor_name() -> str:
