@@ -99,10 +99,8 @@ class CpuLowering(Lowering):
                 _domain=MICROSOFT,
                 _outputs=2,
             )
-            return op.Reshape(output, [-1, size.value_heads, size.value_size]), [
-                end,
-                self._either(op, op.Equal(save, 1), end, saved),
-            ]
+            by_head = op.Reshape(output, [-1, size.value_heads, size.value_size])
+            return by_head, [end, self._either(op, op.Equal(save, 1), end, saved)]
 
         return self._loop(self.op.Shape(tiles, end=1), step, [zero, zero])
 
