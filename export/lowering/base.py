@@ -22,6 +22,7 @@ L2_EPSILON = 1e-6
 
 _IR_VERSION = 11
 _STORED_WEIGHTS = {"project": 1, "look_up": 1, "delta_rule": 1, "gated_mlp": 3}
+"""How many of an operator's inputs, after the first, are weights that it takes in their stored type."""
 
 
 @dataclass(frozen=True)

@@ -102,3 +102,14 @@ def test_a_changed_span_is_listed_and_allowed_only_near_its_threshold(logit, all
     before = SpanDecision("q", "Alice", np.array([[logit]]), 0.5, (span,))
     change = change_of("t", "case", before, replace(before, logits=np.array([[-0.01]]), spans=()), 0.1, 0.05)
     assert (change.lost, change.gained, change.allowed) == ((span,), (), allowed)
+
+
+@pytest.mark.parametrize("index", [0, 150_000, -1])
+def test_polygraphy_gets_the_one_wrong_value_of_an_output_too_large_to_keep(index):
+    expected = np.random.default_rng(0).standard_normal(300_000).astype(np.float32)
+    actual = expected.copy()
+    actual[index] -= 1
+    result, (output,) = compare("cpu", "logits", "head", {"case": Pair(expected, actual)}, Limits(1e-3))
+    assert not result.passed
+    assert len(output.actual) == 131_072
+    assert np.abs(output.actual - output.expected).max() == pytest.approx(1)
