@@ -18,8 +18,8 @@ class UncalibratedError(LookupError):
 
 def _require_positive(**values: float) -> None:
     for name, value in values.items():
-        if not value > 0:
-            raise ValueError(f"`{name}` must be above 0, not {value}")
+        if not 0 < value < math.inf:
+            raise ValueError(f"`{name}` must be above 0 and finite, not {value}")
 
 
 def _require_probability(**values: float) -> None:
@@ -67,11 +67,13 @@ class LengthRule:
 
 @dataclass(frozen=True)
 class Bucket:
-    name: str
+    name: str | int
     max_tokens: float
     threshold: float
 
     def __post_init__(self) -> None:
+        if math.isnan(self.max_tokens):
+            raise ValueError("`max_tokens` must be a number, not NaN")
         _require_probability(threshold=self.threshold)
 
 
@@ -102,10 +104,12 @@ class BroadHead:
 class NoulCalibration:
     T: float
     b: float
-    default: bool = False
+    default: bool | None = None
 
     def __post_init__(self) -> None:
         _require_positive(T=self.T)
+        if not math.isfinite(self.b):
+            raise ValueError(f"`b` must be finite, not {self.b}")
 
     def apply(self, probability: float) -> float:
         p = min(max(probability, _NOUL_MARGIN), 1 - _NOUL_MARGIN)
@@ -117,7 +121,7 @@ class SpanSchema:
     """The wording of a span question that the model was trained on."""
 
     text: str
-    labels: dict[str, str]
+    labels: dict[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -125,7 +129,7 @@ class ScoreSchema:
     """The wording of a score question that the model was trained on."""
 
     text: str
-    levels: dict[str, str]
+    levels: dict[str, str | None] | list[str | dict[str, str | None]]
     values: dict[str, float] | list[float] | None = None
 
 
@@ -158,15 +162,11 @@ class Calibration:
     noul_calibration: NoulCalibration | None = None
 
     def __post_init__(self) -> None:
-        for name in ("set:*", "span:*"):
-            if name not in self.thresholds:
-                raise ValueError(f"`thresholds` lacks `{name}`")
         _require_probability(**self.thresholds)
-        if self.pii_types and not (self.pii_length_rule or self.pii_buckets):
-            raise ValueError("`pii_types` needs `pii_length_rule` or `pii_buckets`")
 
     def set_threshold(self, question: str) -> float:
-        return self.thresholds.get(f"set:{question}", self.thresholds["set:*"])
+        key = f"set:{question}"
+        return self._threshold(key if key in self.thresholds else "set:*")
 
     def router_threshold(self, question: str, labels: Collection[str], tokens: int) -> SpanThreshold:
         """The router head's threshold for a question id and its labels, over a target of `tokens` tokens."""
@@ -174,17 +174,20 @@ class Calibration:
             return self._pii_threshold(tokens)
         key = f"span:{question}"
         if question in ("halu", "toxic"):
-            if key not in self.thresholds:
-                raise UncalibratedError(key)
-            return SpanThreshold(self.thresholds[key], question)
+            return SpanThreshold(self._threshold(key), question)
         rule = key if key in self.thresholds else "span:*"
-        return SpanThreshold(self.thresholds[rule], rule)
+        return SpanThreshold(self._threshold(rule), rule)
+
+    def _threshold(self, key: str) -> float:
+        if key not in self.thresholds:
+            raise UncalibratedError(key)
+        return self.thresholds[key]
 
     def _pii_threshold(self, tokens: int) -> SpanThreshold:
         if self.pii_length_rule:
             value, name = self.pii_length_rule.threshold(tokens), "length"
         elif bucket := next((bucket for bucket in self.pii_buckets if tokens <= bucket.max_tokens), None):
-            value, name = bucket.threshold, bucket.name
+            value, name = bucket.threshold, str(bucket.name)
         else:
             raise UncalibratedError(f"PII in {tokens} tokens")
         gate = self.pii_sparse_gate

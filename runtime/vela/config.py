@@ -1,13 +1,14 @@
 """Reads the files that describe a Vela 2.0 model: its config, its calibration and its tokenizer."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 from tokenizers import Tokenizer
 
-from s1rt.runtime.documents import read_json, read_text
+from s1rt.runtime.documents import Json, read_text
 from s1rt.runtime.errors import CheckpointError
 from s1rt.scoring.calibration import Calibration
 
@@ -16,6 +17,9 @@ CALIBRATION = "calibration.json"
 TOKENIZER = "tokenizer.json"
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
+_CARD_KEYS = ("model_name", "release_date", "description")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,17 +42,56 @@ class VelaConfig:
 
 
 def read_config(folder: Path) -> VelaConfig:
-    return read_json(folder / CONFIG, VelaConfig, CheckpointError)
+    path = folder / CONFIG
+    config = _read_object(path)
+    for key in _CARD_KEYS:  # they are only shown, so any value will do
+        if (value := config.pop(key, None)) is not None:
+            config[key] = str(value)
+    if not config.get("span_head"):
+        config.pop("span_head", None)
+    return _convert(config, VelaConfig, path)
 
 
 def read_calibration(folder: Path) -> Calibration:
     path = folder / CALIBRATION
-    blocks = read_json(path, dict[str, object], CheckpointError)
+    return _convert(_blocks_in_use(_read_object(path)), Calibration, path)
+
+
+def _blocks_in_use(calibration: Json) -> Json:
+    """Leave out what no answer depends on, since the published runtime accepts any value there."""
+    blocks = {key: block for key, block in calibration.items() if block}
+    if "pii_length_rule" in blocks:
+        blocks.pop("pii_buckets", None)
+    gate = blocks.get("pii_sparse_gate")
+    if isinstance(gate, dict) and isinstance(most_spans := gate.get("K", -1), int | float) and most_spans < 0:
+        del blocks["pii_sparse_gate"]
+    if isinstance(thresholds := calibration.get("thresholds"), dict):
+        blocks["thresholds"] = {
+            key: value
+            for key, value in thresholds.items()
+            if key.startswith(("set:", "span:")) and key != "span:pii"  # PII has its own rules
+        }
+    return blocks
+
+
+def _read_object(path: Path) -> Json:
+    """Parse with Python's own parser, which takes the NaN and Infinity that Python writes."""
     try:
-        # An empty or null block means the same as none.
-        return msgspec.convert({key: block for key, block in blocks.items() if block}, Calibration)
+        parsed = json.loads(read_text(path, CheckpointError))
+    except (ValueError, RecursionError) as cause:
+        raise _not_valid(path, cause) from cause
+    return _convert(parsed, Json, path)
+
+
+def _convert(value: object, schema: type[T], path: Path) -> T:
+    try:
+        return msgspec.convert(value, schema, strict=False)  # so that 256.0 and "256" count as 256
     except msgspec.ValidationError as cause:
-        raise CheckpointError(f"{path} is not valid: {cause}.") from cause
+        raise _not_valid(path, cause) from cause
+
+
+def _not_valid(path: Path, cause: Exception) -> CheckpointError:
+    return CheckpointError(f"{path} is not valid: {cause}. Correct it, or get the file again.")
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:

@@ -16,11 +16,18 @@ from s1rt.runtime.vela.answers import Answer, OptionScorer, Scorer, SpanScorer, 
 from s1rt.runtime.vela.budget import Budget, Demand
 from s1rt.runtime.vela.prompt import SLICE_CHARACTERS, QuestionTokens
 from s1rt.runtime.vela.readouts import AXIS_LIMITS, OptionReadout, SpanReadout
-from s1rt.runtime.vela.refusals import MAX_TOKENS, MAX_WORD_SCORES, invalid, limit_characters, too_long
+from s1rt.runtime.vela.refusals import (
+    MAX_TOKENS,
+    MAX_WORD_SCORES,
+    invalid,
+    limit_characters,
+    too_long,
+    uncalibrated,
+)
 from s1rt.runtime.vela.request import Question, Request
 from s1rt.runtime.vela.routing import Route, Routing
 from s1rt.scoring.arrays import Floats, Ints
-from s1rt.scoring.calibration import Calibration
+from s1rt.scoring.calibration import Calibration, UncalibratedError
 from s1rt.scoring.windows import WINDOW_ABOVE, plan_windows
 from s1rt.scoring.words import first_tokens, split_words, units_of
 
@@ -189,7 +196,10 @@ class LayoutBuilder:
         name = self._forest.add(row.prefix, question.id, ids, readout)
         threshold = question.threshold
         if in_set and threshold is None:
-            threshold = self._calibration.set_threshold(question.id)
+            try:
+                threshold = self._calibration.set_threshold(question.id)
+            except UncalibratedError as missing:
+                raise uncalibrated(question.location, missing) from missing
         temperature = getattr(self._calibration.temperature, question.task)
         self._scorers[question.id] = OptionScorer(question, name, temperature, threshold)
 

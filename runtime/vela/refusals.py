@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.json_values import json_fault
+from s1rt.scoring.calibration import UncalibratedError
 
 Location: TypeAlias = tuple[str | int, ...]
 """The keys and indices that lead from the body to a value."""
@@ -19,6 +20,11 @@ MAX_WORD_SCORES = 2**24
 
 def invalid(location: Location, message: str, kind: str = "value_error") -> RequestError:
     return RequestError(422, [{"loc": ["body", *location], "msg": message, "type": kind}])
+
+
+def uncalibrated(question: Location, missing: UncalibratedError) -> RequestError:
+    message = f"this model's calibration has no threshold for {missing}; give one"
+    return invalid((*question, "threshold"), message)
 
 
 def too_long(location: Location, message: str) -> RequestError:

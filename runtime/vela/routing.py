@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from s1rt.runtime.vela.refusals import invalid
+from s1rt.runtime.vela.refusals import invalid, uncalibrated
 from s1rt.runtime.vela.request import Head, Question
 from s1rt.scoring.calibration import Calibration, SpanThreshold, UncalibratedError
 
@@ -73,8 +73,7 @@ class Routing:
         try:
             threshold = given or self._calibration.router_threshold(question.id, entries, target_tokens)
         except UncalibratedError as missing:
-            message = f"this model's calibration has no threshold for {missing}; give one"
-            raise invalid((*question.location, "threshold"), message) from missing
+            raise uncalibrated(question.location, missing) from missing
         return Route(head, reason, entries, self._calibration.temperature.span, threshold)
 
     def _choose_head(self, question: Question) -> tuple[Head, str]:

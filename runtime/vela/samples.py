@@ -9,6 +9,7 @@ from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families import Mode
 from s1rt.runtime.plan import Tree
 from s1rt.runtime.vela.planner import VelaPlanner
+from s1rt.scoring.calibration import UncalibratedError
 from s1rt.scoring.windows import WINDOW_ABOVE
 
 _COMPLAINT = "My card was charged twice and the parcel never came."
@@ -63,7 +64,7 @@ def _standard(planner: VelaPlanner) -> dict[str, Json]:
             "instructions": "Which spans are named entities of these types?",
             "criteria": {"person": None, "city": None},
         }
-    return {
+    found = {
         "options": _body(
             planner,
             _COMPLAINT,
@@ -78,6 +79,21 @@ def _standard(planner: VelaPlanner) -> dict[str, Json]:
         "spans": _body(planner, _CONTACT, **spans),
         "hallucination": _body(planner, claim, halu=unsupported),
     }
+    return {name: _with_missing_thresholds(planner, body) for name, body in found.items()}
+
+
+def _with_missing_thresholds(planner: VelaPlanner, body: Json) -> Json:
+    """Give a threshold to each question for which the model's calibration has none."""
+
+    def completed(name: str, question: Json) -> Json:
+        try:
+            planner.plan(body | {"questions": {name: question}})
+        except RequestError as error:
+            if isinstance(error.__cause__, UncalibratedError):
+                return question | {"threshold": _LOW_THRESHOLD}
+        return question
+
+    return body | {"questions": {name: completed(name, each) for name, each in body["questions"].items()}}
 
 
 def _audit(planner: VelaPlanner) -> dict[str, Json]:
