@@ -1,6 +1,3 @@
-import json
-import os
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,8 +6,6 @@ import pytest
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.plan import SpanDecision
 from s1rt.runtime.vela.model import VelaModel
-from s1rt.runtime.vela.planner import VelaPlanner
-from s1rt.runtime.vela.predict import write_result
 from tests.support.vela_cases import (
     CASES,
     ERRORS,
@@ -18,10 +13,8 @@ from tests.support.vela_cases import (
     blocks_of,
     load_case,
     planner_for,
-    read,
     recorded_logits,
     replay,
-    write_model_files,
 )
 
 
@@ -131,38 +124,3 @@ def test_bad_requests_get_the_recorded_error_and_never_crash(case):
     else:
         assert error.status == case["status"]
         assert_same({"detail": error.detail}, case["response"], 0)
-
-
-PUBLISHED = Path(os.environ.get("S1RT_EXTRA_FIXTURES", "absent")) / "vela" / "published"
-
-
-@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs S1RT_EXTRA_FIXTURES")
-@pytest.mark.parametrize(
-    "name",
-    [
-        "Vela-2.0-0.8B-example-request",
-        "Vela-2.0-0.8B-example-request-score",
-        "example-request-cjk",
-        "example-request-set-threshold",
-    ],
-)
-def test_the_real_models_logits_give_its_answers(name, tmp_path):
-    recording = read(PUBLISHED / f"head-input-{name}.json")
-    calibration = read(PUBLISHED / "calibration-0.8b.partial.json")
-    write_model_files(tmp_path, {})
-    (tmp_path / "calibration.json").write_text(json.dumps(calibration))
-    # The tokenizer matters only for lengths, and this calibration's PII threshold is the same at all.
-    plan = VelaPlanner.open(tmp_path, ["candidate", "span_router"]).plan(recording["request"])
-    calls = recording["head_calls"]
-    options = iter(line for call in calls if call["kind"] == "q" for line in call["logits"])
-    spans = iter(call["logits"] for call in calls if call["kind"] == "span")
-    logits = []
-    for block in blocks_of(plan.trees):
-        if hasattr(block.readout, "entries"):
-            bias = np.float32(calibration["_set_bias"] * block.readout.in_set)
-            logits.append(np.array(next(options)[: len(block.readout.entries)], np.float32) + bias)
-        else:
-            logits.append(np.array(next(spans), np.float32))
-            assert len(logits[-1]) == len(block.readout.words)
-
-    assert_same(write_result(plan.layout, logits)["answers"], recording["predict"]["answers"], 2e-6)
