@@ -1,7 +1,7 @@
-"""The package as a service installs it: outside the checkout, with only the [cpu] extra.
+"""The package as a service installs it: `[cpu,serve]`, in an empty environment, with no constraints.
 
-Nothing is downloaded. The dependencies that the installed metadata asks for are linked in from this
-environment, and nothing else is.
+One environment gets the newest versions that pyproject.toml allows, and the other the lowest. pip downloads
+them, so these tests need the package index.
 """
 
 import json
@@ -9,29 +9,51 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 from importlib import metadata
+from itertools import chain
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
+from s1rt.runtime.bundle import MODEL
+from s1rt.runtime.cua.config import CONFIG
 from tests.support import cua_cases
+from tests.support.servers import PATIENCE, Process
 from tests.support.vela_cases import assert_same, load_case
 
 ROOT = Path(__file__).parents[2]
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+DEPENDENCIES, EXTRAS = PYPROJECT["project"]["dependencies"], PYPROJECT["project"]["optional-dependencies"]
 PACKAGES = {"s1rt": "s1rt"} | {name: f"s1rt/{name}" for name in ("engines", "export", "runtime", "scoring")}
-PIP = sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check", "--no-cache-dir"
-OFFLINE = "--no-deps", "--no-index", "--no-build-isolation"
+
+
+def environment():
+    """Our variables, without those that lend packages, constrain pip or point git at this checkout."""
+    own = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "GIT_"))}
+    return own | {"PIP_CONSTRAINT": os.devnull}
 
 
 def run(*command, cwd, input=None):
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "GIT"))
-    }
-    done = subprocess.run(command, cwd=cwd, input=input, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=cwd, input=input, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def declared():
+    lines = chain(PYPROJECT["build-system"]["requires"], DEPENDENCIES, *EXTRAS.values())
+    return [requirement for requirement in map(Requirement, lines) if requirement.name != "s1rt"]
+
+
+def at_lowest(line):
+    """Pin a requirement to its lower bound, and keep its marker."""
+    requirement = Requirement(line)
+    (lowest,) = (bound.version for bound in requirement.specifier if bound.operator == ">=")
+    requirement.specifier &= f"=={lowest}"
+    return str(requirement)
 
 
 @pytest.fixture(scope="module")
@@ -46,62 +68,81 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["wheel", "git URL"])
+@pytest.fixture(scope="module", params=["newest, from a git URL", "lowest, from a wheel"])
 def service(request, repository, tmp_path_factory):
-    """A new environment, its site-packages, and the names that installing s1rt put there."""
+    """The folder of a new environment, which holds only what installing s1rt put there."""
     folder = tmp_path_factory.mktemp("service")
     venv.create(folder, symlinks=True)
-    (site,) = folder.glob("lib/*/site-packages")
-    source = f"git+{repository.as_uri()}"
-    if request.param == "wheel":  # by way of the source distribution, as a release is made
+    source, pins = f"git+file://localhost{repository}", []  # pip 23 refuses a URL with no host
+    if request.param.startswith("lowest"):  # by way of the source distribution, as a release is made
         run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository, cwd=folder)
-        (source,) = folder.glob("*.whl")
-    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, source, cwd=folder)
-    (site / "bin").rename(folder / "scripts")
-    installed = {path.name.partition("-")[0] for path in site.iterdir()}
-    (own,) = metadata.distributions(path=[str(site)])
-    for distribution in dependencies_of(own, {"cpu"}, {}).values():
-        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-            if not (site / top).exists():
-                (site / top).symlink_to(distribution.locate_file(top))
-    return folder, site, installed
+        (wheel,) = folder.glob("*.whl")
+        source, pins = wheel.as_uri(), map(at_lowest, DEPENDENCIES + EXTRAS["cpu"] + EXTRAS["serve"])
+    pip = sys.executable, "-m", "pip", "--python", folder / "bin/python"
+    run(*pip, "install", "--no-compile", f"s1rt[cpu,serve] @ {source}", *pins, cwd=folder)
+    return folder
 
 
-def dependencies_of(distribution, extras, found):
-    for requirement in map(Requirement, distribution.requires or ()):
-        marker = requirement.marker
-        wanted = not marker or any(marker.evaluate({"extra": extra}) for extra in {"", *extras})
-        if wanted and requirement.name not in found:
-            found[requirement.name] = metadata.distribution(requirement.name)
-            dependencies_of(found[requirement.name], requirement.extras, found)
-    return found
+@pytest.fixture(params=["vela", "cua"])
+def case(request, tmp_path):
+    """A copy of a bundle, a request and its recorded response."""
+    if request.param == "vela":
+        bundle, recorded = request.getfixturevalue("vela_bundle"), load_case("all_kinds")
+        body, response = recorded.request, recorded.response
+    else:
+        bundle, recorded = request.getfixturevalue("cua_image_bundle"), cua_cases.load_case("image-jpeg")
+        # The recording bears the published model's name, and the tiny adapter answers under its own.
+        version = json.loads((bundle.folder / MODEL / CONFIG).read_text())["version"]
+        body, response = recorded["request"], recorded["response"] | {"model": f"{version}:multimodal"}
+    return shutil.copytree(bundle.folder, tmp_path / "bundle"), body, response
 
 
-def test_every_source_file_is_installed_and_nothing_but_s1rt(service, repository):
-    _, site, installed = service
-    expected = {
+def test_every_dependency_is_bounded_on_both_sides():
+    bounds = {str(each): {bound.operator for bound in each.specifier} for each in declared()}
+    assert [line for line, operators in bounds.items() if operators not in ({">=", "<"}, {"=="})] == []
+
+
+def test_the_constraints_lie_within_the_bounds():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = {canonicalize_name(name): pin for name, found, pin in (x.partition("==") for x in lines) if found}
+    pinned = [(each, pins[name]) for each in declared() if (name := canonicalize_name(each.name)) in pins]
+    assert pinned
+    assert [str(requirement) for requirement, pin in pinned if pin not in requirement.specifier] == []
+
+
+def test_every_source_file_is_installed_and_no_export_tool(service, repository):
+    (site,) = service.glob("lib/*/site-packages")
+    installed = {canonicalize_name(each.name): each for each in metadata.distributions(path=[str(site)])}
+    assert not {"torch", "transformers", "peft", "onnx", "polygraphy"} & installed.keys()
+    own = {Path(file) for file in installed["s1rt"].files if not file.parts[0].endswith((".dist-info", ".."))}
+    assert own == {
         Path(package, path.relative_to(repository / folder))
         for folder, package in PACKAGES.items()
         for path in (repository / folder).rglob("*.*")
     }
-    assert installed == {"s1rt"}
-    assert {
-        path.relative_to(site) for path in (site / "s1rt").rglob("*.*") if path.suffix != ".pyc"
-    } == expected
 
 
-def test_it_answers_from_copied_bundles_without_the_export_tools(service, vela_bundle, cua_image_bundle):
-    folder, site, _ = service
-    assert not {"torch", "transformers", "peft", "onnx", "polygraphy"} & {
-        path.name for path in site.iterdir()
-    }
-    vela, cua = load_case("all_kinds"), cua_cases.load_case("image-jpeg")
-    for bundle, request, response in (
-        (vela_bundle, vela.request, vela.response),
-        (cua_image_bundle, cua["request"], cua["response"]),
-    ):
-        copy = shutil.copytree(bundle.folder, folder / bundle.manifest.family)
-        answer = run(
-            folder / "bin/python", "scripts/s1rt", "ask", copy, cwd=folder, input=json.dumps(request)
-        )
-        assert_same(json.loads(answer), response, 1e-4)
+def test_it_answers_from_the_command_line(service, case):
+    bundle, body, response = case
+    answer = run(service / "bin/s1rt", "ask", bundle, cwd=service, input=json.dumps(body))
+    assert_same(json.loads(answer), response, 1e-4)
+
+
+def test_it_answers_over_http(service, case, tmp_path):
+    bundle, body, response = case
+    command = [service / "bin/s1rt", "serve", bundle, "--port", "0"]
+    with Process(command, tmp_path / "log", cwd=service, env=environment()) as server:
+        server.wait_until_ready()
+        assert_same(server.client.post("/v1/systemone", json=body).json(), response, 1e-4)
+        assert server.client.post("/v1/systemone", content="{").is_client_error
+        assert server.client.get("/metrics").is_success
+        server.popen.terminate()
+        assert server.popen.wait(PATIENCE) == 0
+    assert "Traceback" not in server.log
+
+
+def test_it_gives_help_and_refuses_a_wrong_flag(service):
+    assert "--backend" in run(service / "bin/s1rt", "serve", "--help", cwd=service)
+    done = subprocess.run([service / "bin/s1rt", "ask", "--wrong"], env=environment(), capture_output=True)
+    assert done.returncode == 2
+    assert b"No such option" in done.stderr
