@@ -13,36 +13,52 @@ on:
 permissions:
   contents: read
 
+# One run at a time, so that the next one's cache does not evict a bundle that waits for the GPU.
+concurrency: engines
+
 env:
   S1RT_GIT_URL: ${{ vars.S1RT_GIT_URL }}
   S1RT_CHECKPOINT: ${{ vars.S1RT_CHECKPOINT }}
+  # Beside the bundle, so that the two share their files through hard links.
+  S1RT_CACHE: .s1rt-cache
+  # The bundle is too large for the artifact allowance, so it reaches the second job in GitHub's cache.
+  CACHED_PATHS: |
+    .s1rt-cache
+    bundle
 
 jobs:
   compile:
     runs-on: ubuntu-latest
     timeout-minutes: 90
-    env:
-      # On the bundle's disk, so that the two share their files.
-      S1RT_CACHE: ${{ github.workspace }}/.s1rt-cache
+    outputs:
+      cache-key: ${{ steps.cache.outputs.cache-primary-key }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           lfs: true
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@v7
         with:
-          python-version: "3.12"
+          python-version: "3.11"
       - name: Install s1rt
         run: |
-          pip install torch --index-url https://download.pytorch.org/whl/cpu
-          pip install "s1rt[cpu,rtx,export,verify] @ git+${S1RT_GIT_URL:?}"
+          : "${S1RT_GIT_URL:?set this repository variable}"
+          git clone --quiet "${S1RT_GIT_URL%@*}" "$RUNNER_TEMP/s1rt"
+          cd "$RUNNER_TEMP/s1rt"
+          git checkout --quiet "${S1RT_GIT_URL##*@}"
+          pip install -c constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
+          pip install -c constraints.txt '.[cpu,rtx,export,verify]'
 
       # s1rt finds its entries by their content, so any earlier cache is safe to start from.
-      - uses: actions/cache/restore@v4
+      - uses: actions/cache/restore@v6
         id: cache
         with:
-          path: ${{ env.S1RT_CACHE }}
+          path: ${{ env.CACHED_PATHS }}
           key: s1rt-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: s1rt-
+      - name: Drop the earlier bundle, and note the time
+        run: |
+          rm -rf bundle
+          touch "$RUNNER_TEMP/started"
 
       - name: Export, build and verify
         run: s1rt compile "$S1RT_CHECKPOINT" --output bundle --report report
@@ -50,30 +66,26 @@ jobs:
       - name: Publish the summary
         if: ${{ !cancelled() && hashFiles('report/summary.md') != '' }}
         run: cat report/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() && hashFiles('report/summary.md') != '' }}
         with:
           name: report-cpu
-          path: report
+          path: |
+            report
+            !report/polygraphy
           overwrite: true
-      - uses: actions/upload-artifact@v4
-        with:
-          name: bundle
-          path: bundle
-          overwrite: true
-          compression-level: 0
-          retention-days: 3
+          retention-days: 14
 
       # Also after a failed check, so that the next attempt repeats only what the fix changes.
-      - name: Drop cache entries unused for a week
-        if: ${{ !cancelled() }}
+      - name: Drop the cache entries that this run did not use
+        if: ${{ !cancelled() && steps.cache.outcome == 'success' }}
         run: |
           mkdir -p "$S1RT_CACHE"
-          find "$S1RT_CACHE" -mindepth 2 -maxdepth 2 -type d -mtime +6 -exec rm -rf {} +
-      - uses: actions/cache/save@v4
+          find "$S1RT_CACHE" -mindepth 2 -maxdepth 2 -type d ! -newer "$RUNNER_TEMP/started" -exec rm -rf {} +
+      - uses: actions/cache/save@v6
         if: ${{ !cancelled() && steps.cache.outcome == 'success' }}
         with:
-          path: ${{ env.S1RT_CACHE }}
+          path: ${{ env.CACHED_PATHS }}
           key: ${{ steps.cache.outputs.cache-primary-key }}
 
   qualify:
@@ -82,19 +94,24 @@ jobs:
     timeout-minutes: 60
     steps:
       - name: Clear what an earlier job left on this runner
-        run: rm -rf venv bundle report release
-      - uses: actions/setup-python@v6
+        run: rm -rf "$S1RT_CACHE" bundle report
+      - uses: actions/setup-python@v7
         with:
-          python-version: "3.12"
+          python-version: "3.11"
       - name: Install s1rt, without PyTorch
         run: |
-          python -m venv venv
-          venv/bin/pip install "s1rt[cpu,rtx,verify] @ git+${S1RT_GIT_URL:?}"
-          echo "$PWD/venv/bin" >> "$GITHUB_PATH"
-      - uses: actions/download-artifact@v5
+          : "${S1RT_GIT_URL:?set this repository variable}"
+          git clone --quiet "${S1RT_GIT_URL%@*}" "$RUNNER_TEMP/s1rt"
+          cd "$RUNNER_TEMP/s1rt"
+          git checkout --quiet "${S1RT_GIT_URL##*@}"
+          python -m venv .venv
+          .venv/bin/pip install -c constraints.txt '.[cpu,rtx,verify]'
+          echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
+      - uses: actions/cache/restore@v6
         with:
-          name: bundle
-          path: bundle
+          path: ${{ env.CACHED_PATHS }}
+          key: ${{ needs.compile.outputs.cache-key }}
+          fail-on-cache-miss: true
 
       - name: Verify the engines on the GPU
         run: s1rt verify bundle --backend tensorrt --report report
@@ -102,21 +119,18 @@ jobs:
       - name: Publish the summary
         if: ${{ !cancelled() && hashFiles('report/summary.md') != '' }}
         run: cat report/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() && hashFiles('report/summary.md') != '' }}
         with:
           name: report-gpu
-          path: report
+          path: |
+            report
+            !report/polygraphy
           overwrite: true
+          retention-days: 14
 
       # It reads the record that the GPU run left in the bundle, so a later job can repeat it with no GPU.
       - name: Require that these exact engines passed on a GPU
         run: s1rt verify bundle --backend cpu --mode fast --require-gpu
-      - name: Keep only what serving needs
-        run: s1rt slim bundle --backend tensorrt --output release
-      - uses: actions/upload-artifact@v4
-        with:
-          name: release
-          path: release
-          overwrite: true
-          compression-level: 0
+      - name: Keep what serving needs on this runner, in place of the last release
+        run: s1rt slim bundle --backend tensorrt --output "$HOME/s1rt-releases/$GITHUB_REPOSITORY"

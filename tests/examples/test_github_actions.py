@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+import yaml
 from typer.main import get_command
 
 from s1rt.cli import app
@@ -15,10 +16,22 @@ from s1rt.runtime.cache import cached, is_cached
 
 ROOT = Path(__file__).parents[2]
 WORKFLOW = ROOT / "examples" / "github-actions.yml"
+JOBS = yaml.safe_load(WORKFLOW.read_text())["jobs"]
 
 
 def commands(program):
     return re.findall(rf"^ +(?:run: )?({program} .*)$", WORKFLOW.read_text(), re.MULTILINE)
+
+
+def steps(job, key, start):
+    return [step for step in JOBS[job]["steps"] if step.get(key, "").startswith(start)]
+
+
+def shell(script, folder, **variables):
+    """Run a script as GitHub does, and return what it prints."""
+    own = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    environment = own | {"RUNNER_TEMP": str(folder)} | variables
+    return subprocess.check_output(["bash", "-e", "-c", script], cwd=folder, env=environment, text=True)
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not on PATH")
@@ -38,12 +51,47 @@ def test_the_workflows_commands_parse():
 
 
 def test_the_workflow_installs_extras_that_exist():
-    extras = ",".join(re.findall(r"s1rt\[(.*?)\]", WORKFLOW.read_text())).split(",")
+    extras = ",".join(re.findall(r"'\.\[(.*?)\]'", WORKFLOW.read_text())).split(",")
     assert set(extras) <= set(metadata.metadata("s1rt").get_all("Provides-Extra"))
 
 
-def test_pruning_drops_only_the_entries_that_went_unused(tmp_path, monkeypatch):
-    monkeypatch.setenv("S1RT_CACHE", str(tmp_path))
+@pytest.mark.parametrize("job", JOBS)
+def test_every_install_takes_the_constraints_of_the_named_commit(job, tmp_path):
+    commit = shell(
+        """
+        git init --quiet user@origin && cd user@origin
+        for pins in named later; do
+            echo $pins > constraints.txt && git add .
+            git -c user.name=Test -c user.email=test@example.com -c commit.gpgsign=false commit -qm $pins
+        done
+        git rev-parse --short HEAD~
+        """,
+        tmp_path,
+    ).strip()
+    stand_ins = """
+        pip() { test "$1 $2" = "install -c"; cat "$3"; }
+        .venv/bin/pip() { pip "$@"; }
+        python() { :; }
+    """
+    [install] = steps(job, "name", "Install s1rt")
+    url = f"{tmp_path}/user@origin@{commit}"
+    printed = shell(stand_ins + install["run"], tmp_path, S1RT_GIT_URL=url, GITHUB_PATH=os.devnull)
+    assert printed.split() == ["named"] * install["run"].count("pip install")
+
+
+def test_the_bundle_travels_in_the_cache_and_only_reports_are_artifacts():
+    uploads = [step["with"] for job in JOBS for step in steps(job, "uses", "actions/upload-artifact")]
+    assert [upload["path"].split() for upload in uploads] == [["report", "!report/polygraphy"]] * 2
+    [saved] = steps("compile", "uses", "actions/cache/save")
+    [restored] = steps("qualify", "uses", "actions/cache/restore")
+    assert saved["with"]["path"] == restored["with"]["path"]
+    assert saved["with"]["key"] == JOBS["compile"]["outputs"]["cache-key"]
+    assert restored["with"]["fail-on-cache-miss"]
+
+
+@pytest.mark.parametrize("source", [WORKFLOW, ROOT / "docs" / "ci.md"], ids=lambda path: path.name)
+def test_pruning_drops_only_the_entries_that_went_unused(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("S1RT_CACHE", str(tmp_path / "cache"))
     keys = ("used again", "unused")
 
     def entry(key):
@@ -54,9 +102,9 @@ def test_pruning_drops_only_the_entries_that_went_unused(tmp_path, monkeypatch):
     long_ago = time.time() - 8 * 86_400
     for path in tmp_path.rglob("*"):
         os.utime(path, (long_ago, long_ago))
+    shell("touch -d '1 minute ago' started", tmp_path)
     entry("used again")
 
-    [prune] = commands("find")
-    subprocess.run(prune, shell=True, check=True)
+    [prune] = re.findall(r"^ *(find .*)$", source.read_text(), re.MULTILINE)
+    shell(prune, tmp_path)
     assert [is_cached("graphs", key) for key in keys] == [True, False]
-    assert prune in (ROOT / "docs" / "ci.md").read_text()
