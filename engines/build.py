@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -173,6 +174,8 @@ def _engines(
     _budget(bundle, [CHUNK], {}).require_fit(card)  # the weights alone
     graphs = bundle.manifest.graphs
     missing = [graph.variants["bf16"] for graph in graphs if not is_cached(ENGINES, recipes[graph.name])]
+    if missing:
+        bundle.require_writable()
     require_disk(cache_folder(), sum(_weight_bytes(bundle, g) for g in missing), "Building the engines")
     built: dict[str, _Built] = {}
     with contextlib.closing(BuilderProcess()) as process:
@@ -190,7 +193,8 @@ def _engine(
 
     def make(folder: Path) -> None:
         bundle.check((graph.path, *graph.weights))
-        job = Job(str(bundle.folder / graph.path), str(folder / _ENGINE), recipe.graph_digest, recipe.options)
+        paths = bytes(bundle.folder / graph.path), bytes(folder / _ENGINE)
+        job = Job(*paths, recipe.graph_digest, recipe.options)
         write_json(folder / _FOOTPRINT, process.build(name, job))
 
     with timeline.activity(f"build {name}") as activity:
@@ -216,6 +220,8 @@ def _with_engines(bundle: Bundle, record: Build, entries: Mapping[str, Entry]) -
         require_disk(bundle.folder, sum(file.size for file in added.values()), "Storing the engines")
     with bundle.rewritten(bundle.folder, kept) as staging:
         for path, entry in entries.items():
+            if os.path.lexists(staging / path):  # writing through a link would change the file behind it
+                raise BundleError(f"The engine would replace {bundle.folder / path}. Move that first.")
             link_or_copy(entry.folder / _ENGINE, staging / path)
         write_json(staging / MANIFEST, manifest)
     return Bundle(bundle.folder, manifest)

@@ -20,6 +20,7 @@ from typing import IO, TYPE_CHECKING
 import msgspec
 
 from s1rt.runtime.backends.flavours import Library, Log, library_for
+from s1rt.runtime.documents import encode_json
 from s1rt.runtime.errors import BuildError, S1rtError
 from s1rt.runtime.manifest import Flavour
 
@@ -48,8 +49,9 @@ class Options:
 
 @dataclass(frozen=True)
 class Job:
-    graph_path: str
-    engine_path: str
+    graph_path: bytes
+    """As the file system has it. TensorRT would take a string for UTF-8, whatever the locale."""
+    engine_path: bytes
     label: str
     """Becomes the engine's name, which stands in its file as plain text."""
     options: Options
@@ -83,7 +85,7 @@ class BuilderProcess:
         if reply.footprint is None:
             self.close()
             raise BuildError(f"Cannot build the engine {name}: {reply.failure}")
-        self._built_bytes += Path(job.engine_path).stat().st_size
+        self._built_bytes += Path(os.fsdecode(job.engine_path)).stat().st_size
         if self._built_bytes > _RETIRE_AFTER_BYTES:
             self.close()
         return reply.footprint
@@ -132,7 +134,7 @@ class _Child:
 
 
 def _send(pipe: IO[bytes], message: Job | _Reply) -> None:
-    pipe.write(msgspec.json.encode(message) + b"\n")
+    pipe.write(encode_json(message) + b"\n")
     pipe.flush()
 
 
@@ -169,7 +171,12 @@ def _build(library: Library, log: Log, job: Job) -> Footprint:
     if engine is None:
         raise BuildError(log.explained(f"{library.title} refused its graph"))
     footprint = _read_log("\n".join(log.drain()), len(job.options.profiles))
-    Path(job.engine_path).write_bytes(engine)
+    try:
+        Path(os.fsdecode(job.engine_path)).write_bytes(engine)
+    except OSError as error:
+        raise BuildError(
+            f"the cache cannot take it ({error.strerror}). S1RT_CACHE names its folder."
+        ) from error
     return footprint
 
 

@@ -1,6 +1,7 @@
 """Opens a bundle: one relocatable folder that holds everything needed to answer requests."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from os import PathLike
@@ -10,8 +11,8 @@ from s1rt.runtime.digests import damaged_files, digest_of, refuse_escaping_paths
 from s1rt.runtime.documents import read_json
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.manifest import FORMAT, FORMAT_VERSION, GraphFile, Manifest, Variant
-from s1rt.runtime.outputs import MANIFEST, check_header, staged_output
-from s1rt.runtime.staging import link_or_copy
+from s1rt.runtime.outputs import MANIFEST, check_header, staged_output, unlisted_files
+from s1rt.runtime.staging import StorageError, link_or_copy
 
 MODEL = "model"
 """The folder with the family's own files, such as the tokenizer, and the known answer."""
@@ -69,10 +70,31 @@ class Bundle:
     def files_under(self, folder: str) -> list[str]:
         return [name for name in self.manifest.files if name.startswith(f"{folder}/")]
 
+    def require_writable(self) -> None:
+        """Fail unless the bundle can be rewritten in its place."""
+        folder = self.folder.resolve()
+        if locked := [path for path in (folder, folder.parent) if not os.access(path, os.W_OK)]:
+            raise StorageError(
+                f"The bundle cannot be changed, as {locked[0]} is read-only. "
+                "Use a copy: `cp -rL --no-preserve=mode BUNDLE COPY`."
+            )
+
     @contextlib.contextmanager
     def rewritten(self, target: Path, keep: Iterable[str]) -> Iterator[Path]:
-        """Yield a folder with links to the files in `keep`. It replaces `target` once it has a manifest."""
-        with staged_output(target, FORMAT) as staging:
-            for name in keep:
-                link_or_copy(self.folder / name, staging / name)
+        """Yield a folder with links to the files in `keep`. It replaces `target` once it has a manifest.
+
+        In its own place, a bundle also keeps its symbolic links as they are, and the files that others put
+        in it. A snapshot in the Hub's cache has both.
+        """
+        if in_place := target.resolve() == self.folder.resolve():
+            self.require_writable()
+        carried = unlisted_files(self.folder) if in_place else set()
+        with staged_output(target, FORMAT, carried) as staging:
+            for name in {*keep, *carried}:
+                source, copy = self.folder / name, staging / name
+                if in_place and source.is_symlink():
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    copy.symlink_to(source.readlink())
+                else:
+                    link_or_copy(source, copy)
             yield staging

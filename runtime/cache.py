@@ -13,15 +13,21 @@ from s1rt.runtime.digests import damaged_files, digest_of, records_of
 from s1rt.runtime.documents import read_json, write_json
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.manifest import FileRecord
-from s1rt.runtime.staging import link_or_copy, staged_folder
+from s1rt.runtime.staging import StorageError, link_or_copy, staged_folder
 
 _INDEX = "entry.json"
 
 
 def cache_folder() -> Path:
-    if named := os.environ.get("S1RT_CACHE"):
-        return Path(named).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "s1rt"
+    folder = Path(
+        os.environ.get("S1RT_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "s1rt")
+    )
+    try:
+        return folder.expanduser()
+    except RuntimeError as error:
+        raise StorageError(
+            f"There is no home folder for the cache {folder}. Set S1RT_CACHE to a folder's full path."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ def cached(kind: str, key: object, make: Callable[[Path], None]) -> Entry:
 
 def is_cached(kind: str, key: object) -> bool:
     """Whether there is an entry, without checking its files."""
-    return (_entry_folder(kind, key) / _INDEX).is_file()
+    return os.access(_entry_folder(kind, key) / _INDEX, os.R_OK)
 
 
 def tool_versions(*distributions: str) -> dict[str, str]:

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
-import msgspec
-
+from s1rt.runtime.documents import encode_json
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.manifest import FileRecord
 from s1rt.scoring.arrays import Array
@@ -14,7 +13,7 @@ from s1rt.scoring.arrays import Array
 
 def digest_of(*values: object) -> str:
     """The digest of JSON-like values and dataclasses."""
-    return hashlib.sha256(msgspec.json.encode(values, order="deterministic")).hexdigest()
+    return hashlib.sha256(encode_json(values, order="deterministic")).hexdigest()
 
 
 def array_digest(array: Array) -> str:

@@ -2,7 +2,7 @@
 
 import codecs
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 
@@ -72,4 +72,25 @@ def read_json(path: Path, schema: type[T], error: type[S1rtError] = S1rtError) -
 
 def write_json(path: Path, value: object) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n")
+    path.write_bytes(msgspec.json.format(encode_json(value), indent=1) + b"\n")
+
+
+def encode_json(value: object, order: Literal["deterministic"] | None = None) -> bytes:
+    """Encode a value as UTF-8 JSON, even if it holds file names that the locale could not decode."""
+    try:
+        return msgspec.json.encode(value, order=order)
+    except UnicodeEncodeError:
+        return msgspec.json.encode(_legible_strings(msgspec.to_builtins(value)), order=order)
+
+
+def legible(name: str) -> str:
+    """Read the bytes of a name or an argument that the locale could not as UTF-8, or else escape them."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def _legible_strings(value: object) -> object:
+    if isinstance(value, dict):
+        return {_legible_strings(key): _legible_strings(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_legible_strings(item) for item in value]
+    return legible(value) if isinstance(value, str) else value

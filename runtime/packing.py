@@ -95,8 +95,9 @@ def split(trees: Sequence[Tree], capacity: Size) -> list[Piece]:
                 raise RequestError(
                     413,
                     f"{branch.block.name!r} needs {prefix.tokens + added.tokens} tokens in one pass, "
-                    f"but this bundle runs at most {capacity.tokens}. "
-                    "Shorten the request or, if it was built with --max-tokens, raise that.",
+                    f"but the backend runs at most {capacity.tokens}. Shorten the request, or raise that: "
+                    "for tensorrt, build with a larger --max-tokens; "
+                    "for cuda, load the model with more of the GPU's memory free.",
                 )
             if not (size + added).within(capacity):
                 pieces.append(Piece(tree, tuple(taken), size))

@@ -14,8 +14,13 @@ from s1rt.runtime.errors import BundleError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _CONTENT = "content"
+_FULL = errno.ENOSPC, errno.EDQUOT
 _WHERE = "(S1RT_CACHE names the cache folder)"
 _MAKE_ROOM = f"Free some space, or use another disk {_WHERE}."
+
+
+class StorageError(BundleError):
+    """A folder is full or cannot be written. That says nothing about a bundle, so it never fails a check."""
 
 
 @contextlib.contextmanager
@@ -26,26 +31,28 @@ def staged_folder(target: Path, *, replace: bool = True) -> Iterator[Path]:
     """
     target = target.resolve()
     if os.path.ismount(target):
-        raise BundleError(f"{target} is a mount point, which cannot be replaced. Name a folder inside it.")
+        raise StorageError(f"{target} is a mount point, which cannot be replaced. Name a folder inside it.")
     prefix = f".{target.name}.staging-"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(target.parent, prefix)
         holder = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
     except OSError as error:
-        raise BundleError(
-            f"Cannot write to {target.parent}: {error.strerror}. Choose another place {_WHERE}."
-        ) from error
+        raise _cannot_write(target.parent, error) from error
     with _locked(holder):
         try:
             content = holder / _CONTENT
             content.mkdir()
             yield content
-            _publish(content, target, replace)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno not in _FULL:
                 raise
-            raise BundleError(f"Cannot write {target}: {error.strerror}. {_MAKE_ROOM}") from error
+            raise _cannot_write(target, error) from error
+        else:
+            try:
+                _publish(content, target, replace)
+            except OSError as error:
+                raise _cannot_write(target, error) from error
         finally:
             shutil.rmtree(holder, ignore_errors=True)
 
@@ -61,17 +68,23 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
+    """Hard-link a file where the disk allows.
+
+    A file behind a symbolic link is copied. It belongs to another store, such as the Hub's cache, which an
+    edit to `target` must not reach.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        target.hardlink_to(source)
-    except OSError:  # another file system, or one without hard links
-        shutil.copyfile(source, target)
+    if not source.is_symlink():
+        with contextlib.suppress(OSError):  # another file system, or one without hard links
+            target.hardlink_to(source)
+            return
+    shutil.copyfile(source, target)
 
 
 def require_disk(folder: Path, needed: int, purpose: str) -> None:
     """Fail early if `folder`, which need not exist yet, has less than `needed` bytes free."""
     if (free := shutil.disk_usage(_nearest_existing(folder)).free) < needed:
-        raise BundleError(
+        raise StorageError(
             f"{purpose} needs {needed / 1e9:.1f} GB in {folder}, but {free / 1e9:.1f} GB are free. "
             + _MAKE_ROOM
         )
@@ -82,8 +95,14 @@ def same_disk(first: Path, second: Path) -> bool:
     return _nearest_existing(first).stat().st_dev == _nearest_existing(second).stat().st_dev
 
 
+def _cannot_write(folder: Path, error: OSError) -> StorageError:
+    remedy = _MAKE_ROOM if error.errno in _FULL else f"Choose another place {_WHERE}."
+    return StorageError(f"Cannot write to {folder}: {error.strerror}. {remedy}")
+
+
 def _nearest_existing(folder: Path) -> Path:
-    return next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    paths = folder.resolve(), *folder.resolve().parents
+    return next(path for path in paths if os.access(path, os.F_OK))  # Path.exists raises if we may not look
 
 
 def _publish(content: Path, target: Path, replace: bool) -> None:

@@ -47,7 +47,7 @@ class TwinBackend(CpuBackend):
             nodes = [new for node in nodes for new in _with_attention_in_parts(node)]
         del model.graph.node[:], model.graph.value_info[:]
         model.graph.node.extend(nodes)
-        return cpu_session(path, model.SerializeToString())
+        return cpu_session(path, model.SerializeToString(), self._weights(graph))
 
 
 class RoundingBackend(TwinBackend):

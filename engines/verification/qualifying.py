@@ -16,17 +16,24 @@ def qualify(
     """Record a pass on the GPU, unless a more thorough one stands. With `withdraw`, a failure ends it."""
     on_gpu = [check for check in findings.checks if check.target.startswith(targets.ENGINES.name)]
     earlier, modes = read_qualification(bundle), get_args(Mode)
+    if not on_gpu:
+        return earlier
+    if withdraw and not all(check.passed for check in on_gpu):
+        record = None
+    elif all(check.passed for check in findings.checks) and not (
+        earlier and modes.index(earlier.mode) > modes.index(mode)
+    ):
+        record = Qualification(findings.hardware[targets.ENGINES.name], mode, date, qualified_files(bundle))
+    else:
+        return earlier
     try:
-        if not on_gpu:
-            return earlier
-        if withdraw and not all(check.passed for check in on_gpu):
+        if record:
+            write_qualification(bundle, record)
+        else:
             (bundle.folder / QUALIFICATION).unlink(missing_ok=True)
-        elif all(check.passed for check in findings.checks) and not (
-            earlier and modes.index(earlier.mode) > modes.index(mode)
-        ):
-            gpu = findings.hardware[targets.ENGINES.name]
-            write_qualification(bundle, Qualification(gpu, mode, date, qualified_files(bundle)))
     except OSError as error:
-        fault = f"{bundle.folder} cannot take the record of this run ({error.strerror}). Make it writable."
-        findings.require_none(targets.BUNDLE.name, "files", "GPU record", [fault])
-    return read_qualification(bundle)
+        findings.notes.append(
+            f"{bundle.folder} cannot take the record of this run on a GPU ({error.strerror}), so "
+            "`--require-gpu` will not know of it later. Verify a copy that can be written."
+        )
+    return record

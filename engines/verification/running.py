@@ -1,5 +1,6 @@
 """Runs passes so that every graph's output can be seen."""
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from s1rt.runtime.digests import array_digest
 from s1rt.runtime.errors import BackendError, BundleError
 from s1rt.runtime.manifest import Graph
 from s1rt.runtime.passes import Pass
-from s1rt.runtime.staging import require_disk
+from s1rt.runtime.staging import StorageError, require_disk
 from s1rt.scoring.arrays import Floats
 
 Outputs = Mapping[Pass, dict[str, Floats]]
@@ -66,6 +67,8 @@ def run_by_graph(
         ]
         try:
             results, was_cached = _results(bundle, backend, graph, [program for _, program in wanted])
+        except StorageError:
+            raise
         except (BackendError, BundleError) as error:
             yield Finished(graph, failure=str(error))
             return
@@ -91,7 +94,9 @@ def _results(
         largest = (max(array.nbytes for array in program.steps[0].feed({}).values()) for program in programs)
         require_disk(folder, sum(largest), f"Caching the outputs of {graph.name}")
         for index, program in enumerate(programs):
-            np.save(folder / f"{index}.npy", backend.run(program)[program.fetch[0]])
+            content = io.BytesIO()  # numpy's own error for a full disk does not say so
+            np.save(content, backend.run(program)[program.fetch[0]])
+            (folder / f"{index}.npy").write_bytes(content.getbuffer())
         bundle.check((file.path, *file.weights))  # or a file changed meanwhile would poison the cache
 
     inputs = [{name: array_digest(array) for name, array in p.steps[0].feed({}).items()} for p in programs]

@@ -15,6 +15,7 @@ from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.cache import Entry, cached, source_digest
 from s1rt.runtime.errors import BackendError, BundleError
 from s1rt.runtime.manifest import Build, Graph
+from s1rt.runtime.staging import StorageError
 from s1rt.scoring.arrays import Array
 
 _SLAB = 1 << 24
@@ -40,6 +41,8 @@ def twin_faults(bundle: Bundle) -> tuple[list[str], bool]:
     for graph in bundle.manifest.graphs:
         try:
             entry = _compared_with_twin(bundle, graph)
+        except StorageError:
+            raise
         except (BackendError, BundleError) as error:
             return [str(error)], False
         all_cached &= entry.cached

@@ -1,11 +1,14 @@
 """The one contract behind which every backend runs graphs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
+from s1rt.runtime.axes import shape_at
 from s1rt.runtime.errors import BackendError
-from s1rt.runtime.manifest import GraphFile
+from s1rt.runtime.manifest import Graph, GraphFile, TensorSpec, Variant
 from s1rt.scoring.arrays import Array, Floats
 
 
@@ -45,6 +48,24 @@ class Program:
         for name, index in last_use.items():
             expiries[index].append(name)
         return expiries
+
+
+def blank_pass(graphs: Iterable[Graph], variant: Variant, sizes: Mapping[str, int]) -> Program:
+    """The input graph and the stages on zeros, chained and sharing their tables as in a real pass."""
+    zeros: dict[TensorSpec, Array] = {}
+    steps: list[Step] = []
+    previous: TensorSpec | None = None
+    for graph in graphs:
+        if graph.role in ("input", "stage"):
+            inputs: dict[str, Array | str] = {
+                spec.name: steps[-1].output
+                if previous and (spec.dtype, spec.shape) == (previous.dtype, previous.shape)
+                else zeros.setdefault(spec, np.zeros(shape_at(spec, sizes), spec.dtype))
+                for spec in graph.variants[variant].inputs
+            }
+            steps.append(Step(graph.name, inputs, graph.name))
+            previous = graph.variants[variant].output
+    return Program(tuple(steps), fetch=())
 
 
 class Backend(ABC):

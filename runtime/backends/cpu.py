@@ -1,6 +1,7 @@
 """Runs graphs on the CPU with ONNX Runtime."""
 
 import contextlib
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from s1rt.runtime.axes import axis_limits
 from s1rt.runtime.backends.contract import Backend, Program
 from s1rt.runtime.backends.host import processor_name, release_freed_memory, thread_count
-from s1rt.runtime.backends.onnx_runtime import failing_as_backend_error, onnx_runtime
+from s1rt.runtime.backends.onnx_runtime import failing_as_backend_error, onnx_runtime, open_session
 from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.manifest import Variant
 from s1rt.scoring.arrays import Array, Floats
@@ -64,10 +65,15 @@ class CpuBackend(Backend):
         return self._sessions[graph]
 
     def _open(self, graph: str) -> "InferenceSession":
-        return cpu_session(self._folder / self.graphs[graph].path)
+        return cpu_session(self._folder / self.graphs[graph].path, weights=self._weights(graph))
+
+    def _weights(self, graph: str) -> list[Path]:
+        return [self._folder / name for name in self.graphs[graph].weights]
 
 
-def cpu_session(path: Path, rewritten: bytes | None = None) -> "InferenceSession":
+def cpu_session(
+    path: Path, rewritten: bytes | None = None, weights: Sequence[Path] = ()
+) -> "InferenceSession":
     """A session for the graph at `path`, or for a rewritten form of it that reads the same weights."""
     ort = _with_shared_arena()
     options = ort.SessionOptions()
@@ -79,12 +85,7 @@ def cpu_session(path: Path, rewritten: bytes | None = None) -> "InferenceSession
     # Sessions run one after another, so a pool that stops spinning at once costs no more than a shared one.
     # ONNX Runtime's global pool would break every other session in a process that embeds us.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if rewritten is not None:
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(path.parent)
-        )
-    with failing_as_backend_error(f"load {path}"):
-        return ort.InferenceSession(rewritten or str(path), options, providers=["CPUExecutionProvider"])
+    return open_session(path, weights, options, "CPUExecutionProvider", rewritten)
 
 
 @cache

@@ -1,14 +1,14 @@
 """Runs a bundle's engines on the GPU. Between a pass's one upload and one download, nothing leaves it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import get_args
 
-import numpy as np
-
-from s1rt.runtime.axes import shape_at, usual_sizes
-from s1rt.runtime.backends.contract import Backend, Program, Step
+from s1rt.runtime.axes import usual_sizes
+from s1rt.runtime.backends.contract import Backend, Program, blank_pass
 from s1rt.runtime.backends.device import Device
 from s1rt.runtime.backends.flavours import Library, Specialisation, library_for
 from s1rt.runtime.backends.tensorrt_engines import Binding, Engines
@@ -26,8 +26,9 @@ from s1rt.runtime.bundle import Bundle
 from s1rt.runtime.cache import cache_folder
 from s1rt.runtime.digests import digest_of
 from s1rt.runtime.errors import BackendError
-from s1rt.runtime.manifest import Build, TensorSpec
-from s1rt.scoring.arrays import Array, Floats
+from s1rt.runtime.manifest import Build
+from s1rt.runtime.staging import StorageError
+from s1rt.scoring.arrays import Floats
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class TensorRtBackend(Backend):
         with contextlib.ExitStack() as resources:
             self._device = resources.enter_context(contextlib.closing(Device()))
             self.hardware = self._device.name
-            jit_path = cache_folder() / "jit" / digest_of(self.hardware, build)[:40]
+            jit_path = _jit_path(self.hardware, build)
             self._engines = Engines(library, self._device, specialisation, jit_path)
             resources.callback(self._engines.close)
             for name, graph in self._graphs.items():
@@ -83,7 +84,7 @@ class TensorRtBackend(Backend):
     def warm_up(self) -> None:
         """Run the backbone at the short profile's usual sizes, so that their kernels get specialised."""
         for sizes in usual_sizes(self._profiles[0].limits):
-            self.run(self._blank_pass(sizes))
+            self.run(blank_pass(self._graphs.values(), "bf16", sizes))
         self._engines.save_jit_cache()
 
     def close(self) -> None:
@@ -152,21 +153,13 @@ class TensorRtBackend(Backend):
         self._workspace = _Workspace(profile, address, slot_size)
         return self._workspace
 
-    def _blank_pass(self, sizes: Mapping[str, int]) -> Program:
-        """The input graph and the stages on zeros, chained and sharing their tables as in a real pass."""
-        zeros: dict[TensorSpec, Array] = {}
-        steps: list[Step] = []
-        for name, graph in self._graphs.items():
-            if graph.role in ("input", "stage"):
-                previous = self.graphs[steps[-1].graph].output if steps else None
-                inputs: dict[str, Array | str] = {
-                    spec.name: steps[-1].output
-                    if previous and (spec.dtype, spec.shape) == (previous.dtype, previous.shape)
-                    else zeros.setdefault(spec, np.zeros(shape_at(spec, sizes), spec.dtype))
-                    for spec in self.graphs[name].inputs
-                }
-                steps.append(Step(name, inputs, name))
-        return Program(tuple(steps), fetch=())
+
+def _jit_path(hardware: str, build: Build) -> Path | None:
+    try:
+        return cache_folder() / "jit" / digest_of(hardware, build)[:40]
+    except StorageError as error:
+        logging.getLogger(__name__).warning("Every start compiles its kernels again. %s", error)
+        return None
 
 
 def _build_of(bundle: Bundle) -> Build:

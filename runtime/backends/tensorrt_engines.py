@@ -42,7 +42,7 @@ class Engines:
     """The loaded engines, their execution contexts, and the cache of kernels compiled for them."""
 
     def __init__(
-        self, library: Library, device: Device, specialisation: Specialisation, jit_path: Path
+        self, library: Library, device: Device, specialisation: Specialisation, jit_path: Path | None
     ) -> None:
         self._library, self._device = library, device
         self._specialisation, self._jit_path = specialisation, jit_path
@@ -104,7 +104,7 @@ class Engines:
         )
 
     def save_jit_cache(self) -> None:
-        if self._jit_cache is None or self._device.lost:
+        if self._jit_cache is None or self._jit_path is None or self._device.lost:
             return
         try:
             content = self._jit_cache.serialize()
@@ -153,7 +153,7 @@ class Engines:
 
     def _open_jit_cache(self, config: trt.IRuntimeConfig) -> None:
         self._jit_cache = self._library.new_jit_cache(config)
-        if self._jit_cache is None:
+        if self._jit_cache is None or self._jit_path is None:
             return
         try:
             content = self._jit_path.read_bytes()

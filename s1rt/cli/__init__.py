@@ -7,7 +7,7 @@ import traceback
 import typer
 
 from s1rt.cli import answering, batching, benchmarking, bundles, compiling, serving, verifying
-from s1rt.cli.console import BAD_INPUT, CRASHED, stderr
+from s1rt.cli.console import BAD_INPUT, CRASHED, escape_unprintable, stderr
 from s1rt.runtime.errors import S1rtError
 
 app = typer.Typer(
@@ -51,6 +51,7 @@ def _before_any_command(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    escape_unprintable()
     try:
         app(arguments, prog_name="s1rt")
     except (S1rtError, OSError) as error:

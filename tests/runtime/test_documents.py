@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from s1rt.runtime.documents import read_json, write_json
+from s1rt.runtime.documents import encode_json, read_json, write_json
 from s1rt.runtime.errors import BundleError
 
 TEXT = '\r\n{"name": "Zoë 保存 😀",\r\n\r\n "other": 1}\r\n'
@@ -54,3 +54,8 @@ def test_a_bad_file_raises_the_callers_error_with_its_path(raw, message, tmp_pat
 def test_written_files_are_utf8_and_keep_the_order_of_keys(tmp_path):
     write_json(tmp_path / "new/a.json", {"b": Named("é"), "a": 1})
     assert (tmp_path / "new/a.json").read_bytes() == '{\n "b": {\n  "name": "é"\n },\n "a": 1\n}\n'.encode()
+
+
+def test_json_holds_file_names_that_the_locale_could_not_decode():
+    names = [raw.decode("ascii", "surrogateescape") for raw in ("café".encode(), b"caf\xe9")]
+    assert encode_json({names[0]: tuple(names)}).decode() == r'{"café":["café","caf\\xe9"]}'

@@ -1,6 +1,8 @@
 """The cuda backend's own code, on the CPU package dressed as onnxruntime-gpu. It proves nothing of CUDA."""
 
+import gc
 import sys
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,9 +14,15 @@ import s1rt
 from s1rt.runtime.backends.cuda import CudaBackend
 from s1rt.runtime.backends.selection import why_unavailable
 from tests.support import cua_cases
+from tests.support.hub_cache import snapshot_of
 from tests.support.vela_cases import assert_same, load_case
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+OUT_OF_MEMORY = ["CUDA failure 2: out of memory", "Failed to allocate memory for requested buffer of size 9"]
+
+
+class OnDevice(SimpleNamespace):
+    """Unlike its base, it can be referred to weakly."""
 
 
 class FakeGpuPackage:
@@ -25,10 +33,17 @@ class FakeGpuPackage:
     def __init__(self):
         self.started, self.device_error, self.load_error, self.run_error = [CUDA, CPU], None, None, None
         self.provider_options, self.uploads, self.downloads = [], [], 0
+        self.preloaded, self.missing_libraries, self.allocated = False, [], []
+        self.most_tokens = 1024  # a stage runs out of memory on more
         self.OrtValue = SimpleNamespace(ortvalue_from_numpy=self._upload)
 
     def get_available_providers(self):
         return [CUDA, CPU]
+
+    def preload_dlls(self):
+        self.preloaded = True
+        for library in self.missing_libraries:
+            print(f"Failed to load {library}: {library}: cannot open shared object file")
 
     def RunOptions(self):
         options = real.RunOptions()
@@ -47,21 +62,32 @@ class FakeGpuPackage:
         return SimpleNamespace(
             get_providers=lambda: self.started,
             io_binding=lambda: self._binding(session.io_binding()),
-            run_with_iobinding=lambda binding, options: (
-                _raise(self.run_error) or session.run_with_iobinding(binding.real, options.real)
-            ),
+            run_with_iobinding=lambda binding, options: self._run(session, binding, options),
         )
 
+    def _run(self, session, binding, options):
+        _raise(self.run_error)
+        if "reach" in binding.shapes and binding.shapes["reach"][0] > self.most_tokens:
+            _raise(OUT_OF_MEMORY[1])
+        session.run_with_iobinding(binding.real, options.real)
+
     def _binding(self, binding):
+        def bind(name, value):
+            shapes[name] = value.real.shape()
+            binding.bind_ortvalue_input(name, value.real)
+
         return SimpleNamespace(
             real=binding,
-            bind_ortvalue_input=lambda name, value: binding.bind_ortvalue_input(name, value.real),
+            shapes=(shapes := {}),
+            bind_ortvalue_input=bind,
             bind_output=lambda name, device: binding.bind_output(name, {"cuda": "cpu"}[device]),
             get_outputs=lambda: [self._on_device(value) for value in binding.get_outputs()],
         )
 
     def _upload(self, array, device):
         _raise(self.device_error)
+        if self.missing_libraries or not self.preloaded:
+            _raise("Can't allocate memory on the CUDA device using this package of OnnxRuntime.")
         self.uploads.append(array)
         return self._on_device(real.OrtValue.ortvalue_from_numpy(array, {"cuda": "cpu"}[device]))
 
@@ -70,7 +96,9 @@ class FakeGpuPackage:
             self.downloads += 1
             return value.numpy()
 
-        return SimpleNamespace(real=value, numpy=download)
+        tensor = OnDevice(real=value, numpy=download)
+        self.allocated.append(weakref.ref(tensor))
+        return tensor
 
 
 def _raise(message):
@@ -133,7 +161,58 @@ def test_the_gpu_package_without_a_gpu_is_unavailable(ort, vela_bundle):
     assert "driver version is insufficient" in why_unavailable(vela_bundle, "cuda")
 
 
-OUT_OF_MEMORY = ["CUDA failure 2: out of memory", "Failed to allocate memory for requested buffer of size 9"]
+def test_missing_cuda_libraries_are_named_and_nothing_is_printed(ort, vela_bundle, capfd):
+    ort.missing_libraries = ["libcublas.so.13", "libcudart.so.13"]
+    with pytest.raises(s1rt.BackendError, match=r"load libcublas\.so\.13, libcudart\.so\.13\..*\[cuda\]"):
+        s1rt.load(vela_bundle.folder, "cuda")
+    assert capfd.readouterr().out == ""
+
+
+def test_it_answers_from_the_hubs_cache(ort, vela_bundle, tmp_path):
+    case = load_case("choice")
+    with s1rt.load(snapshot_of(vela_bundle.folder, tmp_path), "cuda") as model:
+        assert_same(model.system_one_request(case.request), case.response, 1e-4)
+
+
+@pytest.mark.parametrize(("room", "limit"), [(1024, 1024), (1000, 768), (64, 64)])
+def test_passes_are_sized_to_the_free_memory(ort, vela_bundle, s1rt_log, room, limit):
+    backbone = replace(vela_bundle.manifest.backbone, max_tokens=1024)
+    ort.most_tokens = room
+    backend = CudaBackend(replace(vela_bundle, manifest=replace(vela_bundle.manifest, backbone=backbone)))
+    assert backend.limits["tokens"] == limit
+    assert (f"passes of {limit} tokens" in s1rt_log.text) == (limit < 1024)
+
+
+def test_a_small_card_splits_what_it_can_and_refuses_the_rest(ort, vela_bundle):
+    case, ort.most_tokens = load_case("all_kinds"), 832
+    with s1rt.load(vela_bundle.folder, "cuda") as model:
+        assert case.response["usage"]["input_tokens"] > 832
+        assert_same(model.system_one_request(case.request), case.response, 1e-4)
+        with pytest.raises(s1rt.RequestError, match=r"needs 833 tokens.*cuda.*GPU's memory") as refusal:
+            model.hidden_states([1] * 833)
+    assert refusal.value.status == 413
+
+
+def test_a_pass_that_does_not_fit_leaves_nothing_on_the_device(ort, vela_bundle):
+    gc.disable()  # the next, smaller try needs the memory at once
+    try:
+        CudaBackend(vela_bundle)
+        assert ort.allocated and not any(tensor() for tensor in ort.allocated)
+    finally:
+        gc.enable()
+
+
+def test_weights_that_leave_no_room_for_a_pass_are_refused(ort, vela_bundle):
+    ort.most_tokens = 63
+    with pytest.raises(s1rt.BackendError, match=r"model does not fit this GPU.*Stop other programs"):
+        CudaBackend(vela_bundle)
+
+
+def test_an_image_that_does_not_fit_is_named_as_the_cause(ort, cua_image_bundle):
+    with s1rt.load(cua_image_bundle.folder, "cuda") as model:
+        ort.run_error = OUT_OF_MEMORY[1]
+        with pytest.raises(s1rt.BackendError, match="Send a smaller image"):
+            model.system_one_request(cua_cases.load_case("image-two-questions")["request"])
 
 
 @pytest.mark.parametrize("error", OUT_OF_MEMORY)
