@@ -15,7 +15,7 @@ install: .venv/installed
 demo: install
 	$(BIN)/s1rt compile fixtures/vela/tiny -o build/demo/vela
 	$(BIN)/s1rt ask build/demo/vela fixtures/demo/vela.json
-	$(BIN)/s1rt compile fixtures/cua/tiny/base --adapter fixtures/cua/tiny/adapter/multimodal -o build/demo/cua
+	$(BIN)/s1rt compile fixtures/cua/tiny/base --adapter fixtures/cua/tiny/adapter/multimodal --family cua-s1 -o build/demo/cua
 	$(BIN)/s1rt ask build/demo/cua fixtures/demo/screenshot.json
 	@echo "These checkpoints have random weights: the answers show the format and mean nothing."
 

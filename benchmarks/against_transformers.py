@@ -43,7 +43,7 @@ class Stock:
         config._attn_implementation = "sdpa"
         with torch.device("meta"):
             self._model = Qwen3_5TextModel(config).train(False)
-        tensors = model_tensors(folder)
+        tensors = model_tensors(locate(str(folder)))
         weights = {
             name: tensors[BACKBONE + name].read().to(self._device, dtype) for name in self._model.state_dict()
         }

@@ -20,8 +20,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from s1rt.export.config import BackboneConfig
-from s1rt.export.cua.adapter import LANGUAGE, VISION
 from s1rt.export.cua.modules import VisionConfig, VisionTower
+from s1rt.export.qwen_model import LANGUAGE, VISION
 from s1rt.export.source import backbone_parts
 from s1rt.export.tensors import Shape
 from s1rt.export.vela.heads import CandidateHead, SpanHead

@@ -1,9 +1,13 @@
 """The dimensions of a Qwen3.5 text backbone. Settings that we do not implement fail to parse."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
+
+from s1rt.runtime.documents import Json
+from s1rt.runtime.errors import CheckpointError
 
 _LARGEST = 1 << 20
 """Four times the largest dimension of any published model, which is its vocabulary."""
@@ -43,11 +47,9 @@ class BackboneConfig:
     rms_norm_eps: Positive
     rope_parameters: Rope
     model_type: Literal["qwen3_5_text"] = "qwen3_5_text"
-    hidden_act: Literal["silu"] = "silu"
+    hidden_act: Literal["silu", "swish"] = "silu"
     attention_bias: bool = False
     attn_output_gate: bool = True
-    rope_scaling: None = None
-    """The older name of `rope_parameters`, whose place it would take in transformers."""
 
     def __post_init__(self) -> None:
         rules = {
@@ -84,3 +86,37 @@ class BackboneConfig:
         return replace(
             self, num_hidden_layers=len(layers), layer_types=self.layer_types[layers.start : layers.stop]
         )
+
+
+@dataclass(frozen=True)
+class _OlderSpellings:
+    """Other ways to write a setting, which transformers still obeys."""
+
+    num_hidden_layers: Size
+    full_attention_interval: Size = 4
+    layer_types: object = None
+    rope_parameters: Json | None = None
+    rope_scaling: Json | None = None
+    rope_theta: Positive | None = None
+    partial_rotary_factor: Positive = 0.25
+
+
+def backbone_config(fields: Json, path: Path) -> BackboneConfig:
+    """Read the settings of a text backbone, as transformers would from the file at `path`."""
+    try:
+        older = msgspec.convert(fields, _OlderSpellings)
+        numbers = range(1, older.num_hidden_layers + 1)
+        layer_types = older.layer_types or [
+            "linear_attention" if n % older.full_attention_interval else "full_attention" for n in numbers
+        ]
+        rope = dict(older.rope_scaling or older.rope_parameters or {})
+        rope.setdefault("rope_theta", older.rope_theta)
+        rope.setdefault("partial_rotary_factor", older.partial_rotary_factor)
+        return msgspec.convert(
+            {"rms_norm_eps": 1e-6, **fields, "layer_types": layer_types, "rope_parameters": rope},
+            BackboneConfig,
+        )
+    except msgspec.ValidationError as cause:
+        raise CheckpointError(
+            f"{path} describes a backbone that s1rt cannot run: {cause}. Check that setting."
+        ) from cause

@@ -1,22 +1,23 @@
-"""Finds a checkpoint on disk or on the Hub, and checks the digests that it ships."""
+"""Finds a checkpoint on disk or on the Hub. A file is downloaded and hashed only when a reader asks."""
 
-import hashlib
+import errno
+import glob
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 
+from s1rt.export.checksums import LOCK, LOCK_LEVELS, SUMS, check_listed, lock_file
 from s1rt.runtime.digests import records_of
-from s1rt.runtime.documents import as_utf8, read_json, read_text, refuse_lfs_pointer
+from s1rt.runtime.documents import legible
 from s1rt.runtime.errors import CheckpointError, require
 
 _HUB_ID = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<subfolder>\w[\w./-]*?))?/?(?:@(?P<revision>\S+))?"
 )
-_SUMS_LINE = re.compile(r"([0-9a-fA-F]{64}) [ *]?(?:\./)?(.+)")
-_READ = ("*.json", "*.safetensors")
-"""All that s1rt reads from a checkpoint. Code is never downloaded, let alone run."""
+_CONFIGS = ("config.json", "adapter_config.json")
+_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
 @dataclass(frozen=True)
@@ -26,16 +27,52 @@ class Location:
     folder: Path
     revision: str | None = None
     """The commit, for a Hub id."""
+    repo: str | None = None
+    subfolder: PurePosixPath = field(default_factory=PurePosixPath)
+    _fetched: set[str] = field(default_factory=set, compare=False)
+    _digests: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def pinned(self) -> str:
         return f"{self.name.partition('@')[0]}@{self.revision}" if self.revision else self.name
 
+    @property
+    def label(self) -> str:
+        """A name for what lies here, which gives away no folder above it."""
+        return str(self.repo / self.subfolder) if self.repo else legible(self.folder.resolve().name)
 
-def locate(
-    name: str, revision: str | None = None, patterns: tuple[str, ...] = (*_READ, "SHA256SUMS")
-) -> Location:
-    """A folder, or `owner/repo[/subfolder][@revision]`, whose files that match `patterns` are fetched."""
+    @property
+    def lock(self) -> Path | None:
+        """The weights.lock.json that may list these files. On the Hub, it lies inside the repository."""
+        return lock_file(self.folder, len(self.subfolder.parts) if self.repo else LOCK_LEVELS)
+
+    def fetch(self, *names: str) -> None:
+        """Download those of these files that exist, and hold them to the digests that ship with them."""
+        if not (new := [name for name in names if name not in self._fetched]):
+            return
+        self.download(map(glob.escape, new))
+        check_listed(self.folder, self.lock, new, self.sha256)
+        self._fetched.update(new)
+
+    def file(self, name: str) -> Path:
+        """Fetch one file and return its path, which does not exist if the checkpoint lacks it."""
+        self.fetch(name)
+        return self.folder / name
+
+    def download(self, patterns: Iterable[str]) -> None:
+        if self.repo:
+            _snapshot(self.repo, self.revision, [str(self.subfolder / pattern) for pattern in patterns])
+
+    def sha256(self, names: Iterable[str]) -> dict[str, str]:
+        """Hash files that have been fetched, each at most once."""
+        wanted = set(names)
+        records = records_of(self.folder, wanted - self._digests.keys())
+        self._digests.update({name: record.sha256 for name, record in records.items()})
+        return {name: self._digests[name] for name in wanted}
+
+
+def locate(name: str, revision: str | None = None) -> Location:
+    """Find a folder, or pin `owner/repo[/subfolder][@revision]` to a commit."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if name and path.is_dir():
         if revision:
@@ -51,97 +88,25 @@ def locate(
     if revision and match["revision"] not in (None, revision):
         raise CheckpointError(f"{name} and --revision {revision} are two revisions. Give only one.")
 
+    repo, subfolder = match["repo"], PurePosixPath(match["subfolder"] or "")
+    locks = [holder / LOCK for holder in (subfolder, *subfolder.parents[:LOCK_LEVELS])]
+    first = [*(subfolder / file for file in (*_CONFIGS, SUMS)), *locks]
+    snapshot = _snapshot(repo, revision or match["revision"], list(map(str, first)))
+    return Location(name, snapshot / subfolder, snapshot.name, repo, subfolder)
+
+
+def _snapshot(repo: str, revision: str | None, patterns: list[str]) -> Path:
     hub = require("huggingface_hub", "export")
-    under = f"{match['subfolder']}/" if match["subfolder"] else ""
     try:
-        snapshot = hub.snapshot_download(
-            match["repo"],
-            revision=revision or match["revision"],
-            allow_patterns=[under + pattern for pattern in patterns],
-            ignore_patterns=[f"{under}*/*"],
-        )
+        return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the Hub client passes on its HTTP library's exceptions as well as its own
+        if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+            raise CheckpointError(
+                f"Cannot download {repo} to {hub.constants.HF_HUB_CACHE}: {error.strerror}. "
+                "Name a writable folder with enough room in HF_HOME."
+            ) from error
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(
-            f"There is no folder {name}, and the Hub did not give {match['repo']} ({reason}). "
+            f"There is no folder {repo}, and the Hub did not give it ({reason}). "
             "Check the name, the revision and the network; a gated model needs HF_TOKEN."
         ) from error
-    if under and not (Path(snapshot) / under).is_dir():
-        raise CheckpointError(f"{match['repo']} has no model files in {under}. Check the subfolder's name.")
-    return Location(name, Path(snapshot) / under, Path(snapshot).name)
-
-
-def check_shipped_digests(folder: Path) -> None:
-    """Hold the files that s1rt reads to SHA256SUMS and weights.lock.json, where those list them."""
-    read = {path.name for pattern in _READ for path in folder.glob(pattern) if path.is_file()}
-    listed = [*_sums(folder), *_locked(folder.resolve())]
-    found = records_of(folder, read.intersection(name for _, name, _ in listed))
-    for listing, name, digest in listed:
-        if name not in read:
-            # A head in a file of its own is optional, so nothing else would notice its loss.
-            if name.endswith(".safetensors") and "/" not in name:
-                raise CheckpointError(
-                    f"{folder / name} is missing, but {listing} lists it. "
-                    "Download it or, if you removed it on purpose, update that list."
-                )
-        elif found[name].sha256 != digest.lower() and not _only_saved_again(folder / name, digest):
-            with (folder / name).open("rb") as file:
-                refuse_lfs_pointer(file.read(64), folder / name, CheckpointError)
-            raise CheckpointError(
-                f"{folder / name} does not match its SHA-256 in {listing}. "
-                "Download it again or, if you changed it on purpose, update or remove that list."
-            )
-
-
-def _only_saved_again(path: Path, digest: str) -> bool:
-    """Whether a text file matches once its encoding and line ends are undone, which git may have changed."""
-    if path.suffix != ".json":
-        return False
-    return hashlib.sha256(as_utf8(path, CheckpointError)).hexdigest() == digest.lower()
-
-
-def _sums(folder: Path) -> Iterator[tuple[Path, str, str]]:
-    listing = folder / "SHA256SUMS"
-    lines = read_text(listing, CheckpointError).splitlines() if listing.is_file() else []
-    for number, line in enumerate(map(str.strip, lines), 1):
-        if match := _SUMS_LINE.fullmatch(line):
-            yield listing, match[2], match[1]
-        elif line and not line.startswith("#"):
-            raise CheckpointError(
-                f"Line {number} of {listing} is not a SHA-256 followed by a file name. Correct or remove it."
-            )
-
-
-@dataclass(frozen=True)
-class _LockedFile:
-    sha256: str
-
-
-@dataclass(frozen=True)
-class _Artifact:
-    name: str
-    files: dict[str, _LockedFile]
-    role: str = ""
-
-
-@dataclass(frozen=True)
-class _Lock:
-    artifacts: list[_Artifact]
-
-
-def lock_file(folder: Path) -> Path | None:
-    """The nearest weights.lock.json. It lies beside its artifacts' folders, and adapters one level deeper."""
-    folder = folder.resolve()
-    candidates = (holder / "weights.lock.json" for holder in (folder, *folder.parents[:2]))
-    return next((path for path in candidates if path.is_file()), None)
-
-
-def _locked(folder: Path) -> Iterator[tuple[Path, str, str]]:
-    if not (listing := lock_file(folder)):
-        return
-    for artifact in read_json(listing, _Lock, CheckpointError).artifacts:
-        inside = listing.parent == folder and artifact.role == "base"
-        root = folder if inside else listing.parent / artifact.name
-        for name, file in artifact.files.items():
-            if (root / name).parent == folder:
-                yield listing, Path(name).name, file.sha256

@@ -5,8 +5,10 @@ It shares no model code with the exported graphs, and knows nothing of packing.
 
 import contextlib
 import logging
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +23,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
     Qwen3_5TextRotaryEmbedding,
 )
 
+from s1rt.export.lora import LoraConfig, Merged, Update
 from s1rt.export.tensors import Rows, Weight
 from s1rt.runtime.documents import Json
 from s1rt.runtime.plan import GraphCall, Readout
@@ -58,8 +61,11 @@ def precision(bf16: bool) -> contextlib.AbstractContextManager[object]:
 class Reference(ABC):
     """With `bf16`, each method gives what the publisher's own runtime would on a GPU."""
 
-    def __init__(self, text_config: Json, tensors: Mapping[str, Weight], prefix: str) -> None:
+    def __init__(
+        self, text_config: Json, tensors: Mapping[str, Weight], prefix: str, lora: LoraConfig | None
+    ) -> None:
         self.tensors = tensors
+        self._lora = lora
         self._prefix = prefix
         self._config = Qwen3_5TextConfig(**text_config)
         self._config._attn_implementation = "sdpa"
@@ -98,7 +104,27 @@ class Reference(ABC):
         )
 
     def load(self, module: M, prefix: str) -> M:
-        module.load_state_dict(
-            {name: self.tensors[prefix + name].read() for name in module.state_dict()}, assign=True
-        )
+        """Give a module its weights. An adapter stays unmerged: PEFT adds it, from its own config."""
+        weights = {name: self.tensors[prefix + name] for name in module.state_dict()}
+        updates = {name: weight.update for name, weight in weights.items() if isinstance(weight, Merged)}
+        plain = {name: (w.base if isinstance(w, Merged) else w).read() for name, w in weights.items()}
+        module.load_state_dict(plain, assign=True)
+        if self._lora and updates:
+            _inject(self._lora, module, updates)
         return module.eval()
+
+
+def _inject(lora: LoraConfig, module: nn.Module, updates: Mapping[str, Update]) -> None:
+    import peft
+
+    # The config's patterns match whole paths, so the module must lie where it did in the adapted model.
+    name, update = next(iter(updates.items()))
+    root = module
+    for step in reversed(f"{update.module}.weight".removesuffix(name).split(".")[:-1]):
+        root = nn.ModuleDict({step: root})
+    with warnings.catch_warnings(action="ignore"):  # of patterns that match only in other layers
+        peft.inject_adapter_in_model(replace(lora, modules_to_save=None).for_peft(), root)
+    for update in updates.values():
+        for half, tensor in (("A", update.a), ("B", update.b)):
+            own = f"lora_embedding_{half}.default" if update.is_table else f"lora_{half}.default.weight"
+            root.get_parameter(f"{update.module}.{own}").data = tensor.read()

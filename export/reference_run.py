@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
 from s1rt.export.keys import code_key
@@ -117,16 +117,15 @@ class ReferenceRun:
         def make(folder: Path) -> None:
             results = compute(*given)
             require_disk(folder, sum(2 * result.fp32.nbytes for result in results), "Freezing")
-            save_file(
-                {str(index): torch.stack(result) for index, result in enumerate(results)}, folder / _FILE
-            )
+            tensors = {str(index): torch.stack(result) for index, result in enumerate(results)}
+            (folder / _FILE).write_bytes(save(tensors))
 
         with self._timeline.activity(f"freeze {graph.name}") as activity:
             if not self._keep:
                 return compute(*given)
             entry = cached("reference", key, make)
             activity.cached = entry.cached
-            stored = load_file(entry.folder / _FILE)
+            stored = load((entry.folder / _FILE).read_bytes())
             return [States(*stored[str(index)]) for index in range(len(stored))]
 
     def _encode(self) -> list[States]:

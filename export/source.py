@@ -1,8 +1,7 @@
 """What a family's reader makes of a checkpoint: modules to trace, their weights, and a reference."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,6 +12,8 @@ from s1rt.export.config import BackboneConfig
 from s1rt.export.locate import Location
 from s1rt.export.ops import Traceable
 from s1rt.export.tensors import Shape, Weight
+from s1rt.runtime.cua.config import Modality
+from s1rt.runtime.digests import digest_of
 from s1rt.runtime.documents import as_utf8
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.manifest import Backbone, Role
@@ -27,6 +28,7 @@ class Extras:
 
     adapter: Location | None = None
     max_pixels: int | None = None
+    modality: Modality | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,13 @@ class Part:
 
     def shapes(self) -> dict[str, Shape]:
         return {self.tensor_name(name): tuple(p.shape) for name, p in self.module.named_parameters()}
+
+    def tables(self) -> list[str]:
+        """The checkpoint's names for its embedding tables."""
+        modules = self.module.named_modules()
+        return [
+            self.tensor_name(f"{name}.weight") for name, m in modules if isinstance(m, torch.nn.Embedding)
+        ]
 
     def bind(self, tensors: Mapping[str, Weight]) -> "GraphSource":
         weights = {name: tensors[self.tensor_name(name)] for name, _ in self.module.named_parameters()}
@@ -106,7 +115,16 @@ def describe(config: BackboneConfig, max_tokens: int, image_token_id: int | None
     )
 
 
-def tokenizer_file(path: Path, config: BackboneConfig) -> bytes:
+def weights_digest(graphs: Iterable[GraphSource]) -> str:
+    return digest_of({graph.name: graph.digests for graph in graphs})
+
+
+def tokenizer_file(location: Location, config: BackboneConfig) -> bytes:
+    path = location.file("tokenizer.json")
+    if not path.exists():
+        raise CheckpointError(
+            f"{path} is missing. Save the tokenizer beside the model, with its own save_pretrained."
+        )
     content = as_utf8(path, CheckpointError)
     try:
         highest = max(Tokenizer.from_buffer(content).get_vocab().values(), default=0)

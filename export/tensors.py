@@ -1,17 +1,20 @@
 """Reads a checkpoint's tensors strictly, and a slab at a time."""
 
+import contextlib
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from s1rt.export.locate import Location
 from s1rt.runtime.digests import digest_of
 from s1rt.runtime.documents import read_json, refuse_lfs_pointer
 from s1rt.runtime.errors import CheckpointError
@@ -19,6 +22,7 @@ from s1rt.runtime.errors import CheckpointError
 Shape = tuple[int, ...]
 
 _SLAB_VALUES = 1 << 24
+_FLOATS = ("BF16", "F16", "F32", "F64")
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
 
@@ -69,7 +73,7 @@ class Stored(Weight):
         step = max(1, _SLAB_VALUES // math.prod(self.shape[1:]))
         for start in range(0, self.shape[0] if self.shape else 1, step):
             # Opened anew each time, since the pages of an open file count towards our memory.
-            with safe_open(self.file, "pt") as file:
+            with _opened(self.file) as file:
                 slab = (
                     file.get_slice(self.name)[start : start + step]
                     if self.shape
@@ -103,6 +107,13 @@ class Rows(Weight):
         yield taken
 
 
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """safetensors 0.8 takes only paths that are valid UTF-8, so it gets the descriptor's."""
+    with path.open("rb") as file, safe_open(f"/dev/fd/{file.fileno()}", "pt") as tensors:
+        yield tensors
+
+
 def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
 
@@ -111,7 +122,7 @@ def tensors_in(file: Path) -> dict[str, Stored]:
     try:
         with file.open("rb") as handle:
             refuse_lfs_pointer(handle.read(64), file, CheckpointError)
-        with safe_open(file, "pt") as opened:
+        with _opened(file) as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a mapping)
             return {
                 name: Stored(name, file, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()
@@ -127,56 +138,90 @@ class _Index:
     weight_map: dict[str, str]
 
 
-def model_tensors(folder: Path) -> dict[str, Stored]:
-    """The tensors of the shards that the index names or, with no index, of the single file."""
-    index = folder / _INDEX
-    if not index.exists():
-        if not (folder / _SINGLE_FILE).exists():
-            raise CheckpointError(
-                f"{folder} has neither {_INDEX} nor {_SINGLE_FILE}. Download the weights too."
-            )
-        return tensors_in(folder / _SINGLE_FILE)
-    weight_map = read_json(index, _Index, CheckpointError).weight_map
+def indexed_names(location: Location) -> Collection[str]:
+    """List the tensors in a model's index, which needs no weights. A single file may have no index."""
+    return _weight_map(location)
+
+
+def model_tensors(location: Location, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Stored]:
+    """Open a model's wanted tensors. A shard that holds none of them is neither downloaded nor hashed."""
+    weight_map = {name: shard for name, shard in _weight_map(location).items() if wanted(name)}
+    # As in transformers, a single file wins over an index that an earlier save has left behind.
+    if not weight_map or location.file(_SINGLE_FILE).exists():
+        return {name: tensor for name, tensor in _single_file(location).items() if wanted(name)}
+    shards = sorted(set(weight_map.values()))
+    location.fetch(*shards)
     tensors: dict[str, Stored] = {}
-    for shard in sorted(set(weight_map.values())):
-        if Path(shard).name != shard:
-            raise CheckpointError(
-                f"{index} names the shard {shard!r}, which lies outside its folder. Correct it."
-            )
-        found = tensors_in(folder / shard)
+    for shard in shards:
+        found = {name: tensor for name, tensor in tensors_in(location.folder / shard).items() if wanted(name)}
         if repeated := found.keys() & tensors.keys():
             raise CheckpointError(
-                f"More than one shard in {folder} holds {listing(repeated)}. Download them again."
+                f"More than one shard in {location.folder} holds {listing(repeated)}. Download them again."
             )
         tensors |= found
     if missing := weight_map.keys() - tensors.keys():
         raise CheckpointError(
-            f"{index} lists tensors that are missing from its shards: {listing(missing)}. "
+            f"{location.folder / _INDEX} lists tensors that are missing from its shards: {listing(missing)}. "
             "Download them again."
         )
     return tensors
 
 
+def _weight_map(location: Location) -> dict[str, str]:
+    index = location.file(_INDEX)
+    weight_map = read_json(index, _Index, CheckpointError).weight_map if index.exists() else {}
+    if outside := [shard for shard in weight_map.values() if Path(shard).name != shard]:
+        raise CheckpointError(
+            f"{index} names the shard {outside[0]!r}, which lies outside its folder. Correct it."
+        )
+    return weight_map
+
+
+def _single_file(location: Location) -> dict[str, Stored]:
+    if not (path := location.file(_SINGLE_FILE)).exists():
+        raise CheckpointError(
+            f"{location.name} has neither {_INDEX} nor {_SINGLE_FILE}. "
+            "Download the weights too, or save them as safetensors: s1rt reads no other format."
+        )
+    return tensors_in(path)
+
+
+def require_names(names: Collection[str], expected: Collection[str], owner: str) -> None:
+    """Fail on a missing or unknown tensor, which an index shows before any weights are downloaded."""
+    _refuse(owner, _name_faults(names, expected))
+
+
 def require_exactly(tensors: Mapping[str, Stored], expected: Mapping[str, Shape], owner: str) -> None:
     """Fail on a missing, unknown, misshapen or non-finite tensor, and name them."""
     shared = [name for name in expected if name in tensors]
-    faults = {
-        "missing": expected.keys() - tensors.keys(),
-        "unknown": tensors.keys() - expected.keys(),
+    faults = _name_faults(tensors, expected) | {
         "misshapen": [
             f"{name} ({list(tensors[name].shape)}, not {list(expected[name])})"
             for name in shared
             if tensors[name].shape != expected[name]
         ],
-        "not floating-point": [name for name in shared if tensors[name].dtype not in ("BF16", "F16", "F32")],
+        "not floating-point": [name for name in shared if tensors[name].dtype not in _FLOATS],
     }
+    _refuse(owner, faults)
+    for tensor in tensors.values():
+        _ = tensor.digest
+
+
+def equal_values(first: Weight, second: Weight) -> bool:
+    pairs = zip(first.slabs(), second.slabs(), strict=True)
+    return first.shape == second.shape and all(torch.equal(a.float(), b.float()) for a, b in pairs)
+
+
+def _name_faults(names: Collection[str], expected: Collection[str]) -> dict[str, Collection[str]]:
+    return {"missing": set(expected).difference(names), "unknown": set(names).difference(expected)}
+
+
+def _refuse(owner: str, faults: Mapping[str, Collection[str]]) -> None:
     if found := [f"{fault}: {listing(names)}" for fault, names in faults.items() if names]:
         raise CheckpointError(
             f"The tensors of {owner} do not match its config; {'; '.join(found)}. "
             "Check that all the files belong to the same model."
         )
-    for tensor in tensors.values():
-        _ = tensor.digest
 
 
 def listing(names: Iterable[str], shown: int = 4) -> str:

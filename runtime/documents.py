@@ -1,12 +1,13 @@
 """Reads and writes JSON files, however an editor saved them."""
 
 import codecs
+import json
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 
-from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.errors import CheckpointError, S1rtError
 
 Json: TypeAlias = dict[str, Any]
 """A JSON object at the edge of the program: a request body or a response."""
@@ -67,7 +68,30 @@ def read_json(path: Path, schema: type[T], error: type[S1rtError] = S1rtError) -
     try:
         return msgspec.json.decode(read_text(path, error), type=schema)
     except (msgspec.DecodeError, RecursionError) as cause:
-        raise error(f"{path} is not valid: {cause}. Correct it, or get the file again.") from cause
+        raise error(_not_valid(path, cause)) from cause
+
+
+def read_settings(path: Path, schema: type[T], error: type[S1rtError] = CheckpointError) -> T:
+    """Parse a publisher's file as their Python tools do, which write and read NaN and Infinity."""
+    try:
+        parsed = json.loads(read_text(path, error))
+    except (ValueError, RecursionError) as cause:
+        raise error(_not_valid(path, cause)) from cause
+    return convert_settings(parsed, schema, path, error)
+
+
+def convert_settings(
+    value: object, schema: type[T], path: Path, error: type[S1rtError] = CheckpointError
+) -> T:
+    """Convert a part of the file at `path`. 256.0 and "256" count as 256."""
+    try:
+        return msgspec.convert(value, schema, strict=False, str_keys=True)
+    except msgspec.ValidationError as cause:
+        raise error(_not_valid(path, cause)) from cause
+
+
+def _not_valid(path: Path, cause: Exception) -> str:
+    return f"{path} is not valid: {cause}. Correct it, or get the file again."
 
 
 def write_json(path: Path, value: object) -> None:

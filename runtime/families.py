@@ -32,9 +32,6 @@ class Family:
     """Strings with a colon name an object by module and attribute."""
 
     name: str
-    model_type: str
-    """In a checkpoint's config.json."""
-    checkpoint_reader: str
     planner: str
     sampler: str
     api: str
@@ -68,8 +65,6 @@ class Family:
 FAMILIES = (
     Family(
         name="vela",
-        model_type="vela2-decoder",
-        checkpoint_reader="s1rt.export.vela.checkpoint:read",
         planner="s1rt.runtime.vela.planner:VelaPlanner",
         model="s1rt.runtime.vela.model:VelaModel",
         sampler="s1rt.runtime.vela.samples:samples",
@@ -79,8 +74,6 @@ FAMILIES = (
     ),
     Family(
         name="cua-s1",
-        model_type="qwen3_5",
-        checkpoint_reader="s1rt.export.cua.checkpoint:read",
         planner="s1rt.runtime.cua.planner:CuaPlanner",
         sampler="s1rt.runtime.cua.samples:samples",
         api="s1rt.runtime.cua.api:CuaApi",

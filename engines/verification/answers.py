@@ -5,7 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from s1rt.engines.verification.results import Change
+from s1rt.runtime.documents import Json
 from s1rt.runtime.plan import Decision, OptionDecision, SpanDecision
+
+
+def response_differences(expected: Json | None, actual: Json, tolerance: float) -> Iterator[str]:
+    """Compare all but the model's name: the same weights may be compiled from folders with other names."""
+    return differences(expected and expected | {"model": actual.get("model")}, actual, tolerance)
 
 
 def differences(expected: object, actual: object, tolerance: float, path: str = "response") -> Iterator[str]:

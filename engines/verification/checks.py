@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from s1rt.engines.verification import targets
-from s1rt.engines.verification.answers import differences
+from s1rt.engines.verification.answers import response_differences
 from s1rt.engines.verification.borrowing import borrowed_trials
 from s1rt.engines.verification.comparing import Limits
 from s1rt.engines.verification.coverage import missing_recordings
@@ -143,7 +143,7 @@ class Checks:
     def _scoring_faults(self) -> Iterator[str]:
         for trial in self.trials:
             response = trial.plan.respond(trial.case.logits)
-            for difference in differences(trial.case.response, response, self.gates.scoring):
+            for difference in response_differences(trial.case.response, response, self.gates.scoring):
                 yield f"In {trial.case.name}, {difference}."
 
     def _replays(self, trials: Sequence[Trial], backend: Backend, target: str) -> list[Replay]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from s1rt.engines.verification.answers import change_of, differences
+from s1rt.engines.verification.answers import change_of, response_differences
 from s1rt.engines.verification.comparing import Limits, Pair
 from s1rt.engines.verification.findings import Findings
 from s1rt.engines.verification.results import Subject
@@ -87,7 +87,7 @@ class Judge:
                 tolerance = _SUMS * max((gate.fp32 for gate in self.gates.answers.values()), default=0)
                 faults += [
                     f"In {case.name}, {d}."
-                    for d in differences(case.response, plan.respond(logits), tolerance)
+                    for d in response_differences(case.response, plan.respond(logits), tolerance)
                 ]
         for kind, own in pairs.items():
             self._compare(

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 
 from s1rt.export.checkpoint import Checkpoint
-from s1rt.export.cua.adapter import ADAPTER_CONFIG
 from s1rt.export.keys import TOOLS
-from s1rt.export.locate import lock_file
+from s1rt.export.lora import ADAPTER_CONFIG
 from s1rt.export.reference_run import ReferenceRun, TokenPath, paths_of
 from s1rt.runtime.cache import tool_versions
 from s1rt.runtime.cua.boundary import BoundaryCase, ConfigFiles, ModelTensors, Provenance, write_boundary
+from s1rt.runtime.cua.config import processor_file
 from s1rt.runtime.cua.plan import CuaPlan
 from s1rt.runtime.cua.planner import CuaPlanner
 from s1rt.runtime.digests import record_of
@@ -25,10 +25,12 @@ def freeze_boundary(
     checkpoint: Checkpoint, planned: Mapping[str, tuple[Json, CuaPlan]], output: Path, timeline: Timeline
 ) -> None:
     base, adapter, planner = checkpoint.location, checkpoint.extras.adapter, checkpoint.planner
-    assert adapter is not None and isinstance(planner, CuaPlanner)
+    assert isinstance(planner, CuaPlanner)
     if planner.config.mode != "multimodal":
         raise S1rtError("A boundary bundle holds screenshot requests. Use the multimodal adapter.")
-    lock = lock_file(base.folder)
+    if adapter is None:
+        raise S1rtError("A boundary bundle records its adapter. Give the base and --adapter, unmerged.")
+    lock = base.lock
     provenance = Provenance(
         base_revision=base.revision,
         adapter_revision=adapter.revision,
@@ -37,7 +39,7 @@ def freeze_boundary(
         execution={"device": "cpu", "adapter_merged": False},
     )
     configs = ConfigFiles(
-        base.folder / "config.json", base.folder / "preprocessor_config.json", adapter.folder / ADAPTER_CONFIG
+        base.folder / "config.json", processor_file(base.folder), adapter.folder / ADAPTER_CONFIG
     )
     write_boundary(output, _cases(checkpoint, planned, timeline), configs, planner.letter_ids, provenance)
 

@@ -1,41 +1,38 @@
-"""Reads a Qwen3.5 base model together with one of Cua-S1's adapters."""
+"""Reads Cua-S1: a Qwen3.5 model with a LoRA adapter, or with the adapter merged in."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+import logging
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import msgspec
 import torch
 
-from s1rt.export.config import BackboneConfig
-from s1rt.export.cua.adapter import LANGUAGE, VISION, read_adapter
 from s1rt.export.cua.modules import Letters, VisionConfig, VisionTower
-from s1rt.export.source import Contents, Extras, Part, backbone_parts, describe, tokenizer_file
-from s1rt.export.tensors import Rows, Weight, model_tensors, require_exactly
-from s1rt.runtime.cua.config import CONFIG, CuaConfig
+from s1rt.export.cua.published import name_and_version, published_modality
+from s1rt.export.locate import Location
+from s1rt.export.lora import OUTPUT_MATRIX, Adapter, read_adapter
+from s1rt.export.qwen_model import LANGUAGE, MULTIMODAL_NAMINGS, TEXT_NAMINGS, VISION, QwenModel
+from s1rt.export.source import (
+    Contents,
+    Extras,
+    Part,
+    backbone_parts,
+    describe,
+    tokenizer_file,
+    weights_digest,
+)
+from s1rt.export.tensors import Rows
+from s1rt.runtime.cua.config import CONFIG, PROCESSOR_FILES, CuaConfig, Modality
 from s1rt.runtime.cua.plan import LETTERS_GRAPH, VISION_GRAPH
 from s1rt.runtime.cua.prompt import IMAGE_PAD, LETTERS
-from s1rt.runtime.cua.tokens import PromptTokenizer
-from s1rt.runtime.documents import Json, as_utf8, read_json
+from s1rt.runtime.cua.tokens import TOKENIZER_FILES, PromptTokenizer
+from s1rt.runtime.documents import as_utf8, read_settings
 from s1rt.runtime.errors import BundleError, CheckpointError
 
 if TYPE_CHECKING:
     from s1rt.export.reference import Reference
 
-_DRAFT_MODEL = "mtp."
-"""Multi-token prediction, which only generation uses."""
-
-
-@dataclass(frozen=True)
-class _Config:
-    text_config: BackboneConfig
-    vision_config: VisionConfig
-    image_token_id: int
-    tie_word_embeddings: bool = False
-
-    def __post_init__(self) -> None:
-        if self.vision_config.out_hidden_size != self.text_config.hidden_size:
-            raise ValueError("the vision tower's out_hidden_size must be the text model's hidden_size")
+_log = logging.getLogger("s1rt")
 
 
 @dataclass(frozen=True)
@@ -43,70 +40,99 @@ class _AddedTokens:
     added_tokens_decoder: dict[int, object] = field(default_factory=dict)
 
 
-def read(folder: Path, extras: Extras) -> Contents:
-    if extras.adapter is None:
-        raise CheckpointError(
-            f"{folder} is a Qwen3.5 base model. Give Cua-S1's text or multimodal adapter with --adapter."
-        )
-    base = read_json(folder / "config.json", _Config, CheckpointError)
-    config = base.text_config
-    files = {"tokenizer.json": tokenizer_file(folder / "tokenizer.json", config)}
-    files["tokenizer_config.json"] = as_utf8(folder / "tokenizer_config.json", CheckpointError)
-    letter_ids = _letter_ids(folder, base)
+def recognises(location: Location, extras: Extras) -> bool:
+    return extras.adapter is not None and published_modality(extras.adapter) is not None
 
-    output_matrix = f"{LANGUAGE}embed_tokens.weight" if base.tie_word_embeddings else "lm_head.weight"
+
+def read(location: Location, extras: Extras) -> Contents:
+    model = QwenModel.open(location)
+    config = model.config
+    location.fetch(*TOKENIZER_FILES)
+    tokenizer, settings = TOKENIZER_FILES
+    files = {tokenizer: tokenizer_file(location, config)}
+    files[settings] = as_utf8(location.folder / settings, CheckpointError)
+    placeholder, *letter_ids = _special_ids(model)
+
+    backbone, tower = backbone_parts(config, LANGUAGE), _vision_tower(model)
+    shapes = {name: shape for part in (*tower, *backbone) for name, shape in part.shapes().items()}
+    shapes[OUTPUT_MATRIX] = (config.vocab_size, config.hidden_size)
+    tables = [name for part in (*tower, *backbone) for name in part.tables()]
+    model.check_index(shapes)
+    namings = (*TEXT_NAMINGS, *MULTIMODAL_NAMINGS)
+    adapter = read_adapter(extras.adapter, shapes, namings, tables) if extras.adapter else None
+    modality = extras.modality or _modality(model, adapter)
+    if modality == "text":
+        tower, shapes = [], {name: shape for name, shape in shapes.items() if not name.startswith(VISION)}
+    else:
+        location.fetch(*PROCESSOR_FILES)
+    cua = CuaConfig.from_checkpoint(location.folder, modality, extras.max_pixels)
+
+    weights = adapter.apply(model.weights(shapes)) if adapter else model.weights(shapes)
+    weights[LETTERS_GRAPH] = Rows(weights[OUTPUT_MATRIX], tuple(letter_ids))
     with torch.device("meta"):
-        vision = Part(VISION_GRAPH, "encoder", VisionTower(base.vision_config), _vision_tensor)
-        letters = Part(
-            LETTERS_GRAPH, "head", Letters(config.hidden_size, len(LETTERS)), lambda _: LETTERS_GRAPH
-        )
-    backbone = backbone_parts(config, LANGUAGE)
-    expected = {name: shape for part in (vision, *backbone) for name, shape in part.shapes().items()}
-    stored = {
-        name: tensor for name, tensor in model_tensors(folder).items() if not name.startswith(_DRAFT_MODEL)
-    }
-    require_exactly(stored, expected | {output_matrix: (config.vocab_size, config.hidden_size)}, str(folder))
-
-    adapter = read_adapter(extras.adapter.folder, stored)
-    cua = CuaConfig.from_checkpoint(folder, adapter.mode, extras.max_pixels)
-    files[CONFIG] = msgspec.json.format(msgspec.json.encode(cua), indent=1)
-    unmerged: dict[str, Weight] = {**stored, LETTERS_GRAPH: Rows(stored[output_matrix], letter_ids)}
+        head = Part(LETTERS_GRAPH, "head", Letters(config.hidden_size, len(LETTERS)), lambda _: LETTERS_GRAPH)
+    graphs = tuple(part.bind(weights) for part in (*tower, *backbone, head))
+    name, version = name_and_version(location, extras.adapter, modality, weights_digest(graphs))
+    files[CONFIG] = msgspec.json.format(
+        msgspec.json.encode(replace(cua, name=name, version=version)), indent=1
+    )
 
     def reference() -> "Reference":
         from s1rt.export.cua.reference import CuaReference
 
-        return CuaReference(read_json(folder / "config.json", Json), unmerged, adapter)
+        return CuaReference(model, weights, adapter.config if adapter else None)
 
-    parts = [vision, *backbone, letters] if cua.vision else [*backbone, letters]
-    return Contents(
-        config,
-        describe(config, cua.max_tokens, base.image_token_id),
-        tuple(part.bind({**unmerged, **adapter.merged}) for part in parts),
-        {"image_tokens": cua.max_image_tokens} if cua.vision else {},
-        files,
-        reference,
-    )
+    limits = {"image_tokens": cua.max_image_tokens} if cua.vision else {}
+    return Contents(config, describe(config, cua.max_tokens, placeholder), graphs, limits, files, reference)
 
 
-def _letter_ids(folder: Path, base: _Config) -> tuple[int, ...]:
-    """Also holds the tokenizer to the config, since a GPU would read a missing embedding in silence."""
-    settings, remedy = folder / "tokenizer_config.json", "Take all the files from the same checkpoint."
-    highest = max(read_json(settings, _AddedTokens, CheckpointError).added_tokens_decoder, default=0)
-    if highest >= base.text_config.vocab_size:
+def _modality(model: QwenModel, adapter: Adapter | None) -> Modality:
+    """A model reads screenshots if the class that it was trained as has a vision tower."""
+    if model.vision_fields is None or (adapter and adapter.naming in TEXT_NAMINGS):
+        return "text"
+    if not (adapter and any(name.startswith(VISION) for name in adapter.updates)):
+        _log.warning("Assuming that the model reads screenshots. If it reads text, give --modality text.")
+    return "multimodal"
+
+
+def _vision_tower(model: QwenModel) -> list[Part]:
+    if model.vision_fields is None:
+        return []
+    try:
+        config = msgspec.convert(model.vision_fields, VisionConfig)
+        if config.out_hidden_size != model.config.hidden_size:
+            raise msgspec.ValidationError("out_hidden_size must be the text model's hidden_size")
+    except msgspec.ValidationError as cause:
         raise CheckpointError(
-            f"{settings} has token id {highest}, but the model has {base.text_config.vocab_size} embeddings. "
-            + remedy
+            f"{model.location.folder / 'config.json'} describes a vision tower that s1rt cannot run: "
+            f"{cause}. Check that setting."
+        ) from cause
+    with torch.device("meta"):
+        return [Part(VISION_GRAPH, "encoder", VisionTower(config), _vision_tensor)]
+
+
+def _special_ids(model: QwenModel) -> list[int]:
+    """Return the ids of the image placeholder and the letters.
+
+    It also holds the tokenizer to the config, since a GPU would read a missing embedding in silence.
+    """
+    folder, vocabulary = model.location.folder, model.config.vocab_size
+    settings, remedy = folder / "tokenizer_config.json", "Take all the files from the same checkpoint."
+    highest = max(read_settings(settings, _AddedTokens).added_tokens_decoder, default=0)
+    if highest >= vocabulary:
+        raise CheckpointError(
+            f"{settings} has token id {highest}, but the model has {vocabulary} embeddings. {remedy}"
         )
     try:
-        placeholder, *letters = map(PromptTokenizer(folder).id_of, (IMAGE_PAD, *LETTERS))
+        ids = list(map(PromptTokenizer(folder).id_of, (IMAGE_PAD, *LETTERS)))
     except BundleError as error:
         raise CheckpointError(str(error)) from error
-    if placeholder != base.image_token_id:
+    if model.image_token_id not in (None, ids[0]):
         raise CheckpointError(
-            f"{folder / 'config.json'} has the image_token_id {base.image_token_id}, "
-            f"but the tokenizer's {IMAGE_PAD} is {placeholder}. {remedy}"
+            f"{folder / 'config.json'} has the image_token_id {model.image_token_id}, "
+            f"but the tokenizer's {IMAGE_PAD} is {ids[0]}. {remedy}"
         )
-    return tuple(letters)
+    return ids
 
 
 def _vision_tensor(name: str) -> str:

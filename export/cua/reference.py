@@ -1,27 +1,24 @@
 """Cua-S1 as its publisher runs it: the stock vision tower, and the adapter unmerged, through PEFT."""
 
 from collections.abc import Mapping, Sequence
-from typing import cast
 
-import peft
 import torch
 from torch import Tensor
 from transformers.models.qwen3_5 import Qwen3_5VisionConfig, Qwen3_5VisionModel
 
-from s1rt.export.cua.adapter import LANGUAGE, VISION, Adapter
-from s1rt.export.reference import M, Reference, precision, to_bf16_and_back
+from s1rt.export.lora import LoraConfig
+from s1rt.export.qwen_model import LANGUAGE, VISION, QwenModel
+from s1rt.export.reference import Reference, precision, to_bf16_and_back
 from s1rt.export.tensors import Weight
 from s1rt.runtime.cua.plan import LETTERS_GRAPH, LetterReadout
-from s1rt.runtime.documents import Json
 from s1rt.runtime.plan import GraphCall, Readout
 
 
 class CuaReference(Reference):
-    def __init__(self, config: Json, tensors: Mapping[str, Weight], adapter: Adapter) -> None:
-        super().__init__(config["text_config"], tensors, LANGUAGE)
-        self._vision_config = Qwen3_5VisionConfig(**config["vision_config"])
+    def __init__(self, model: QwenModel, tensors: Mapping[str, Weight], lora: LoraConfig | None) -> None:
+        super().__init__(model.text_fields, tensors, LANGUAGE, lora)
+        self._vision_config = Qwen3_5VisionConfig(**model.vision_fields or {})
         self._vision_config._attn_implementation = "sdpa"
-        self._adapter = adapter
 
     def logits(self, readout: Readout, states: Tensor, bf16: bool) -> Tensor:
         assert isinstance(readout, LetterReadout)
@@ -52,21 +49,3 @@ class CuaReference(Reference):
             return output
 
         return [(features(call, False), features(call, True)) for call in calls]
-
-    def load(self, module: M, prefix: str) -> M:
-        module = super().load(module, prefix)
-        pairs = {
-            name.removeprefix(prefix).removesuffix(".weight"): merged
-            for name, merged in self._adapter.merged.items()
-            if name.startswith(prefix)
-        }
-        if pairs:
-            lora = self._adapter.config
-            config = peft.LoraConfig(
-                r=lora.r, lora_alpha=cast(int, lora.lora_alpha), target_modules=list(pairs)
-            )
-            peft.inject_adapter_in_model(config, module)
-            for name, pair in pairs.items():
-                module.get_parameter(f"{name}.lora_A.default.weight").data = pair.down.read()
-                module.get_parameter(f"{name}.lora_B.default.weight").data = pair.up.read()
-        return module.eval()

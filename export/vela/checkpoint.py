@@ -1,16 +1,30 @@
 """Reads a Vela 2.0 decoder checkpoint."""
 
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING
 
 import torch
 
-from s1rt.export.config import BackboneConfig
+from s1rt.export.config import BackboneConfig, backbone_config
+from s1rt.export.locate import Location
+from s1rt.export.lora import read_adapter
 from s1rt.export.source import Contents, Extras, Part, backbone_parts, describe, tokenizer_file
-from s1rt.export.tensors import Shape, Stored, listing, model_tensors, require_exactly, tensors_in
+from s1rt.export.tensors import (
+    Shape,
+    Stored,
+    Weight,
+    indexed_names,
+    listing,
+    model_tensors,
+    require_exactly,
+    require_names,
+    tensors_in,
+)
 from s1rt.export.vela.heads import CandidateHead, SpanHead
-from s1rt.runtime.documents import Json, as_utf8, read_json
+from s1rt.runtime.documents import Json, as_utf8, read_settings
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.vela.config import CALIBRATION, CONFIG, TOKENIZER, read_calibration, read_config
 from s1rt.runtime.vela.readouts import AXIS_LIMITS
@@ -23,56 +37,84 @@ SPAN_HEADS = {"span_router": "span2.", "span_broad": "span_broad."}
 """The prefix of each span head's tensors, by its graph's name."""
 
 _BROAD_FILE = "broad_head.safetensors"
-
-T = TypeVar("T")
+_NAMINGS = ({"": ""}, {"": BACKBONE})
+"""An adapter was trained on the whole model, or on its backbone alone."""
 
 
 @dataclass(frozen=True)
-class _Config(Generic[T]):
-    backbone_config: T
+class _Config:
+    backbone_config: Json
 
 
-def read(folder: Path, extras: Extras) -> Contents:
-    if extras != Extras():
-        raise CheckpointError("--adapter and --max-pixels are for Cua-S1, not for Vela. Leave them out.")
-    vela = read_config(folder)
-    config = read_json(folder / CONFIG, _Config[BackboneConfig], CheckpointError).backbone_config
-    read_calibration(folder)  # so that an error names the user's file
+def recognises(location: Location, extras: Extras) -> bool:
+    """No other model has Vela's model type."""
+    return True
+
+
+def read(location: Location, extras: Extras) -> Contents:
+    if extras.max_pixels is not None or extras.modality:
+        raise CheckpointError("--max-pixels and --modality are for Cua-S1, not for Vela. Leave them out.")
+    folder = location.folder
+    location.fetch(CONFIG, CALIBRATION, TOKENIZER)
+    vela, fields = read_config(folder), read_settings(folder / CONFIG, _Config).backbone_config
+    config = backbone_config(fields, folder / CONFIG)
+    read_calibration(folder)
     files = {name: as_utf8(folder / name, CheckpointError) for name in (CONFIG, CALIBRATION)}
-    files[TOKENIZER] = tokenizer_file(folder / TOKENIZER, config)
+    files[TOKENIZER] = tokenizer_file(location, config)
 
-    tensors = model_tensors(folder)
-    head_sizes = {"span_router": (vela.span_head.d, vela.span_head.slots)}
-    if (folder / _BROAD_FILE).exists() or (folder / _BROAD_FILE).is_symlink():
-        broad = tensors_in(folder / _BROAD_FILE)
-        head_sizes["span_broad"] = (_rows(broad, "K.weight", folder), _rows(broad, "slot.weight", folder))
-        if repeated := broad.keys() & tensors.keys():
-            raise CheckpointError(
-                f"{folder / _BROAD_FILE} repeats the model's {listing(repeated)}. Download it again."
-            )
-        tensors |= broad
-
-    parts = backbone_parts(config, BACKBONE)
-    unused: dict[str, Shape] = {}
     with torch.device("meta"):
         candidate = CandidateHead(config.hidden_size, vela.head_dim)
-        parts.append(
-            Part("candidate", "head", candidate, lambda name: name if name == "set_bias" else f"head.{name}")
+    parts = [
+        *backbone_parts(config, BACKBONE),
+        Part("candidate", "head", candidate, lambda name: name if name == "set_bias" else f"head.{name}"),
+        _span_head("span_router", config, vela.span_head.d, vela.span_head.slots),
+    ]
+    if names := indexed_names(location):
+        require_names(names, _shapes(parts, config), location.name)
+    broad = _broad_tensors(location)
+    if broad is not None:
+        sizes = (_rows(broad, name, folder) for name in ("K.weight", "slot.weight"))
+        parts.append(_span_head("span_broad", config, *sizes))
+    shapes, tables = _shapes(parts, config), [name for part in parts for name in part.tables()]
+    adapter = read_adapter(extras.adapter, shapes, _NAMINGS, tables) if extras.adapter else None
+
+    stored = model_tensors(location)
+    if broad and (repeated := broad.keys() & stored.keys()):
+        raise CheckpointError(
+            f"{folder / _BROAD_FILE} repeats the model's {listing(repeated)}. Download it again."
         )
-        for graph, sizes in head_sizes.items():
-            prefix = SPAN_HEADS[graph]
-            parts.append(Part(graph, "head", SpanHead(config.hidden_size, *sizes), prefix.__add__))
-            # Checkpoints store this output layer, but the published model never applies it.
-            unused |= {f"{prefix}o.weight": (1, config.hidden_size), f"{prefix}o.bias": (1,)}
-    require_exactly(tensors, unused | {n: s for part in parts for n, s in part.shapes().items()}, str(folder))
+    stored |= broad or {}
+    require_exactly(stored, shapes, location.name)
+    tensors: Mapping[str, Weight] = adapter.apply(stored) if adapter else stored
+    if extras.adapter:
+        renamed = {"model_name": f"{vela.model_name}+{extras.adapter.label}"}
+        files[CONFIG] = json.dumps(read_settings(folder / CONFIG, Json) | renamed, indent=1).encode()
 
     def reference() -> "Reference":
         from s1rt.export.vela.reference import VelaReference
 
-        return VelaReference(read_json(folder / CONFIG, _Config[Json]).backbone_config, tensors, BACKBONE)
+        return VelaReference(fields, tensors, BACKBONE, adapter.config if adapter else None)
 
     graphs = tuple(part.bind(tensors) for part in parts)
     return Contents(config, describe(config, vela.max_length), graphs, AXIS_LIMITS, files, reference)
+
+
+def _span_head(graph: str, config: BackboneConfig, size: int, slots: int) -> Part:
+    with torch.device("meta"):
+        return Part(graph, "head", SpanHead(config.hidden_size, size, slots), SPAN_HEADS[graph].__add__)
+
+
+def _shapes(parts: Sequence[Part], config: BackboneConfig) -> dict[str, Shape]:
+    shapes = {name: shape for part in parts for name, shape in part.shapes().items()}
+    for prefix in (SPAN_HEADS[part.name] for part in parts if part.name in SPAN_HEADS):
+        # Checkpoints store this output layer, but the published model never applies it.
+        shapes |= {f"{prefix}o.weight": (1, config.hidden_size), f"{prefix}o.bias": (1,)}
+    return shapes
+
+
+def _broad_tensors(location: Location) -> dict[str, Stored] | None:
+    path = location.file(_BROAD_FILE)
+    return tensors_in(path) if path.exists() or path.is_symlink() else None
 
 
 def _rows(broad: dict[str, Stored], name: str, folder: Path) -> int:

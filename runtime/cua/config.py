@@ -9,11 +9,16 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from s1rt.runtime.documents import read_json
+from s1rt.runtime.documents import Json, convert_settings, read_settings
 from s1rt.runtime.errors import CheckpointError
 from s1rt.scoring.arrays import Ints
 
 CONFIG = "cua.json"
+
+PUBLISHED_NAME = "cua-s1-4b-0.2"
+"""Clients send this name, so every Cua-S1 model answers to it as well as to its own."""
+PUBLISHED_VERSION = "cua-ai/cua-s1-4b-0.2@16818868b0cc7813808aae4e87b417657046ab79"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 Modality = Literal["text", "multimodal"]
 
@@ -75,14 +80,18 @@ class CuaConfig:
     """The most tokens that an accepted image has; 0 in text mode."""
     vision: Vision | None
     """None in text mode."""
+    name: str = PUBLISHED_NAME
+    version: str = PUBLISHED_VERSION
+    """What responses give as their `model`, before the modality."""
 
     @classmethod
     def from_checkpoint(cls, base_folder: Path, mode: Modality, max_pixels: int | None = None) -> "CuaConfig":
         base = base_folder / "config.json"
-        window = read_json(base, _Base, CheckpointError).text_config.max_position_embeddings
+        config = read_settings(base, _Base)
+        window = (config.text_config or config).max_position_embeddings
         if mode == "text":
             if max_pixels is not None:
-                raise CheckpointError("The text adapter reads no images. Leave out --max-pixels.")
+                raise CheckpointError("A text model reads no images. Leave out --max-pixels.")
             return cls(mode, DEFAULT_MAX_PIXELS, min(_TEXT_TOKENS, window), 0, None)
 
         max_pixels = DEFAULT_MAX_PIXELS if max_pixels is None else max_pixels
@@ -91,7 +100,7 @@ class CuaConfig:
                 f"--max-pixels must lie between 1 and {HIGHEST_MAX_PIXELS}, not {max_pixels}. "
                 "It is width times height, such as 2073600 for 1920x1080."
             )
-        vision = read_vision(base, base_folder / "preprocessor_config.json")
+        vision = read_vision(base, processor_file(base_folder))
         image_tokens, default_tokens = (
             int(vision.token_grid(*largest_image(vision, pixels)).prod())
             for pixels in (max_pixels, DEFAULT_MAX_PIXELS)
@@ -138,7 +147,7 @@ def _max_side(max_pixels: int) -> int:
 
 @dataclass(frozen=True)
 class _Text:
-    max_position_embeddings: _Size
+    max_position_embeddings: _Size = 32_768
 
 
 @dataclass(frozen=True)
@@ -151,32 +160,36 @@ class _Tower:
 
 
 @dataclass(frozen=True)
-class _Base:
-    text_config: _Text
+class _Base(_Text):
+    text_config: _Text | None = None
     vision_config: _Tower | None = None
 
 
 @dataclass(frozen=True)
 class _Areas:
-    shortest_edge: _Size
-    longest_edge: _Size
+    shortest_edge: _Size | None = None
+    longest_edge: _Size | None = None
 
 
 @dataclass(frozen=True)
 class _Processor:
-    size: _Areas
     patch_size: int
     merge_size: int
     temporal_patch_size: int
     image_mean: tuple[float, float, float]
     image_std: tuple[_Spread, _Spread, _Spread]
+    size: _Areas | None = None
     min_pixels: _Size | None = None
     max_pixels: _Size | None = None
     """The older spelling of `size`, which wins where both are given."""
 
 
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "image_processor_type": ("Qwen2VLImageProcessorFast", "Qwen2VLImageProcessor"),
+    "image_processor_type": (
+        "Qwen2VLImageProcessorFast",
+        "Qwen2VLImageProcessor",
+        "Qwen2VLImageProcessorPil",
+    ),
     "do_convert_rgb": (True,),
     "do_resize": (True,),
     "resample": (3,),  # bicubic
@@ -188,9 +201,27 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
 }
 
 
+@dataclass(frozen=True)
+class _Nested:
+    image_processor: Json | None = None
+
+
+def processor_file(folder: Path) -> Path:
+    """Find the image processor's settings. As in transformers 5, those in processor_config.json win."""
+    nested, own = (folder / name for name in PROCESSOR_FILES)
+    if nested.exists() and read_settings(nested, _Nested).image_processor:
+        return nested
+    if not own.exists():
+        raise CheckpointError(
+            f"{own} is missing, and no {nested.name} describes the image processor. "
+            "Save the base model's processor there or, if the model reads text, give --modality text."
+        )
+    return own
+
+
 def read_vision(base: Path, path: Path) -> Vision:
-    """From a base's config.json, and its preprocessor config at `path`."""
-    tower = read_json(base, _Base, CheckpointError).vision_config
+    """Read how images are prepared, from a base's config.json and its processor's settings at `path`."""
+    tower = read_settings(base, _Base).vision_config
     if tower is None:
         raise CheckpointError(f"{base} has no vision_config. Use a base that reads images.")
     table_side = math.isqrt(tower.num_position_embeddings)
@@ -199,12 +230,21 @@ def read_vision(base: Path, path: Path) -> Vision:
             f"{base}: s1rt needs 3 in_channels and a square num_position_embeddings, "
             f"not {tower.in_channels} and {tower.num_position_embeddings}."
         )
-    for name, value in read_json(path, dict[str, object], CheckpointError).items():
+    fields = read_settings(path, _Nested).image_processor or read_settings(path, Json)
+    for name, value in fields.items():
         if name in _IMPLEMENTED and value not in _IMPLEMENTED[name]:
             raise CheckpointError(
-                f"{path} sets {name} to {value!r}; s1rt implements only {_IMPLEMENTED[name][0]!r}."
+                f"{path} sets {name} to {value!r}; s1rt implements only {_IMPLEMENTED[name][0]!r}. "
+                "Take the file from the base model."
             )
-    processor = read_json(path, _Processor, CheckpointError)
+    processor = convert_settings(fields, _Processor, path)
+    areas = processor.size or _Areas()
+    min_area, max_area = (
+        processor.min_pixels or areas.shortest_edge,
+        processor.max_pixels or areas.longest_edge,
+    )
+    if not (min_area and max_area):
+        raise CheckpointError(f"{path} has no size with both edges. Take it from the base model.")
     sizes = (tower.patch_size, tower.spatial_merge_size, tower.temporal_patch_size)
     if (cut := (processor.patch_size, processor.merge_size, processor.temporal_patch_size)) != sizes:
         raise CheckpointError(
@@ -214,8 +254,8 @@ def read_vision(base: Path, path: Path) -> Vision:
     return Vision(
         *sizes,
         table_side=table_side,
-        min_area=processor.min_pixels or processor.size.shortest_edge,
-        max_area=processor.max_pixels or processor.size.longest_edge,
+        min_area=min_area,
+        max_area=max_area,
         mean=processor.image_mean,
         std=processor.image_std,
     )

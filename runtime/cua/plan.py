@@ -17,9 +17,6 @@ from s1rt.scoring.arrays import Floats, Ints
 LETTERS_GRAPH = "letters"
 VISION_GRAPH = "vision"
 
-PUBLISHED = "cua-ai/cua-s1-4b-0.2@16818868b0cc7813808aae4e87b417657046ab79"
-"""Clients expect this name in a response, whichever weights answered."""
-
 
 @dataclass(frozen=True)
 class LetterReadout:
@@ -71,6 +68,7 @@ class CuaPlan:
     prompts: tuple[Prompt, ...]
     image: PlacedImage | None
     """None in text mode."""
+    version: str
 
     @cached_property
     def trees(self) -> Sequence[Tree]:
@@ -88,7 +86,7 @@ class CuaPlan:
         if not all(np.isfinite(each).all() for each in logits):
             raise BackendError("The model gave logits that are not finite. Check it with `s1rt verify`.")
         return {
-            "model": f"{PUBLISHED}:{'text' if self.image is None else 'multimodal'}",
+            "model": f"{self.version}:{'text' if self.image is None else 'multimodal'}",
             "answers": {
                 prompt.name: answer_of(prompt.option_keys, probabilities_of(each))
                 for prompt, each in zip(self.prompts, logits, strict=True)

@@ -10,7 +10,7 @@ from s1rt.runtime.cua.config import CONFIG, CuaConfig, Vision
 from s1rt.runtime.cua.patches import Patches
 from s1rt.runtime.cua.plan import LETTERS_GRAPH, VISION_GRAPH, CuaPlan, PlacedImage, Prompt
 from s1rt.runtime.cua.prompt import IMAGE_PAD, LETTERS, prompt_parts, shared_parts
-from s1rt.runtime.cua.request import MODEL_NAME, Request, parse_body, quoted, read_request
+from s1rt.runtime.cua.request import Request, parse_body, quoted, read_request
 from s1rt.runtime.cua.screenshot import Screenshot
 from s1rt.runtime.cua.tokens import PromptTokenizer
 from s1rt.runtime.documents import Json, read_json
@@ -36,12 +36,12 @@ class CuaPlanner:
 
     @property
     def name(self) -> str:
-        return MODEL_NAME
+        return self.config.name
 
     @property
     def card(self) -> ModelCard:
         screen = "a screenshot" if self.config.vision else "a screen described in text"
-        return ModelCard(MODEL_NAME, "unknown", f"Cua-S1 chooses one of up to 26 actions for {screen}.")
+        return ModelCard(self.name, "unknown", f"Cua-S1 chooses one of up to 26 actions for {screen}.")
 
     @property
     def letter_ids(self) -> tuple[int, ...]:
@@ -60,7 +60,7 @@ class CuaPlanner:
         request = read_request(body, self.config)
         if isinstance(request.state, Screenshot) and self.config.vision:
             return self._plan_with_image(request, request.state, self.config.vision)
-        return CuaPlan(tuple(self._prompts(request, image_tokens=0)), None)
+        return CuaPlan(tuple(self._prompts(request, image_tokens=0)), None, self.config.version)
 
     def _plan_with_image(self, request: Request, screenshot: Screenshot, vision: Vision) -> CuaPlan:
         tokens = int(vision.token_grid(screenshot.width, screenshot.height).prod())
@@ -71,7 +71,8 @@ class CuaPlanner:
         )
         # Decoding costs the most, so it comes after every other check.
         patches = Patches.cut(screenshot.decode(), vision)
-        return CuaPlan(prompts, PlacedImage(screenshot, patches, int(np.argmax(prompts[0].ids == pad))))
+        image = PlacedImage(screenshot, patches, int(np.argmax(prompts[0].ids == pad)))
+        return CuaPlan(prompts, image, self.config.version)
 
     def _prompts(self, request: Request, image_tokens: int) -> Iterator[Prompt]:
         """The prompts with one placeholder for the image, if all of its tokens would fit."""

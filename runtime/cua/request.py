@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from s1rt.runtime.cua.config import CuaConfig
+from s1rt.runtime.cua.config import PUBLISHED_NAME, CuaConfig
 from s1rt.runtime.cua.screenshot import Screenshot
 from s1rt.runtime.documents import Json
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.json_values import MAX_DEPTH, json_fault
 
-MODEL_NAME = "cua-s1-4b-0.2"
 MAX_OPTIONS = 26
 
 MAX_TEXT_QUESTIONS = 64
@@ -56,8 +55,8 @@ def read_request(body: object, config: CuaConfig) -> Request:
     _check_size(
         len(json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()), config.max_body_bytes
     )
-    if fields.get("model") != MODEL_NAME:
-        raise RequestError(422, f'model must be "{MODEL_NAME}".')
+    if fields.get("model") not in (config.name, PUBLISHED_NAME):
+        raise RequestError(422, f"model must be {quoted(config.name)}.")
     return _text_request(fields) if config.mode == "text" else _multimodal_request(fields, config)
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from s1rt.runtime.axes import CHUNK
-from s1rt.runtime.cua.config import CuaConfig, largest_image
+from s1rt.runtime.cua.config import PUBLISHED_NAME, CuaConfig, largest_image
 from s1rt.runtime.cua.planner import CuaPlanner
-from s1rt.runtime.cua.request import MAX_OPTIONS, MODEL_NAME
+from s1rt.runtime.cua.request import MAX_OPTIONS
 from s1rt.runtime.documents import Json
 from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.families import Mode
@@ -61,7 +61,7 @@ def samples(mode: Mode, planner: CuaPlanner) -> dict[str, Json]:
 
 
 def _request(state: object, **questions: Json) -> Json:
-    return {"model": MODEL_NAME, "state": state, "questions": questions}
+    return {"model": PUBLISHED_NAME, "state": state, "questions": questions}
 
 
 def _choice(goal: object, **criteria: object) -> Json:

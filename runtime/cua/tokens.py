@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
-from s1rt.runtime.documents import read_json, read_text
+from s1rt.runtime.documents import read_settings, read_text
 from s1rt.runtime.errors import BundleError
 from s1rt.scoring.arrays import Doubles, Ints
 
@@ -51,7 +51,7 @@ class PromptTokenizer:
             raise BundleError(f"{self._path} is not a tokenizer: {cause}.") from cause
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        for id, token in sorted(read_json(settings, _Settings, BundleError).added_tokens_decoder.items()):
+        for id, token in sorted(read_settings(settings, _Settings, BundleError).added_tokens_decoder.items()):
             self._tokenizer.add_tokens([AddedToken(**msgspec.to_builtins(token))])
             if (given := self.id_of(token.content)) != id:
                 raise BundleError(

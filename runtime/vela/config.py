@@ -1,14 +1,13 @@
 """Reads the files that describe a Vela 2.0 model: its config, its calibration and its tokenizer."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 from tokenizers import Tokenizer
 
-from s1rt.runtime.documents import Json, read_text
+from s1rt.runtime.documents import Json, convert_settings, read_settings, read_text
 from s1rt.runtime.errors import CheckpointError
 from s1rt.scoring.calibration import Calibration
 
@@ -18,8 +17,6 @@ TOKENIZER = "tokenizer.json"
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 _CARD_KEYS = ("model_name", "release_date", "description")
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,18 +40,18 @@ class VelaConfig:
 
 def read_config(folder: Path) -> VelaConfig:
     path = folder / CONFIG
-    config = _read_object(path)
+    config = read_settings(path, Json)
     for key in _CARD_KEYS:  # they are only shown, so any value will do
         if (value := config.pop(key, None)) is not None:
             config[key] = str(value)
     if not config.get("span_head"):
         config.pop("span_head", None)
-    return _convert(config, VelaConfig, path)
+    return convert_settings(config, VelaConfig, path)
 
 
 def read_calibration(folder: Path) -> Calibration:
     path = folder / CALIBRATION
-    return _convert(_blocks_in_use(_read_object(path)), Calibration, path)
+    return convert_settings(_blocks_in_use(read_settings(path, Json)), Calibration, path)
 
 
 def _blocks_in_use(calibration: Json) -> Json:
@@ -72,26 +69,6 @@ def _blocks_in_use(calibration: Json) -> Json:
             if key.startswith(("set:", "span:")) and key != "span:pii"  # PII has its own rules
         }
     return blocks
-
-
-def _read_object(path: Path) -> Json:
-    """Parse with Python's own parser, which takes the NaN and Infinity that Python writes."""
-    try:
-        parsed = json.loads(read_text(path, CheckpointError))
-    except (ValueError, RecursionError) as cause:
-        raise _not_valid(path, cause) from cause
-    return _convert(parsed, Json, path)
-
-
-def _convert(value: object, schema: type[T], path: Path) -> T:
-    try:
-        return msgspec.convert(value, schema, strict=False)  # so that 256.0 and "256" count as 256
-    except msgspec.ValidationError as cause:
-        raise _not_valid(path, cause) from cause
-
-
-def _not_valid(path: Path, cause: Exception) -> CheckpointError:
-    return CheckpointError(f"{path} is not valid: {cause}. Correct it, or get the file again.")
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:

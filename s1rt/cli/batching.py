@@ -11,6 +11,7 @@ from typer import Argument, Exit, Option
 
 from s1rt.cli import options
 from s1rt.cli.console import CHECK_FAILED, stderr
+from s1rt.runtime.documents import legible
 from s1rt.runtime.errors import S1rtError, require
 
 _LOG_SECONDS = 30
@@ -68,7 +69,9 @@ def batch(
     opened = Bundle.open(bundle)
     _protect([input, questions, *(bundle / name for name in (MANIFEST, *opened.manifest.files))], output)
     asked = read_questions(questions) if questions else None
-    rows = Rows.open(input, asked, texts=text or (), id=id, encoding=encoding)
+    rows = Rows.open(
+        input, asked, texts=[legible(name) for name in text or ()], id=id and legible(id), encoding=encoding
+    )
     choice = ModelChoice(bundle, backend, {"overflow": overflow} if overflow else {})
     with _progress() as show:
         tally = run_batch(choice, rows, output, runner, overwrite=overwrite, on_progress=show)

@@ -22,6 +22,8 @@ def compile_(
     adapter: options.Adapter = None,
     revision: options.Revision = None,
     max_pixels: options.MaxPixels = None,
+    family: options.Family = None,
+    modality: options.Modality = None,
     gpu: options.Gpu = "rtx4090",
     max_tokens: options.MaxTokens = None,
     tensorrt: options.TensorRt = "rtx",
@@ -46,7 +48,7 @@ def compile_(
     require_device(backend)
     timeline = progress()
     with staged_output(output, FORMAT) as staging:
-        opened = _open(checkpoint, adapter, revision, max_pixels, timeline)
+        opened = _open(checkpoint, adapter, revision, max_pixels, family, modality, timeline)
         builder.profile_tokens(opened.contents.backbone.max_tokens, max_tokens)
         carry_qualification(
             output, _build(_export(opened, staging, mode, timeline), gpu, max_tokens, tensorrt, timeline)
@@ -60,13 +62,17 @@ def export(
     adapter: options.Adapter = None,
     revision: options.Revision = None,
     max_pixels: options.MaxPixels = None,
+    family: options.Family = None,
+    modality: options.Modality = None,
     mode: Annotated[
         Literal["standard", "audit"], Option(help="audit also freezes the long cases.")
     ] = "standard",
 ) -> None:
     """Trace a checkpoint to ONNX graphs and freeze its tensors. The bundle then runs on the CPU."""
     timeline = progress()
-    _export(_open(checkpoint, adapter, revision, max_pixels, timeline), output, mode, timeline)
+    _export(
+        _open(checkpoint, adapter, revision, max_pixels, family, modality, timeline), output, mode, timeline
+    )
     stderr.print(f"Wrote {output}. `s1rt build` adds the engines, and `s1rt verify` checks it.")
 
 
@@ -76,6 +82,8 @@ def freeze(
     adapter: options.Adapter = None,
     revision: options.Revision = None,
     max_pixels: options.MaxPixels = None,
+    family: options.Family = None,
+    modality: options.Modality = None,
     requests: Annotated[
         Path | None,
         Option(help="Your own requests in place of the built-in ones: JSON Lines, or one JSON value."),
@@ -92,7 +100,7 @@ def freeze(
         )
     bodies = read_requests(requests) if requests else None
     timeline = progress()
-    opened = _open(checkpoint, adapter, revision, max_pixels, timeline)
+    opened = _open(checkpoint, adapter, revision, max_pixels, family, modality, timeline)
     from s1rt.export import freezing
 
     freezing.freeze(opened, output, mode=mode, requests=bodies, format=format, timeline=timeline)
@@ -115,13 +123,26 @@ def build(
 
 
 def _open(
-    checkpoint: str, adapter: str | None, revision: str | None, max_pixels: int | None, timeline: Timeline
+    checkpoint: str,
+    adapter: str | None,
+    revision: str | None,
+    max_pixels: int | None,
+    family: str | None,
+    modality: options.Modality,
+    timeline: Timeline,
 ) -> "Checkpoint":
     with timeline.activity("read checkpoint"):
         require("s1rt.export.exporter", "export")
         from s1rt.export.checkpoint import open_checkpoint
 
-        return open_checkpoint(checkpoint, adapter=adapter, revision=revision, max_pixels=max_pixels)
+        return open_checkpoint(
+            checkpoint,
+            adapter=adapter,
+            revision=revision,
+            max_pixels=max_pixels,
+            family=family,
+            modality=modality,
+        )
 
 
 def _export(checkpoint: "Checkpoint", output: Path, mode: options.Mode, timeline: Timeline) -> "Bundle":

@@ -14,8 +14,13 @@ BundlePath = Annotated[Path, Argument(help="A folder that `s1rt compile` wrote."
 Output = Annotated[
     Path, Option("--output", "-o", help="The folder to write. It replaces only an earlier output.")
 ]
-Adapter = Annotated[
-    str | None, Option(help="Cua-S1's LoRA adapter: a folder, or owner/repo/subfolder[@revision].")
+Adapter = Annotated[str | None, Option(help="A LoRA adapter: a folder, or owner/repo/subfolder[@revision].")]
+Family = Annotated[
+    str | None, Option(help="vela or cua-s1: the prompt that it was trained on.", show_default="recognised")
+]
+Modality = Annotated[
+    Literal["text", "multimodal"] | None,
+    Option(help="Whether Cua-S1 reads text or screenshots.", show_default="as it was trained"),
 ]
 Revision = Annotated[str | None, Option(help="The branch, tag or commit of a Hub id.")]
 MaxPixels = Annotated[

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from s1rt.cli import options
+from s1rt.runtime.documents import legible
 from s1rt.runtime.errors import require
 
 
@@ -42,7 +43,7 @@ def serve(
         backend,
         host=host,
         port=port,
-        name=name,
+        name=name and legible(name),
         api_key=api_key,
         max_queue=max_queue,
         body_timeout=body_timeout,

@@ -16,7 +16,15 @@ from s1rt.runtime.cua.plan import LetterReadout
 from s1rt.runtime.frozen import read_frozen
 from s1rt.runtime.plan import Block, Tree
 from tests.support import bundles
-from tests.support.cua_cases import CASES, COMBINING_MARKS, FIXTURES, IMAGE_CASES, load_case, planner_for
+from tests.support.cua_cases import (
+    CASES,
+    COMBINING_MARKS,
+    FIXTURES,
+    IMAGE_CASES,
+    load_case,
+    planner_for,
+    recorded_response,
+)
 from tests.support.runners import BF16_FORMS, running
 from tests.support.stand_in import stand_in_device
 from tests.support.stand_in_cuda import Counts
@@ -110,8 +118,9 @@ def test_the_vision_tower_gives_upstreams_features(cua_image_bundle, form):
 def test_loaded_models_give_whole_responses_and_the_states_of_two_image_spans(bundle_for):
     for name in ("text-goals", "image-two-questions"):
         case = load_case(name)
-        with s1rt.load(bundle_for[case["adapter"]].folder, "cpu") as model:
-            assert_same(model.system_one_request(case["request"]), case["response"], TOLERANCE)
+        bundle = bundle_for[case["adapter"]]
+        with s1rt.load(bundle.folder, "cpu") as model:
+            assert_same(model.system_one_request(case["request"]), recorded_response(case, bundle), TOLERANCE)
             if case["adapter"] == "multimodal":
                 assert_close(two_spans_through(model), TWO_SPANS["all_hidden_states"][0])
 
@@ -141,12 +150,18 @@ def test_tensorrt_answers_image_text_image_with_nothing_stale_and_one_transfer_e
     with s1rt.load(cua_image_bundle.folder, "cpu") as model:
         text_states = model.hidden_states(text)
     with stand_in_device(cua_image_bundle) as gpu, s1rt.load(cua_image_bundle.folder, "tensorrt") as model:
-        assert_same(model.system_one_request(large["request"]), large["response"], TOLERANCE)
+        assert_same(
+            model.system_one_request(large["request"]), recorded_response(large, cua_image_bundle), TOLERANCE
+        )
         assert_close(model.hidden_states(text), text_states)
         assert_close(two_spans_through(model), TWO_SPANS["all_hidden_states"][0])
         for case in (small, large):
             gpu.reset_counts()
-            assert_same(model.system_one_request(case["request"]), case["response"], TOLERANCE)
+            assert_same(
+                model.system_one_request(case["request"]),
+                recorded_response(case, cua_image_bundle),
+                TOLERANCE,
+            )
             graphs = len(cua_image_bundle.manifest.graphs)
             assert gpu.counts == Counts(
                 allocations=0, uploads=1, downloads=1, synchronises=1, enqueues=graphs

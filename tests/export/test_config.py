@@ -53,7 +53,7 @@ def test_the_published_sizes_are_understood():
         ({"rope_parameters": {}}, "rope_theta"),
         ({"rope_parameters": ROPE | {"rope_type": "yarn"}}, "yarn"),
         ({"rope_parameters": ROPE | {"type": "yarn"}}, "yarn"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope_scaling"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn"),
         ({"rope_parameters": ROPE | {"mrope_interleaved": False}}, "mrope_interleaved"),
         ({"rope_parameters": ROPE | {"mrope_section": [3, -3, 2]}}, "mrope_section"),
         ({"rope_parameters": ROPE | {"partial_rotary_factor": 0.11}}, "even number of channels"),

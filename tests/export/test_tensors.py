@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import save_file
 
 from s1rt.export import tensors
+from s1rt.export.locate import locate
 from s1rt.export.tensors import Rows, model_tensors, require_exactly, tensors_in
 from tests.support.checkpoints import INDEX, VELA_SHARD, copy_of, edited_json, refused
 
@@ -63,12 +64,12 @@ def test_all_faults_are_told_at_once_and_long_lists_are_cut(stored):
 
 
 def test_a_single_file_needs_no_index(vela):
-    names = model_tensors(vela).keys()
+    names = model_tensors(locate(str(vela))).keys()
     (vela / INDEX).unlink()
     with refused("neither", INDEX):
-        model_tensors(vela)
+        model_tensors(locate(str(vela)))
     (vela / VELA_SHARD).rename(vela / "model.safetensors")
-    assert model_tensors(vela).keys() == names
+    assert model_tensors(locate(str(vela))).keys() == names
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_a_single_file_needs_no_index(vela):
 def test_a_shard_that_is_not_whole_is_named(vela, change, cause):
     (vela / VELA_SHARD).write_bytes(change((vela / VELA_SHARD).read_bytes()))
     with refused(VELA_SHARD, cause):
-        model_tensors(vela)
+        model_tensors(locate(str(vela)))
 
 
 @pytest.mark.parametrize(
@@ -103,4 +104,4 @@ def test_an_index_that_disagrees_with_the_shards_is_refused(vela, entry, causes)
     with edited_json(vela / INDEX) as index:
         index["weight_map"] |= entry
     with refused(*causes):
-        model_tensors(vela)
+        model_tensors(locate(str(vela)))

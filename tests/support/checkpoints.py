@@ -79,9 +79,9 @@ class StockBackbone:
 
         config = json.loads((folder / "config.json").read_bytes())["backbone_config"]
         self._known = {}
-        self._model = Qwen3_5TextModel(Qwen3_5TextConfig(**config)).eval()
+        self.model = Qwen3_5TextModel(Qwen3_5TextConfig(**config)).eval()
         tensors = all_tensors(folder).items()
-        self._model.load_state_dict(
+        self.model.load_state_dict(
             {n.removeprefix("backbone."): t for n, t in tensors if n.startswith("backbone.")}
         )
 
@@ -95,5 +95,5 @@ class StockBackbone:
     @torch.inference_mode()
     def _run(self, ids, positions):
         positions = None if positions is None else torch.tensor(positions)[:, None]
-        states = self._model(torch.tensor(ids).long()[None], position_ids=positions, use_cache=False)
+        states = self.model(torch.tensor(ids).long()[None], position_ids=positions, use_cache=False)
         return states.last_hidden_state[0].numpy()

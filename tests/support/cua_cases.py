@@ -34,6 +34,12 @@ def load_case(name):
     return json.loads((FIXTURES / "cases" / f"{name}.json").read_bytes())
 
 
+def recorded_response(case, bundle):
+    """A case's response from a bundle. The recordings give the published name, whichever weights answered."""
+    version = json.loads((bundle.folder / "model" / CONFIG).read_bytes())["version"]
+    return case["response"] | {"model": f"{version}:{case['adapter']}"}
+
+
 def write_model_folder(folder, mode, max_pixels=None):
     write_json(folder / CONFIG, CuaConfig.from_checkpoint(BASE, mode, max_pixels))
     for name in TOKENIZER_FILES:

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from s1rt.runtime.cua.boundary.reader import BoundaryQuestion, read_boundary
-from s1rt.runtime.cua.plan import PUBLISHED, VISION_GRAPH
+from s1rt.runtime.cua.config import PUBLISHED_VERSION
+from s1rt.runtime.cua.plan import VISION_GRAPH
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.frozen import FINAL, DamagedError, Frozen, FrozenCase, Recording
 
@@ -30,7 +31,7 @@ def _cases_of(question: BoundaryQuestion) -> Iterator[FrozenCase]:
         name=f"{question.case}: {name}",
         request=question.request | {"questions": {name: question.request["questions"][name]}},
         response={
-            "model": f"{PUBLISHED}:multimodal",
+            "model": f"{PUBLISHED_VERSION}:multimodal",
             "answers": {name: question.answer},
             "usage": {"input_tokens": len(ids), "output_tokens": 0},
         },

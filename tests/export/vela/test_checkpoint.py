@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -74,7 +76,17 @@ def test_a_tokenizer_with_more_tokens_than_embeddings_is_refused(vela):
         open_checkpoint(str(vela))
 
 
-@pytest.mark.parametrize("option", [{"adapter": str(bundles.CUA_ADAPTERS / "text")}, {"max_pixels": 9}])
+@pytest.mark.parametrize("option", [{"modality": "text"}, {"max_pixels": 9}])
 def test_the_other_familys_options_are_refused(option):
     with refused("not for Vela"):
         open_checkpoint(str(bundles.VELA), **option)
+
+
+def test_another_models_adapter_is_refused():
+    with refused("adapter", "unknown: base_model.model.model.layers"):
+        open_checkpoint(str(bundles.VELA), adapter=str(bundles.CUA_ADAPTERS / "text"))
+
+
+def test_a_folder_whose_name_is_not_utf8_is_read(vela):
+    odd = vela.rename(vela.with_name(os.fsdecode(b"caf\xe9")))
+    assert open_checkpoint(str(odd)).source.digest == open_checkpoint(str(bundles.VELA)).source.digest

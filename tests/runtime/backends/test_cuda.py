@@ -14,6 +14,7 @@ import s1rt
 from s1rt.runtime.backends.cuda import CudaBackend
 from s1rt.runtime.backends.selection import why_unavailable
 from tests.support import cua_cases
+from tests.support.cua_cases import recorded_response
 from tests.support.hub_cache import snapshot_of
 from tests.support.vela_cases import assert_same, load_case
 
@@ -130,7 +131,9 @@ def test_tensors_stay_on_the_device_between_graphs_and_tables_go_up_once(ort, cu
     case = cua_cases.load_case("image-two-questions")
     with s1rt.load(cua_image_bundle.folder, "cuda") as model:
         ort.uploads, ort.downloads = [], 0
-        assert_same(model.system_one_request(case["request"]), case["response"], 1e-4)
+        assert_same(
+            model.system_one_request(case["request"]), recorded_response(case, cua_image_bundle), 1e-4
+        )
     host_inputs = {spec.name for graph in cua_image_bundle.graphs("fp32").values() for spec in graph.inputs}
     assert (len(ort.uploads), ort.downloads) == (len(host_inputs - {"hidden", "features"}), 1)
 

@@ -57,7 +57,7 @@ def test_openapi_describes_real_requests_answers_and_errors(served):
 def test_health_has_each_familys_fields(vela, text, multimodal):
     assert vela.get("/health").json() == {"status": "ok"}
     assert vela.get("/ready").json() == {"ready": True}
-    assert text.get("/health").json() == {"status": "ready", "model": "cua-s1-4b-0.2", "modality": "text"}
+    assert text.get("/health").json() == {"status": "ready", "model": "adapter", "modality": "text"}
     assert multimodal.get("/health").json()["modality"] == "multimodal"
 
 

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from s1rt.export import tensors as tensors_module
-from s1rt.export.cua.adapter import read_adapter
+from s1rt.export.locate import locate
+from s1rt.export.lora import read_adapter
+from s1rt.export.qwen_model import MULTIMODAL_NAMINGS, TEXT_NAMINGS
 from s1rt.export.tensors import model_tensors
 from tests.support.bundles import CUA_ADAPTERS, CUA_BASE
 from tests.support.checkpoints import all_tensors, copy_of, edited_json, edited_tensors, refused
@@ -15,10 +17,16 @@ from tests.support.checkpoints import all_tensors, copy_of, edited_json, edited_
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TARGET = "model.language_model.layers.2.self_attn.q_proj"
 DOWN, UP = (f"base_model.model.model.layers.2.self_attn.q_proj.lora_{half}.weight" for half in "AB")
+BASE = model_tensors(locate(str(CUA_BASE)), lambda name: not name.startswith("mtp."))
 
 
 def read(folder):
-    return read_adapter(folder, model_tensors(CUA_BASE))
+    shapes = {name: tensor.shape for name, tensor in BASE.items()}
+    return read_adapter(locate(str(folder)), shapes, (*TEXT_NAMINGS, *MULTIMODAL_NAMINGS), ())
+
+
+def merged_target(folder):
+    return read(folder).apply(BASE)[f"{TARGET}.weight"]
 
 
 def exactly_merged():
@@ -31,13 +39,14 @@ def exactly_merged():
 @pytest.mark.parametrize("mode", ["text", "multimodal"])
 def test_the_mode_is_recognised_and_every_tensor_is_used(mode):
     adapter = read(CUA_ADAPTERS / mode)
-    used = [half.name for merged in adapter.merged.values() for half in (merged.down, merged.up)]
-    assert (adapter.mode, sorted(used)) == (mode, sorted(all_tensors(CUA_ADAPTERS / mode)))
+    used = [half.name for update in adapter.updates.values() for half in (update.a, update.b)]
+    assert sorted(used) == sorted(all_tensors(CUA_ADAPTERS / mode))
+    assert (adapter.naming in TEXT_NAMINGS) == (mode == "text")
 
 
 def test_merging_is_in_fp32_slab_by_slab(monkeypatch):
     monkeypatch.setattr(tensors_module, "_SLAB_VALUES", 5000)
-    merged = read(CUA_ADAPTERS / "text").merged[f"{TARGET}.weight"]
+    merged = merged_target(CUA_ADAPTERS / "text")
     assert len(list(merged.slabs())) > 2
     torch.testing.assert_close(merged.read().double(), exactly_merged(), rtol=0, atol=2e-7)
 
@@ -50,7 +59,7 @@ def test_only_the_engine_graphs_hold_the_merged_weight_rounded_and_rounded_once(
         tensor = graph.initializers["layers.2.self_attn.q_proj.weight"].const_value
         return tensor.dtype, torch.tensor(tensor.numpy().astype("float32"))
 
-    merged = read(CUA_ADAPTERS / "text").merged[f"{TARGET}.weight"].read()
+    merged = merged_target(CUA_ADAPTERS / "text").read()
     for variant, dtype, expected in (
         ("cpu", ir.DataType.FLOAT, merged),
         ("fp32", ir.DataType.FLOAT, merged),
@@ -64,30 +73,22 @@ def test_a_plain_config_as_the_installed_peft_saves_it_is_accepted(cua):
     folder = cua / "adapter/text"
     targets = json.loads((folder / CONFIG).read_bytes())["target_modules"]
     peft.LoraConfig(r=16, lora_alpha=4, target_modules=targets).save_pretrained(str(folder))
-    assert read(folder).merged[f"{TARGET}.weight"].scale == 0.25
+    assert merged_target(folder).update.scale == 0.25
 
 
 @pytest.mark.parametrize(
     "option",
     [
         {"use_dora": True},
-        {"use_rslora": True},
         {"use_qalora": True},
-        {"rank_pattern": {"q_proj": 8}},
-        {"alpha_pattern": {"q_proj": 8}},
-        {"bias": "all"},
         {"lora_bias": True},
-        {"fan_in_fan_out": True},
         {"init_lora_weights": "pissa"},
-        {"layers_to_transform": 0},
         {"layer_replication": [[0, 2]]},
-        {"modules_to_save": ["lm_head"]},
-        {"exclude_modules": ["q_proj"]},
         {"trainable_token_indices": list(range(5000))},
         {"alora_invocation_tokens": [1]},
         {"an_option_of_a_later_peft": 0},
         {"peft_type": "LOHA"},
-        {"target_modules": ".*_proj"},
+        {"target_modules": "nothing"},
         {"target_modules": []},
         {"r": 0},
         {"lora_alpha": None},
@@ -122,11 +123,29 @@ def test_missing_unused_and_faulty_tensors_are_named(cua, change, causes):
         read(cua / "adapter/text")
 
 
-@pytest.mark.parametrize(("config", "weights"), [("text", "multimodal"), ("multimodal", "text")])
-def test_one_adapters_config_with_the_others_tensors_is_refused(cua, config, weights):
-    shutil.copy(cua / "adapter" / config / CONFIG, cua / "adapter" / weights)
-    with refused("linear_fc1"):
-        read(cua / "adapter" / weights)
+@pytest.mark.parametrize(
+    ("option", "causes"),
+    [
+        ({"rank_pattern": {"q_proj": 8}}, ["misshapen", DOWN]),
+        ({"exclude_modules": ["q_proj"]}, ["unknown", DOWN]),
+        ({"layers_to_transform": 0}, ["unknown"]),
+        ({"modules_to_save": ["norm"]}, ["missing", "layernorm"]),
+        ({"target_modules": ["conv1d"]}, ["convolution", "merge_and_unload"]),
+        ({"target_modules": "(unclosed"}, ["PEFT cannot use"]),
+    ],
+    ids=lambda value: next(iter(value)),
+)
+def test_a_config_that_the_tensors_do_not_bear_out_is_refused(cua, option, causes):
+    with edited_json(cua / "adapter/text" / CONFIG) as config:
+        config |= option
+    with refused(*causes):
+        read(cua / "adapter/text")
+
+
+def test_tensors_that_peft_would_drop_with_a_warning_are_refused(cua):
+    shutil.copy(cua / "adapter/text" / CONFIG, cua / "adapter/multimodal")
+    with refused("unknown", "linear_fc1"):
+        read(cua / "adapter/multimodal")
 
 
 def test_the_folder_above_the_adapters_lists_them():
