@@ -22,16 +22,16 @@ from transformers import DynamicCache
 from transformers.models.qwen3_5 import Qwen3_5TextConfig, Qwen3_5TextModel
 
 import s1rt
-from s1rt.export.locate import locate
-from s1rt.export.tensors import model_tensors
-from s1rt.export.vela.checkpoint import BACKBONE
+from s1rt.export.checkpoint.locate import locate
+from s1rt.export.checkpoint.tensors import model_tensors
+from s1rt.export.families.vela.checkpoint import BACKBONE
+from s1rt.export.frozen.format import token_ids_of
 from s1rt.runtime.backends.host import thread_count
 from s1rt.runtime.benchmark.floor import Floor
 from s1rt.runtime.benchmark.measuring import seconds_of
-from s1rt.runtime.bundle import Bundle
-from s1rt.runtime.documents import Json, read_json
-from s1rt.runtime.frozen import token_ids_of
-from s1rt.runtime.packing import branches_of
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.execution.packing import branches_of
+from s1rt.runtime.files.text import Json, read_json
 from s1rt.runtime.plan import Tree
 from s1rt.scoring.arrays import Ints
 

@@ -17,14 +17,14 @@ from onnx import NodeProto, TensorProto
 from rich.console import Console
 from rich.table import Table
 
-from s1rt.runtime.axes import bucketed, chunks_in, shape_at
 from s1rt.runtime.backends.contract import Step
-from s1rt.runtime.bundle import Bundle
-from s1rt.runtime.documents import Json, read_json
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.manifest import GraphFile
+from s1rt.runtime.bundle.shapes import bucketed, chunks_in, shape_at
+from s1rt.runtime.execution.packing import Size, split
+from s1rt.runtime.execution.passes import Pass
+from s1rt.runtime.files.text import Json, read_json
 from s1rt.runtime.loading import open_planner
-from s1rt.runtime.manifest import GraphFile
-from s1rt.runtime.packing import Size, split
-from s1rt.runtime.passes import Pass
 
 Kind = Literal["BF16 weight products", "BF16 attention", "FP32 products", "FP32 elementwise"]
 Shape = tuple[int, ...]

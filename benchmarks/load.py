@@ -21,9 +21,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from s1rt.engines.verification.answers import differences
-from s1rt.runtime.bundle import Bundle
-from s1rt.runtime.families import family_named
+from s1rt.engines.verify.answers import differences
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.loading import open_planner
 
 _CLIENTS = 32

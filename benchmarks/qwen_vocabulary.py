@@ -10,7 +10,7 @@ from pathlib import Path
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from s1rt.runtime.documents import Json, read_json
+from s1rt.runtime.files.text import Json, read_json
 
 _BASE_TOKENIZER = Path(__file__).resolve().parent.parent / "fixtures/cua/tiny/base/tokenizer.json"
 """It has all of Qwen3.5's added tokens, in their real order."""

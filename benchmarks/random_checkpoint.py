@@ -19,15 +19,15 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from s1rt.export.config import BackboneConfig
-from s1rt.export.cua.modules import VisionConfig, VisionTower
-from s1rt.export.qwen_model import LANGUAGE, VISION
-from s1rt.export.source import backbone_parts
-from s1rt.export.tensors import Shape
-from s1rt.export.vela.heads import CandidateHead, SpanHead
-from s1rt.runtime.documents import Json, read_json, write_json
+from s1rt.export.checkpoint.tensors import Shape
+from s1rt.export.families.vela.heads import CandidateHead, SpanHead
+from s1rt.export.qwen35.config import BackboneConfig
+from s1rt.export.qwen35.parts import backbone_graphs
+from s1rt.export.qwen35.saved_model import LANGUAGE, VISION
+from s1rt.export.qwen35.vision import VisionConfig, VisionTower
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.vela.config import read_calibration
+from s1rt.runtime.families.vela.config import read_calibration
+from s1rt.runtime.files.text import Json, read_json, write_json
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 MODELS = ("vela-0.8b", "vela-4b", "vela-9b", "cua-4b")
@@ -108,7 +108,7 @@ def _shapes(module: torch.nn.Module, prefix: str) -> dict[str, Shape]:
 
 
 def _backbone_shapes(config: BackboneConfig, prefix: str) -> dict[str, Shape]:
-    return {name: shape for part in backbone_parts(config, prefix) for name, shape in part.shapes().items()}
+    return {name: shape for part in backbone_graphs(config, prefix) for name, shape in part.shapes().items()}
 
 
 def _span_head_shapes(config: Json, prefix: str) -> dict[str, Shape]:

@@ -6,35 +6,38 @@ from pathlib import Path
 
 import numpy as np
 
-from s1rt.export.checkpoint import Checkpoint, write_model_files
-from s1rt.export.freezing import frozen_entry
+from s1rt.export.checkpoint.graphs import GraphSource
+from s1rt.export.families.open import Checkpoint, write_model_files
+from s1rt.export.frozen.read import read_frozen
 from s1rt.export.graphs import GRAPHS, graph_key, write_graph
-from s1rt.export.keys import TOOLS
-from s1rt.export.source import GraphSource
-from s1rt.runtime.bundle import FROZEN, MODEL, Bundle
-from s1rt.runtime.cache import cache_folder, cached, is_cached, tool_versions
-from s1rt.runtime.digests import records_of
-from s1rt.runtime.documents import read_json, write_json
-from s1rt.runtime.families import Mode
-from s1rt.runtime.frozen import read_frozen
+from s1rt.export.reference.freeze import frozen_entry
+from s1rt.export.storage.bundles import write_manifest
+from s1rt.export.storage.cache import cached, is_cached, tool_versions
+from s1rt.export.storage.keys import TOOLS
+from s1rt.export.storage.outputs import staged_output
+from s1rt.export.storage.staging import require_disk, same_disk
+from s1rt.runtime.bundle.bundle import FROZEN, MODEL, Bundle
+from s1rt.runtime.bundle.manifest import FORMAT, Graph, Manifest
+from s1rt.runtime.execution.packing import branches_of
+from s1rt.runtime.files.cache import cache_folder
+from s1rt.runtime.files.digests import FileRecord, records_of
+from s1rt.runtime.files.text import read_json, write_json
 from s1rt.runtime.known_answer import KNOWN_ANSWER, KnownAnswer
-from s1rt.runtime.manifest import FORMAT, FileRecord, Graph, Manifest
-from s1rt.runtime.outputs import MANIFEST, staged_output
-from s1rt.runtime.packing import branches_of
-from s1rt.runtime.staging import require_disk, same_disk
-from s1rt.runtime.timeline import Timeline
+from s1rt.runtime.progress import Timeline
+from s1rt.runtime.requests.samples import Mode
 
 
 def export(
     checkpoint: Checkpoint, output: Path, *, mode: Mode = "standard", timeline: Timeline | None = None
 ) -> Bundle:
     """Write a bundle without engines. An earlier bundle at `output` stays whole until this one is."""
-    timeline, contents = timeline or Timeline(), checkpoint.contents
+    output = output.resolve()  # "." would not survive the folder's replacement
+    timeline, model = timeline or Timeline(), checkpoint.model
     with staged_output(output, FORMAT) as staging:
-        _require_disk(contents.graphs, staging)
+        _require_disk(model.graphs, staging)
         files: dict[str, FileRecord] = {}
         graphs = []
-        for source in contents.graphs:
+        for source in model.graphs:
             with timeline.activity(f"export {source.name}") as activity:
                 entry = cached(GRAPHS, graph_key(source), partial(write_graph, source))
                 activity.cached = entry.cached
@@ -46,7 +49,7 @@ def export(
 
         requests = checkpoint.family.samples("audit" if mode == "audit" else "standard", checkpoint.planner)
         files |= frozen_entry(checkpoint, requests, timeline).link_into(staging, FROZEN)
-        write_model_files(contents, staging / MODEL)
+        write_model_files(model, staging / MODEL)
         write_json(staging / KNOWN_ANSWER, _known_answer(checkpoint, staging / FROZEN))
         files |= records_of(staging, (f"{MODEL}/{path.name}" for path in (staging / MODEL).iterdir()))
 
@@ -54,12 +57,12 @@ def export(
             family=checkpoint.family.name,
             source=checkpoint.source,
             tools=tool_versions(*TOOLS),
-            backbone=contents.backbone,
-            axis_limits=dict(contents.axis_limits),
+            backbone=model.backbone,
+            axis_limits=dict(model.axis_limits),
             graphs=tuple(graphs),
             files=files,
         )
-        write_json(staging / MANIFEST, manifest)
+        manifest = write_manifest(staging, manifest)
     return Bundle(output, manifest)
 
 

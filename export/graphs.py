@@ -6,15 +6,16 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 
-from s1rt.export.keys import code_key
+from s1rt.export.checkpoint.graphs import GraphSource
+from s1rt.export.checkpoint.tensors import Weight, raw_bytes
 from s1rt.export.lowering.base import Lowering, stored_weights_of
 from s1rt.export.lowering.cpu import CpuLowering
 from s1rt.export.lowering.engine import EngineLowering
-from s1rt.export.source import GraphSource
-from s1rt.export.tensors import Weight, raw_bytes
-from s1rt.export.tracing import trace
-from s1rt.runtime.documents import write_json
-from s1rt.runtime.manifest import Graph, GraphFile, Variant
+from s1rt.export.storage.keys import code_key
+from s1rt.export.tracing.trace import trace
+from s1rt.runtime.bundle.manifest import Graph, GraphFile, Variant
+from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.files.text import write_json
 
 GRAPHS = "graphs"
 """The bundle's folder for graphs and their weights."""
@@ -55,7 +56,8 @@ def write_graph(source: GraphSource, folder: Path) -> None:
             f"{GRAPHS}/{file}",
             tuple(f"{GRAPHS}/{location}" for location in sorted(locations)),
             lowering.input_specs,
-            source.module.output,
+            (source.module.output,),
+            Precision.BF16 if variant == "bf16" else Precision.FP32,
         )
     write_json(folder / f"{source.name}.json", Graph(source.name, source.role, variants))
 

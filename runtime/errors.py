@@ -30,6 +30,10 @@ class BundleError(S1rtError):
     """A bundle, or a folder of frozen tensors, cannot be read or written."""
 
 
+class StorageError(BundleError):
+    """A folder is full or cannot be written. That says nothing about a bundle, so it never fails a check."""
+
+
 class BuildError(S1rtError):
     """An engine cannot be built, or would not fit the card."""
 

@@ -3,21 +3,24 @@
 import weakref
 from os import PathLike
 
-from s1rt.runtime.backends.selection import BackendChoice, start_backend
-from s1rt.runtime.bundle import MODEL, Bundle
+from s1rt.runtime.backends.names import BackendChoice
+from s1rt.runtime.backends.selection import start_backend
+from s1rt.runtime.bundle.bundle import MODEL, Bundle
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.families import family_named
+from s1rt.runtime.execution.scheduler import MAX_QUEUE, Scheduler
+from s1rt.runtime.families.contract import Family
+from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.known_answer import check_known_answer
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
-from s1rt.runtime.scheduler import MAX_QUEUE, Scheduler
 
 
 def open_planner(bundle: Bundle, **options: object) -> Planner:
     """The bundle's request handling, which needs no backend."""
     bundle.check(bundle.files_under(MODEL))
     graphs = [graph.name for graph in bundle.manifest.graphs]
-    return family_named(bundle.manifest.family).open_planner(bundle.folder / MODEL, graphs, **options)
+    family: Family[Planner] = family_named(bundle.manifest.family)
+    return family.open_planner(bundle.folder / MODEL, graphs, **options)
 
 
 def load(

@@ -6,10 +6,10 @@ from typing import Generic, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
-from s1rt.runtime.documents import Json
-from s1rt.runtime.language import boundary_tree
+from s1rt.runtime.execution.scheduler import Counters, Scheduler
+from s1rt.runtime.files.text import Json
+from s1rt.runtime.hidden_states import tree_from_token_ids
 from s1rt.runtime.plan import Plan, Planner
-from s1rt.runtime.scheduler import Counters, Scheduler
 from s1rt.scoring.arrays import Floats
 
 P = TypeVar("P", bound=Planner, covariant=True)
@@ -89,7 +89,7 @@ class Model(Generic[P]):
         `image_features` replace the embeddings of the image placeholders, in order. `position_ids` are
         [3, 1, S] or [3, S]: time, height and width.
         """
-        tree = boundary_tree(self._scheduler.manifest.backbone, token_ids, image_features, position_ids)
+        tree = tree_from_token_ids(self._scheduler.manifest.backbone, token_ids, image_features, position_ids)
         return self._scheduler.run([tree])[0]
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
-from s1rt.runtime.documents import Json
+from s1rt.runtime.files.text import Json
 from s1rt.scoring.arrays import Array, Doubles, Floats, Ints
 
 
@@ -19,7 +19,7 @@ class GraphCall:
     inputs: Mapping[str, Array] = field(default_factory=dict)
     rows: Mapping[str, Ints] = field(default_factory=dict)
     """Further inputs, which name tokens by their index in prefix + block."""
-    joinable: bool = False
+    batchable: bool = False
     """Output row i depends on row i of each input alone, so the calls of one pass can run as one."""
 
 
@@ -62,6 +62,8 @@ class Tree:
     image: Image | None = None
     positions: Ints | None = None
     """[3, prefix] rotary positions; by default 0, 1, 2, ... Blocks count on from the highest."""
+    causal: bool = False
+    """Whether no token depends on a later one. Only then are the tokens after the last one read dropped."""
 
 
 @dataclass(frozen=True)

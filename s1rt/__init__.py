@@ -19,10 +19,11 @@ from s1rt.runtime.errors import (
 from s1rt.runtime.errors import require as _require
 
 if TYPE_CHECKING:
+    from s1rt.compiler import compile
+    from s1rt.runtime.families.vela.model import VelaModel
     from s1rt.runtime.http.app import create_app
     from s1rt.runtime.loading import load
     from s1rt.runtime.model import Model
-    from s1rt.runtime.vela.model import VelaModel
 
 __all__ = [
     "BackendError",
@@ -34,24 +35,27 @@ __all__ = [
     "RequestError",
     "S1rtError",
     "VelaModel",
+    "compile",
     "create_app",
     "load",
 ]
 
 _LAZY = {
     "Model": "s1rt.runtime.model",
-    "VelaModel": "s1rt.runtime.vela.model",
+    "VelaModel": "s1rt.runtime.families.vela.model",
+    "compile": "s1rt.compiler",
     "create_app": "s1rt.runtime.http.app",
     "load": "s1rt.runtime.loading",
 }
+_EXTRAS = {"compile": "export,verify", "create_app": "serve"}
 
 if not TYPE_CHECKING:  # type checkers would take it to allow any name
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 's1rt' has no attribute {name!r}")
-        if name == "create_app":
-            _require(_LAZY[name], "serve")
+        if name in _EXTRAS:
+            _require(_LAZY[name], _EXTRAS[name])
         return pkgutil.resolve_name(f"{_LAZY[name]}:{name}")
 
 

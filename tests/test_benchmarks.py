@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks import arithmetic
 from benchmarks.against_transformers import Stock
-from s1rt.runtime.axes import chunks_in
+from s1rt.runtime.bundle.shapes import chunks_in
 from tests.support import bundles
 from tests.support.checkpoints import StockBackbone, all_tensors
 from tests.support.trees import tree_of

@@ -7,10 +7,10 @@ import typer
 
 import s1rt
 from s1rt.cli import app
-from s1rt.engines.build import build
-from s1rt.engines.verification.verifier import Options, verify
-from s1rt.runtime.bundle import Bundle
-from s1rt.runtime.frozen import read_frozen
+from s1rt.engines.build.build import build
+from s1rt.engines.verify.verifier import Options, verify
+from s1rt.export.frozen.read import read_frozen
+from s1rt.runtime.bundle.bundle import Bundle
 from tests.support import bundles
 from tests.support.stand_in import stand_in_device
 from tests.support.vela_cases import assert_same

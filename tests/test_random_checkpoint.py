@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from benchmarks import random_checkpoint
-from s1rt.export.checkpoint import open_checkpoint
+from s1rt.export.families.open import open_checkpoint
 from tests.support.checkpoints import INDEX, copy_of, edited_json
 from tests.support.vela_cases import FIXTURES, TINY, read
 

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from s1rt.engines.budget import CARDS, RESERVE_BYTES, Card
-from s1rt.engines.verification.results import Check, Measure
-from s1rt.runtime.gates import ROTARY
-from s1rt.runtime.manifest import Build
+from s1rt.engines.build.gpus import CARDS, Card
+from s1rt.engines.build.memory import RESERVE_BYTES
+from s1rt.engines.verify.results import Check, Measure
+from s1rt.export.frozen.gates import ROTARY
+from s1rt.runtime.bundle.manifest import Build
 
 _MOST_TICKS = 4
 _NEGLIGIBLE = 1e-3

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from s1rt.engines.verification.results import Verification
-from s1rt.runtime.documents import Json
+from s1rt.engines.verify.results import Verification
+from s1rt.runtime.files.text import Json
 
 FORMAT = "s1rt-report"
 """Stands near the start of each file of a report, which tells it from another tool's of the same name."""

@@ -11,9 +11,9 @@ from s1rt.engines.reports.data import FORMAT, as_json
 from s1rt.engines.reports.junit import as_junit
 from s1rt.engines.reports.markdown import as_markdown
 from s1rt.engines.reports.page import as_page
-from s1rt.engines.verification.results import Verification
+from s1rt.engines.verify.results import Verification
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.staging import write_atomically
+from s1rt.runtime.files.atomic import write_atomically
 
 _PAGE, _JSON, _JUNIT, _SUMMARY = "report.html", "report.json", "junit.xml", "summary.md"
 POLYGRAPHY, _NOTICE = "polygraphy", "README.txt"

@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from s1rt.engines.reports.data import FORMAT
 from s1rt.engines.reports.wording import Outcome, gpu_evidence, measurements, outcomes, printable, verdict
-from s1rt.engines.verification.results import Verification
+from s1rt.engines.verify.results import Verification
 
 
 def as_junit(verification: Verification) -> str:

@@ -12,7 +12,7 @@ from s1rt.engines.reports.wording import (
     split_commands,
     verdict,
 )
-from s1rt.engines.verification.results import Change, Check, Verification
+from s1rt.engines.verify.results import Change, Check, Verification
 from s1rt.runtime.plan import MarkedSpan
 
 # GitHub drops a summary of more than 1 MiB.

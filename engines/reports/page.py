@@ -8,7 +8,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from s1rt.engines.reports import charts, wording
 from s1rt.engines.reports.data import FORMAT
 from s1rt.engines.reports.excerpts import excerpt
-from s1rt.engines.verification.results import Verification
+from s1rt.engines.verify.results import Verification
 
 MOST_CHANGES = 100
 

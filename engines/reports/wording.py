@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from s1rt.engines.verification.results import Check, Measure, Target, Verification
+from s1rt.engines.verify.results import Check, Measure, Target, Verification
 
 Status = Literal["passed", "failed", "skipped"]
 

@@ -11,9 +11,9 @@ from onnx_ir import Value
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 from onnxscript import GraphBuilder
 
-from s1rt.export.ops import DOMAIN, Traceable, ints
-from s1rt.export.tracing import OPSET
-from s1rt.runtime.manifest import TensorSpec
+from s1rt.export.tracing.ops import DOMAIN, Traceable, ints
+from s1rt.export.tracing.trace import OPSET
+from s1rt.runtime.bundle.manifest import TensorSpec
 from s1rt.scoring.arrays import Array
 
 FLOAT, INT32, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL
@@ -114,7 +114,7 @@ class Lowering(ABC):
         return self._inputs[spec]
 
     def table(self, name: str, *shape: int | str) -> Value:
-        """One of the index tables of `Layout`, as a further input of the graph."""
+        """One of the index tables of `IndexTables`, as a further input of the graph."""
         return self.input(ints(name, *shape))
 
     def constant(self, array: Array) -> Value:

@@ -20,8 +20,8 @@ from onnx_ir import Value
 from onnxscript import OpBuilder
 
 from s1rt.export.lowering.base import BOOL, FLOAT, DeltaSizes, Lowering
-from s1rt.runtime.axes import CHUNK
-from s1rt.runtime.layout import Resume
+from s1rt.runtime.bundle.shapes import CHUNK
+from s1rt.runtime.execution.tables import Resume
 
 _SMALLEST_BLOCK = 16
 

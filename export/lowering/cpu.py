@@ -21,7 +21,7 @@ from s1rt.export.lowering.base import (
     DeltaSizes,
     Lowering,
 )
-from s1rt.runtime.layout import TILE, Resume
+from s1rt.runtime.execution.tables import TILE, Resume
 
 _STATE_COLUMNS = 64
 

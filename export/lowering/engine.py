@@ -7,7 +7,7 @@ from onnx_ir import Value
 
 from s1rt.export.lowering.base import FLOAT, INT32, L2_EPSILON, DeltaSizes, Lowering
 from s1rt.export.lowering.chunked import chunked_delta_rule
-from s1rt.runtime.axes import CHUNK
+from s1rt.runtime.bundle.shapes import CHUNK
 
 
 class EngineLowering(Lowering):

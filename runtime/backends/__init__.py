@@ -1,0 +1,1 @@
+"""Runs programs on a device. Each backend keeps the contract in `contract.py`."""

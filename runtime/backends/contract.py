@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from s1rt.runtime.axes import shape_at
+from s1rt.runtime.bundle.manifest import Graph, GraphFile, TensorSpec, Variant
+from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.bundle.shapes import shape_at
 from s1rt.runtime.errors import BackendError
-from s1rt.runtime.manifest import Graph, GraphFile, TensorSpec, Variant
 from s1rt.scoring.arrays import Array, Floats
 
 
@@ -20,6 +21,12 @@ class Step:
     inputs: Mapping[str, Array | str]
     """A host array, or the name of an earlier step's output."""
     output: str
+    """Names the graph's first output. A further one is named OUTPUT.NAME."""
+
+    def outputs(self, graph: GraphFile) -> dict[str, TensorSpec]:
+        """The graph's outputs, by the names that later steps know them by."""
+        first, *further = graph.outputs
+        return {self.output: first} | {f"{self.output}.{spec.name}": spec for spec in further}
 
     def feed(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
         """The inputs, with earlier steps' outputs in place of their names."""
@@ -64,7 +71,7 @@ def blank_pass(graphs: Iterable[Graph], variant: Variant, sizes: Mapping[str, in
                 for spec in graph.variants[variant].inputs
             }
             steps.append(Step(graph.name, inputs, graph.name))
-            previous = graph.variants[variant].output
+            previous = graph.variants[variant].outputs[0]
     return Program(tuple(steps), fetch=())
 
 
@@ -76,8 +83,7 @@ class Backend(ABC):
     """
 
     name: str
-    exact: bool
-    """Whether it computes in FP32, and is judged by the FP32 gates rather than the BF16 ones."""
+    precision: Precision
     graphs: Mapping[str, GraphFile]
     limits: Mapping[str, int]
     """The largest size of each dynamic axis."""
@@ -89,8 +95,7 @@ class Backend(ABC):
         axes = []
         for step in program.steps:
             sizes = self._axes(step, shapes)
-            output = self.graphs[step.graph].output
-            shapes[step.output] = tuple(sizes[a] if isinstance(a, str) else a for a in output.shape)
+            shapes |= {n: shape_at(spec, sizes) for n, spec in step.outputs(self.graphs[step.graph]).items()}
             axes.append(sizes)
         outputs = self._run(program, axes)
         for name in program.fetch:
@@ -116,8 +121,8 @@ class Backend(ABC):
             value = step.inputs.get(spec.name)
             if value is None:
                 raise BackendError(f"{where} is missing.")
-            if not isinstance(value, str) and value.dtype != spec.dtype:
-                raise BackendError(f"{where} is {value.dtype}, not {spec.dtype}.")
+            if not isinstance(value, str) and value.dtype != spec.host_dtype:
+                raise BackendError(f"{where} is {value.dtype}, not {spec.host_dtype}.")
             shape = shapes[value] if isinstance(value, str) else value.shape
             expected = tuple(
                 sizes.setdefault(axis, size) if isinstance(axis, str) else axis

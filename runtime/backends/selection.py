@@ -1,22 +1,16 @@
 """Chooses and starts a backend."""
 
 import logging
-import pkgutil
-from typing import Literal, Protocol, cast, get_args
+from typing import Protocol, get_args
 
 from s1rt.runtime.backends.contract import Backend
-from s1rt.runtime.bundle import Bundle
+from s1rt.runtime.backends.names import BackendChoice, BackendName
+from s1rt.runtime.backends.ort.cpu import CpuBackend
+from s1rt.runtime.backends.ort.cuda import CudaBackend
+from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
+from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import BackendError, BundleError, DeviceLostError, S1rtError
 
-BackendName = Literal["tensorrt", "cuda", "cpu"]
-"""Fastest first."""
-BackendChoice = Literal["auto", "tensorrt", "cuda", "cpu"]
-
-_CLASSES = {
-    "tensorrt": "s1rt.runtime.backends.tensorrt:TensorRtBackend",
-    "cuda": "s1rt.runtime.backends.cuda:CudaBackend",
-    "cpu": "s1rt.runtime.backends.cpu:CpuBackend",
-}
 _log = logging.getLogger("s1rt")
 
 
@@ -30,10 +24,13 @@ class BackendClass(Protocol):
         """Fail, quickly, if it cannot run on this machine."""
 
 
+_CLASSES: dict[str, BackendClass] = {"tensorrt": TensorRtBackend, "cuda": CudaBackend, "cpu": CpuBackend}
+
+
 def backend_class(name: str) -> BackendClass:
     if name not in _CLASSES:
         raise S1rtError(f"There is no backend {name!r}. Choose from {', '.join(get_args(BackendChoice))}.")
-    return cast(BackendClass, pkgutil.resolve_name(_CLASSES[name]))
+    return _CLASSES[name]
 
 
 def why_unavailable(bundle: Bundle, name: str) -> str | None:

@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import msgspec
 
 from s1rt.runtime.batch.rows import Row
-from s1rt.runtime.documents import Json
 from s1rt.runtime.errors import BackendError, RequestError
+from s1rt.runtime.files.text import Json
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from s1rt.runtime.documents import Json
 from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.files.text import Json
 
 ID = "id"
 _WHOLE_STATE = ("state", "text", "image")

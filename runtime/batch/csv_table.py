@@ -12,7 +12,7 @@ from s1rt.runtime.batch.columns import ID, USUAL_NAMES, folded, listed
 from s1rt.runtime.batch.records import SAMPLE, Record
 from s1rt.runtime.batch.text_file import MAX_LINE, Line, TextFile
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.json_values import is_unicode
+from s1rt.runtime.requests.json_checks import is_unicode
 
 _NO_DELIMITER = "\x1f"
 """For a single column, where a spreadsheet leaves other locales' delimiters unquoted."""

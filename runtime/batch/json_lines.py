@@ -7,8 +7,8 @@ from itertools import islice
 from s1rt.runtime.batch.records import SAMPLE, Record
 from s1rt.runtime.batch.text_file import MAX_LINE, Line, TextFile
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.json_values import is_unicode, json_fault
-from s1rt.runtime.request_files import parse_json
+from s1rt.runtime.requests.files import parse_json
+from s1rt.runtime.requests.json_checks import is_unicode, json_fault
 
 
 @dataclass(frozen=True)

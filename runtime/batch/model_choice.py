@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from s1rt.runtime.backends.selection import BackendChoice
-from s1rt.runtime.bundle import MODEL, Bundle
-from s1rt.runtime.digests import digest_of
+from s1rt.runtime.backends.names import BackendChoice
+from s1rt.runtime.bundle.bundle import MODEL, Bundle
+from s1rt.runtime.files.digests import digest_of
 from s1rt.runtime.loading import load
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from s1rt.runtime.documents import Json
+from s1rt.runtime.files.text import Json
 
 SAMPLE = 100
 """The rows at the start of a file from which its columns are told."""

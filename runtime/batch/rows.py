@@ -11,10 +11,10 @@ from s1rt.runtime.batch.csv_table import CsvTable
 from s1rt.runtime.batch.json_lines import JsonLines
 from s1rt.runtime.batch.records import Record, Table
 from s1rt.runtime.batch.text_file import TextFile
-from s1rt.runtime.digests import digest_of, record_of
-from s1rt.runtime.documents import Json
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.json_values import json_fault
+from s1rt.runtime.files.digests import digest_of, record_of
+from s1rt.runtime.files.text import Json
+from s1rt.runtime.requests.json_checks import json_fault
 
 _log = logging.getLogger("s1rt")
 

@@ -10,11 +10,12 @@ from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows, with_model
 from s1rt.runtime.batch.model_choice import ModelChoice
 from s1rt.runtime.batch.output import Job, Output, Tally
 from s1rt.runtime.batch.rows import Rows
-from s1rt.runtime.bundle import Bundle
-from s1rt.runtime.digests import digest_of
-from s1rt.runtime.documents import Json
+from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import RequestError, S1rtError
-from s1rt.runtime.families import Family, family_named
+from s1rt.runtime.families.contract import Family
+from s1rt.runtime.families.registry import family_named
+from s1rt.runtime.files.digests import digest_of
+from s1rt.runtime.files.text import Json
 from s1rt.runtime.loading import open_planner
 from s1rt.runtime.plan import Planner
 
@@ -56,7 +57,7 @@ def run_batch(
         return output.tally
 
 
-def _try_questions(family: Family, planner: Planner, rows: Rows) -> None:
+def _try_questions(family: Family[Planner], planner: Planner, rows: Rows) -> None:
     """Fail now if the questions are at fault, rather than once in each row."""
 
     def trials() -> Iterator[Json]:

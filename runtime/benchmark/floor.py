@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from s1rt.runtime.backends.cpu import cpu_session
+from s1rt.runtime.backends.ort.cpu import cpu_session
 
 _ROWS, _INNER, _COLUMNS = 1024, 1024, 3584
 _RUNS = 10
+_PRODUCT = Path(__file__).with_name("product.onnx")
+"""y = x @ w, for a constant w. It is a file because a service has no onnx package; its test makes it."""
 
 
 class Floor:
@@ -19,8 +21,7 @@ class Floor:
         random = np.random.default_rng(0)
         self._matrix_weights = matrix_weights
         self._rows = random.standard_normal((_ROWS, _INNER), np.float32)
-        weight = random.standard_normal((_INNER, _COLUMNS), np.float32)
-        self._session = cpu_session(Path(), _product_graph(weight.tobytes()))
+        self._session = cpu_session(_PRODUCT)
         self._rates: list[float] = []
 
     @property
@@ -41,28 +42,3 @@ class Floor:
 
     def seconds(self, tokens: int) -> float:
         return 2 * self._matrix_weights * tokens / self.rate
-
-
-def _product_graph(weight: bytes) -> bytes:
-    """y = MatMul(x, w) as an ONNX file. It is spelt out by field number, as a service has no onnx package."""
-    float_tensor = _message((1, _message((1, 1))))
-    graph = _message(
-        (1, _message((1, b"x"), (1, b"w"), (2, b"y"), (4, b"MatMul"))),  # node
-        (5, _message((1, _INNER), (1, _COLUMNS), (2, 1), (8, b"w"), (9, weight))),  # initializer
-        (11, _message((1, b"x"), (2, float_tensor))),  # input
-        (12, _message((1, b"y"), (2, float_tensor))),  # output
-    )
-    return _message((1, 10), (7, graph), (8, _message((2, 21))))  # IR version, graph, opset
-
-
-def _message(*fields: tuple[int, int | bytes]) -> bytes:
-    return b"".join(
-        _varint(number << 3) + _varint(value)
-        if isinstance(value, int)
-        else _varint(number << 3 | 2) + _varint(len(value)) + value
-        for number, value in fields
-    )
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

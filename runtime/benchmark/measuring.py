@@ -12,18 +12,18 @@ from functools import partial
 import numpy as np
 
 from s1rt.runtime.backends.contract import Backend, Program
-from s1rt.runtime.backends.selection import BackendChoice, start_backend
+from s1rt.runtime.backends.names import BackendChoice
+from s1rt.runtime.backends.selection import start_backend
 from s1rt.runtime.benchmark.floor import Floor
-from s1rt.runtime.bundle import Bundle
-from s1rt.runtime.documents import Json
-from s1rt.runtime.frozen import token_ids_of
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.execution.packing import Size, computed_tokens, split
+from s1rt.runtime.execution.passes import Pass
+from s1rt.runtime.files.text import Json
 from s1rt.runtime.loading import load, open_planner
 from s1rt.runtime.model import Model
-from s1rt.runtime.packing import Size, split
-from s1rt.runtime.passes import Pass
 from s1rt.runtime.plan import Plan, Planner
-from s1rt.runtime.request_files import plan_all
-from s1rt.runtime.timeline import Timeline
+from s1rt.runtime.progress import Timeline
+from s1rt.runtime.requests.files import plan_all
 from s1rt.scoring.arrays import Floats
 
 _HOST_RUNS = 25
@@ -35,7 +35,7 @@ class Timing:
 
     name: str
     tokens: int
-    """Each prefix once, and every block."""
+    """Those that are computed: each prefix once, and each block up to its last token that is read."""
     runs: int
     p50: float
     p95: float
@@ -128,7 +128,7 @@ def benchmark(
 
 
 def _timing(model: Model[Planner], name: str, body: Json, runs: int, floor: Floor | None) -> Timing:
-    tokens = len(token_ids_of(model.planner.plan(body).trees))
+    tokens = computed_tokens(model.planner.plan(body).trees)
     seconds = []
     for _ in range(1 + runs):  # the first may grow buffers or compile kernels
         if floor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
-from s1rt.runtime.backends.selection import BackendChoice
+from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.errors import S1rtError
 
 _THREADS_BESIDE_A_GPU = 4

@@ -10,12 +10,12 @@ import msgspec
 from fastapi import FastAPI
 from ray import serve
 
-from s1rt.runtime.backends.selection import BackendName
+from s1rt.runtime.backends.names import BackendName
 from s1rt.runtime.cluster.actors import Actors
 from s1rt.runtime.errors import BackendError, S1rtError
+from s1rt.runtime.execution.scheduler import MAX_QUEUE
 from s1rt.runtime.http.app import create_app
 from s1rt.runtime.loading import load
-from s1rt.runtime.scheduler import MAX_QUEUE
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _HEALTH_SECONDS = 2

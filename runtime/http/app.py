@@ -18,10 +18,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Lifespan
 
-from s1rt.runtime.backends.selection import BackendChoice
-from s1rt.runtime.documents import Json
+from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.errors import BackendError, RequestError, S1rtError
-from s1rt.runtime.families import family_named
+from s1rt.runtime.families.registry import family_named
+from s1rt.runtime.files.text import Json
 from s1rt.runtime.http.metrics import Metrics
 from s1rt.runtime.http.openapi import describe
 from s1rt.runtime.http.service import BODY_TIMEOUT, Service

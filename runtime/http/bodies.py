@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from starlette.requests import Request
 
 from s1rt.runtime.errors import RequestError
-from s1rt.runtime.http.api import media_type
+from s1rt.runtime.families.api import media_type
 
 if sys.version_info >= (3, 14):
     from compression import zstd

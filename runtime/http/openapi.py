@@ -4,7 +4,7 @@ from importlib import metadata
 
 import msgspec
 
-from s1rt.runtime.documents import Json
+from s1rt.runtime.files.text import Json
 from s1rt.runtime.http.service import Service
 from s1rt.runtime.plan import ModelCard
 

@@ -13,10 +13,10 @@ from types import FrameType
 
 import uvicorn
 
-from s1rt.runtime.backends.selection import BackendChoice
-from s1rt.runtime.bundle import Bundle
+from s1rt.runtime.backends.names import BackendChoice
+from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.families import family_named
+from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.http.app import SystemOneApp
 from s1rt.runtime.http.service import Service
 from s1rt.runtime.loading import open_planner, start_model

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
 from s1rt.runtime.errors import RequestError, S1rtError
-from s1rt.runtime.families import Family
+from s1rt.runtime.families.contract import Family
 from s1rt.runtime.http import bodies
 from s1rt.runtime.http.admission import Allowance
 from s1rt.runtime.model import Model
@@ -32,7 +32,7 @@ class Service:
 
     def __init__(
         self,
-        family: Family,
+        family: Family[Planner],
         planner: Planner,
         *,
         max_queue: int,

@@ -6,28 +6,28 @@ import traceback
 
 import typer
 
-from s1rt.cli import answering, batching, benchmarking, bundles, compiling, serving, verifying
+from s1rt.cli import ask, batch, bench, build, compile, export, freeze, inspect, serve, slim, verify
 from s1rt.cli.console import BAD_INPUT, CRASHED, escape_unprintable, stderr
 from s1rt.runtime.errors import S1rtError
 
 app = typer.Typer(
     help="Compile System One decision models to TensorRT engines, verify them, and run them.\n\n"
-    "Exit status: 0 fine, 1 a check failed, 2 bad input or set-up.",
+    "Exit status: 0 fine, 1 a check failed, 2 bad input or set-up, 3 a fault in s1rt.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("compile")(compiling.compile_)
-app.command()(compiling.export)
-app.command()(compiling.freeze)
-app.command()(compiling.build)
-app.command()(verifying.verify)
-app.command()(answering.ask)
-app.command()(batching.batch)
-app.command()(serving.serve)
-app.command()(bundles.slim)
-app.command()(bundles.inspect)
-app.command()(benchmarking.bench)
+app.command()(compile.compile)
+app.command()(export.export)
+app.command()(freeze.freeze)
+app.command()(build.build)
+app.command()(verify.verify)
+app.command()(ask.ask)
+app.command()(batch.batch)
+app.command()(serve.serve)
+app.command()(slim.slim)
+app.command()(inspect.inspect)
+app.command()(bench.bench)
 
 
 def _show_version(wanted: bool) -> None:

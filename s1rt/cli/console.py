@@ -6,8 +6,8 @@ import sys
 import msgspec
 from rich.console import Console
 
-from s1rt.runtime.documents import encode_json
-from s1rt.runtime.timeline import Activity, Timeline
+from s1rt.runtime.files.text import encode_json
+from s1rt.runtime.progress import Activity, Timeline
 
 CHECK_FAILED, BAD_INPUT, CRASHED = 1, 2, 3
 

@@ -5,9 +5,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-# Spelt out, since importing them from the runtime would slow every command's start.
-Mode = Literal["fast", "standard", "audit"]
-BackendChoice = Literal["auto", "tensorrt", "cuda", "cpu"]
+from s1rt.runtime.backends.names import BackendChoice
+from s1rt.runtime.requests.samples import Mode
 
 Checkpoint = Annotated[str, Argument(help="A folder, or a Hub id such as owner/model.", show_default=False)]
 BundlePath = Annotated[Path, Argument(help="A folder that `s1rt compile` wrote.", show_default=False)]

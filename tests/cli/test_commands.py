@@ -33,13 +33,13 @@ def test_compiling_again_keeps_the_qualification_and_a_refused_build_keeps_the_b
     with stand_in_device(bundle):
         s1rt("verify", bundle.folder, "--mode", "fast")
     assert "These engines passed" in s1rt("compile", bundles.VELA, "-o", bundle.folder, "--mode", "fast").out
-    monkeypatch.setattr("s1rt.engines.budget.RESERVE_BYTES", 24_000 << 20)
+    monkeypatch.setattr("s1rt.engines.build.memory.RESERVE_BYTES", 24_000 << 20)
     assert "--max-tokens" in s1rt("compile", bundles.VELA, "-o", bundle.folder).err
     assert s1rt("verify", bundle.folder, "--mode", "fast", "--require-gpu").status == 0
 
 
 def test_a_crash_is_not_taken_for_a_failed_check(s1rt, vela_bundle, monkeypatch):
-    monkeypatch.setattr("s1rt.engines.verification.verifier.verify", lambda *_: 1 / 0)
+    monkeypatch.setattr("s1rt.engines.verify.verifier.verify", lambda *_: 1 / 0)
     outcome = s1rt("verify", vela_bundle.folder)
     assert outcome.status == 3 and "ZeroDivisionError" in outcome.err
 

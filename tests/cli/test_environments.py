@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from s1rt.runtime.bundle.manifest_file import with_checksum
 from tests.support import bundles, commands
 from tests.support.stand_in import stand_in_device
 
@@ -114,7 +115,7 @@ def test_names_that_the_locale_cannot_spell_change_nothing(s1rt, in_locale, vela
     bundle = shutil.copytree(vela_bundle.folder, tmp_path / os.fsdecode("模型".encode() + b"\xe9"))
     manifest = json.loads((bundle / "manifest.json").read_bytes())
     manifest["source"]["checkpoint"] = "模型"
-    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    (bundle / "manifest.json").write_bytes(with_checksum(manifest))
 
     assert in_locale("ask", bundle, REQUEST).decode() == s1rt("ask", vela_bundle.folder, REQUEST).out
     assert rb"\u6a21\u578b" in in_locale("inspect", bundle)

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from s1rt import create_app, load
-from s1rt.runtime.bundle import Bundle
-from s1rt.runtime.digests import records_of
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.files.digests import records_of
 from tests.support import bundles, commands
 from tests.support.hub_cache import snapshot_of
 from tests.support.servers import serving

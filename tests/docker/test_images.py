@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from s1rt.runtime.slimming import slim
+from s1rt.engines.slim import slim
 from tests.support.servers import PATIENCE, Process
 
 ROOT = Path(__file__).parents[2]

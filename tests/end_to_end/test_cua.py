@@ -11,9 +11,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import s1rt
+from s1rt.export.frozen.read import read_frozen
 from s1rt.runtime.backends.contract import Program, Step
-from s1rt.runtime.cua.plan import LetterReadout
-from s1rt.runtime.frozen import read_frozen
+from s1rt.runtime.families.cua.plan import LetterReadout
 from s1rt.runtime.plan import Block, Tree
 from tests.support import bundles
 from tests.support.cua_cases import (
@@ -186,10 +186,10 @@ def test_questions_share_their_prefix_and_one_run_of_the_tower(cua_image_bundle,
 
 
 def test_max_pixels_admits_a_full_hd_screenshot_and_it_equals_stock_transformers(cua_image_bundle, tmp_path):
-    from s1rt.engines.build import build
-    from s1rt.export.checkpoint import open_checkpoint
+    from s1rt.engines.build.build import build
     from s1rt.export.exporter import export
-    from s1rt.export.freezing import freeze
+    from s1rt.export.families.open import open_checkpoint
+    from s1rt.export.reference.freeze import freeze
 
     patches = np.random.default_rng(0).integers(0, 256, (27, 48, 3), np.uint8)
     PIL.Image.fromarray(patches.repeat(40, 0).repeat(40, 1)).save(png := io.BytesIO(), "PNG")

@@ -19,8 +19,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from s1rt.runtime.bundle import MODEL
-from s1rt.runtime.cua.config import CONFIG
+from s1rt.runtime.bundle.bundle import MODEL
+from s1rt.runtime.families.cua.config import CONFIG
 from tests.support import cua_cases
 from tests.support.servers import PATIENCE, Process
 from tests.support.vela_cases import assert_same, load_case

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from s1rt.runtime.errors import RequestError
-from s1rt.runtime.layout import TILE
+from s1rt.runtime.execution.tables import TILE
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Block, Tree
 from tests.support import bundles

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import s1rt
+from s1rt.export.frozen.read import read_frozen
 from s1rt.runtime.backends.contract import Program, Step
-from s1rt.runtime.frozen import read_frozen
+from s1rt.runtime.families.vela.readouts import AXIS_LIMITS, OptionReadout, SpanReadout
 from s1rt.runtime.plan import SpanDecision
-from s1rt.runtime.vela.readouts import AXIS_LIMITS, OptionReadout, SpanReadout
 from tests.support import bundles
 from tests.support.checkpoints import copy_of, edited_json
 from tests.support.runners import BF16_FORMS, running

@@ -4,10 +4,9 @@ from dataclasses import replace
 import pytest
 
 import s1rt
-from s1rt.runtime.backends.cpu import CpuBackend
-from s1rt.runtime.documents import write_json
+from s1rt.export.storage.bundles import write_manifest
+from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.known_answer import KNOWN_ANSWER
-from s1rt.runtime.outputs import MANIFEST
 from tests.support.stand_in import stand_in_device
 from tests.support.traffic import request_for
 
@@ -72,7 +71,7 @@ def test_an_exact_backend_that_is_slightly_off_fails_the_load(vela_bundle, monke
 
 
 def test_a_bundle_of_an_unknown_family_asks_for_an_upgrade(vela_bundle, copy):
-    write_json(copy / MANIFEST, replace(vela_bundle.manifest, family="third"))
+    write_manifest(copy, replace(vela_bundle.manifest, family="third"))
     with pytest.raises(s1rt.BundleError, match="Upgrade"):
         s1rt.load(copy)
 

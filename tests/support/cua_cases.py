@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from s1rt.runtime.cua.config import CONFIG, CuaConfig
-from s1rt.runtime.cua.planner import CuaPlanner
-from s1rt.runtime.cua.tokens import TOKENIZER_FILES
-from s1rt.runtime.documents import write_json
+from s1rt.runtime.families.cua.config import CONFIG, CuaConfig
+from s1rt.runtime.families.cua.planner import CuaPlanner
+from s1rt.runtime.families.cua.tokens import TOKENIZER_FILES
+from s1rt.runtime.files.text import write_json
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "cua"
 BASE = FIXTURES / "tiny" / "base"

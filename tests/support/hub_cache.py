@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from s1rt.runtime.digests import records_of
+from s1rt.runtime.files.digests import records_of
 
 
 def snapshot_of(folder, repository):

@@ -4,13 +4,13 @@ import contextlib
 
 import pytest
 
-from s1rt.engines.verification.emulation import RoundingBackend, TwinBackend
-from s1rt.runtime.axes import axis_limits
-from s1rt.runtime.backends.cpu import CpuBackend
-from s1rt.runtime.backends.device import Device
-from s1rt.runtime.backends.tensorrt import TensorRtBackend
+from s1rt.engines.verify.emulation import RoundingBackend, TwinBackend
+from s1rt.runtime.backends.ort.cpu import CpuBackend
+from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
+from s1rt.runtime.backends.tensorrt.device import Device
+from s1rt.runtime.bundle.shapes import axis_limits
 from s1rt.runtime.errors import BackendError
-from s1rt.runtime.scheduler import Scheduler
+from s1rt.runtime.execution.scheduler import Scheduler
 from tests.support.stand_in import stand_in_device
 
 _BACKENDS = {

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from s1rt.runtime.bundle import Bundle
+from s1rt.runtime.bundle.bundle import Bundle
 from tests.support.stand_in_cuda import Cuda, Gpu
 from tests.support.stand_in_tensorrt import tensorrt_module
 

@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime
 import tensorrt_rtx as real
 
-from s1rt.runtime.axes import shape_at
+from s1rt.runtime.bundle.shapes import shape_at
 from tests.support.stand_in_cuda import poisoned
 
 DTYPES = {"float32": real.DataType.FLOAT, "int32": real.DataType.INT32}
@@ -95,8 +95,8 @@ class ICudaEngine:
         self._world, self._name = world, name
         self._twin = world.bundle.graphs("fp32")[name]
         graph = world.bundle.graphs("bf16")[name]
-        self._inputs, self._output = {spec.name: spec for spec in graph.inputs}, graph.output
-        self._specs = {**self._inputs, graph.output.name: graph.output}
+        self._inputs, self._output = {spec.name: spec for spec in graph.inputs}, graph.outputs[0]
+        self._specs = {**self._inputs, self._output.name: self._output}
         self._profiles = world.bundle.manifest.build.profiles
         self.num_io_tensors, self.num_optimization_profiles = len(self._specs), len(self._profiles)
 

@@ -9,13 +9,12 @@ import onnx
 import onnx.parser
 import pytest
 
-from s1rt.engines.build import build
+from s1rt.engines.build.build import build
+from s1rt.export.storage.bundles import write_manifest
 from s1rt.runtime.backends.contract import Program, Step
-from s1rt.runtime.bundle import Bundle
-from s1rt.runtime.digests import records_of
-from s1rt.runtime.documents import write_json
-from s1rt.runtime.manifest import Backbone, Graph, GraphFile, Manifest, Source, TensorSpec
-from s1rt.runtime.outputs import MANIFEST
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.manifest import Backbone, Graph, GraphFile, Manifest, Source, TensorSpec
+from s1rt.runtime.files.digests import records_of
 
 HIDDEN, VOCABULARY, PIXELS = 32, 50, 16
 ELEMENT_TYPES = {"bf16": onnx.TensorProto.BFLOAT16, "fp32": onnx.TensorProto.FLOAT}
@@ -66,7 +65,7 @@ def toy_bundle(folder: Path, *, window=4096, texts=None, reseed=()) -> Bundle:
         graphs=tuple(graphs),
         files=records_of(folder),
     )
-    write_json(folder / MANIFEST, manifest)
+    write_manifest(folder, manifest)
     return Bundle.open(folder)
 
 
@@ -116,7 +115,7 @@ def _write_graph(folder, name, variant, text, weight) -> GraphFile:
     (folder / "graphs").mkdir(parents=True, exist_ok=True)
     onnx.save(model, folder / path, save_as_external_data=True, location=weights, size_threshold=512)
     inputs = tuple(map(_spec, model.graph.input))
-    return GraphFile(path, (f"graphs/{weights}",), inputs, _spec(model.graph.output[0]))
+    return GraphFile(path, (f"graphs/{weights}",), inputs, (_spec(model.graph.output[0]),))
 
 
 def _spec(value) -> TensorSpec:

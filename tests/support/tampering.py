@@ -10,9 +10,11 @@ import numpy as np
 import onnx
 from safetensors.numpy import load_file, save_file
 
-from s1rt.runtime.bundle import Bundle
-from s1rt.runtime.digests import records_of
-from s1rt.runtime.documents import write_json
+from s1rt.export.storage.bundles import write_manifest
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.manifest_file import with_checksum
+from s1rt.runtime.files.digests import records_of
+from s1rt.runtime.files.text import write_json
 
 VARIANTS = ("cpu", "fp32", "bf16")
 
@@ -21,16 +23,15 @@ def copy_of(bundle, folder, engines=False):
     """Without its engines by default, since their ties to the graphs would give any change away."""
     shutil.copytree(bundle.folder, folder, ignore=None if engines else shutil.ignore_patterns("engines"))
     if not engines:
-        write_json(folder / "manifest.json", replace(bundle.manifest, build=None))
+        write_manifest(folder, replace(bundle.manifest, build=None))
     return reseal(folder)
 
 
 def reseal(folder):
     for holder in (folder / "frozen", folder):
-        manifest = json.loads((holder / "manifest.json").read_bytes())
-        manifest["files"] = records_of(holder)
-        del manifest["files"]["manifest.json"]
-        write_json(holder / "manifest.json", manifest)
+        with edited_json(holder / "manifest.json") as manifest:
+            manifest["files"] = records_of(holder)
+            del manifest["files"]["manifest.json"]
     return Bundle.open(folder)
 
 
@@ -38,7 +39,10 @@ def reseal(folder):
 def edited_json(path):
     content = json.loads(path.read_bytes())
     yield content
-    write_json(path, content)
+    if "checksum" in content:
+        path.write_bytes(with_checksum(content))
+    else:
+        write_json(path, content)
 
 
 @contextlib.contextmanager

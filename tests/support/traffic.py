@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from s1rt.runtime.backends.contract import Backend
-from s1rt.runtime.families import family_named
+from s1rt.runtime.families.registry import family_named
 from tests.support.servers import PATIENCE, wait_until
 
 CHOICE = {"type": "choice", "instructions": "Which team?", "criteria": {"billing": None, "shipping": None}}

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from s1rt.runtime.packing import Size, split
-from s1rt.runtime.passes import STATES
+from s1rt.runtime.execution.packing import Size, split
+from s1rt.runtime.execution.passes import STATES
 from s1rt.runtime.plan import Block, GraphCall, Tree
 
 ROOMY = Size(1 << 20, 1 << 20, 1 << 20, images=1)
@@ -37,7 +37,7 @@ def tree_of(prefix, *blocks, seed=0, **fields):
     generator = np.random.default_rng(seed)
     ids = [generator.integers(0, 1000, length, np.int32) for length in (prefix, *blocks)]
     made = (Block(f"block {n}", own, reading(range(prefix + len(own)))) for n, own in enumerate(ids[1:]))
-    return Tree(ids[0], tuple(made), **fields)
+    return Tree(ids[0], tuple(made), causal=True, **fields)
 
 
 def pieces_of(*trees):

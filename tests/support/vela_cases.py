@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from s1rt.runtime.vela.planner import VelaPlanner
-from s1rt.runtime.vela.readouts import OptionReadout
+from s1rt.runtime.families.vela.planner import VelaPlanner
+from s1rt.runtime.families.vela.readouts import OptionReadout
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "vela"
 TINY = FIXTURES / "tiny"

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from s1rt.engines.verification.results import Change, Check, Measure, Target, Verification
-from s1rt.runtime.manifest import Build, Engine, Profile, Source
+from s1rt.engines.qualification import Qualification
+from s1rt.engines.verify.results import Change, Check, Measure, Target, Verification
+from s1rt.runtime.bundle.manifest import Build, Engine, Profile, Source
 from s1rt.runtime.plan import MarkedSpan
-from s1rt.runtime.qualification import Qualification
-from s1rt.runtime.timeline import Activity
+from s1rt.runtime.progress import Activity
 
 TARGETS = (
     Target("bundle", "Files and engines", "built"),
@@ -21,6 +21,7 @@ BUILD = Build(
     (Profile({"tokens": 1024}, 300_000_000), Profile({"tokens": 8192}, 2_000_000_000)),
     {"stage0": Engine("engines/stage0.engine", "0" * 64, 8_000_000_000)},
     device_bytes=10_500_000_000,
+    targets=(89,),
 )
 
 

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from s1rt.engines.budget import RESERVE_BYTES
+from s1rt.engines.build.memory import RESERVE_BYTES
 from s1rt.engines.reports.charts import LogAxis, drift_chart, memory_chart
-from s1rt.engines.verification.results import Check, Measure
+from s1rt.engines.verify.results import Check, Measure
 from tests.support.verifications import BUILD, passing
 
 

@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import pytest
 
 from s1rt.engines.reports.page import MOST_CHANGES, as_page
-from s1rt.engines.verification.results import Check
+from s1rt.engines.verify.results import Check
 from tests.support.verifications import failing, passing, quoting
 
 

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from s1rt.engines.qualification import Qualification
 from s1rt.engines.reports.wording import gpu_evidence, number, outcomes, printable, verdict
-from s1rt.engines.verification.results import Check, Target
-from s1rt.runtime.qualification import Qualification
+from s1rt.engines.verify.results import Check, Target
 from tests.support.verifications import TARGETS, failing, passing
 
 RECORD = Qualification("RTX 4090", "audit", "2026-01-01", {})

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from s1rt.runtime.backends.contract import Backend, Program, Step
+from s1rt.runtime.bundle.manifest import GraphFile, TensorSpec
 from s1rt.runtime.errors import BackendError
-from s1rt.runtime.manifest import GraphFile, TensorSpec
 
 _HIDDEN, _ROWS = TensorSpec("hidden", "float32", ("tokens", 2)), TensorSpec("rows", "int32", ("reads",))
 _REACH, _READ = TensorSpec("reach", "int32", ("tokens",)), TensorSpec("output", "float32", ("reads", 2))
@@ -19,7 +19,7 @@ INPUTS = {
 class AxesBackend(Backend):
     """Answers with the sizes that the contract worked out."""
 
-    graphs: ClassVar = {"stage": GraphFile("", (), (_HIDDEN, _REACH, _ROWS), _READ)}
+    graphs: ClassVar = {"stage": GraphFile("", (), (_HIDDEN, _REACH, _ROWS), (_READ,))}
     limits: ClassVar = {"tokens": 8, "reads": 4}
 
     def _run(self, program, axes):

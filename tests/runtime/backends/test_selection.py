@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from s1rt import BackendError, S1rtError
-from s1rt.runtime.backends.cuda import CudaBackend
+from s1rt.engines.slim import slim
+from s1rt.runtime.backends.ort.cuda import CudaBackend
 from s1rt.runtime.backends.selection import start_backend
-from s1rt.runtime.slimming import slim
 from tests.support.stand_in import stand_in_device
 
 

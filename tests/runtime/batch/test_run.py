@@ -8,8 +8,9 @@ import pytest
 from PIL import Image
 
 import s1rt
-from s1rt.cli import batching, main
-from s1rt.runtime.backends.cpu import CpuBackend
+from s1rt.cli import batch as batching
+from s1rt.cli import main
+from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
 from s1rt.runtime.batch.rows import Row
 from tests.support import batches

@@ -6,7 +6,7 @@ import pytest
 from fastapi import FastAPI
 
 import s1rt
-from s1rt.runtime.vela.api import VelaApi
+from s1rt.runtime.families.vela.api import VelaApi
 from tests.support.servers import PATIENCE, begin_post, metric, serving, status_on, wait_until
 from tests.support.stand_in import stand_in_device
 from tests.support.traffic import held_passes, request_for

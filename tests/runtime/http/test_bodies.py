@@ -5,8 +5,8 @@ import tracemalloc
 import pytest
 
 import s1rt
+from s1rt.runtime.families.vela.api import VelaApi
 from s1rt.runtime.http.bodies import decode, zstd
-from s1rt.runtime.vela.api import VelaApi
 from tests.support.servers import begin_post, serving, status_on
 from tests.support.traffic import request_for
 

@@ -78,7 +78,7 @@ def test_a_backend_that_returns_zeros_is_never_ready_and_ends_the_server(vela_bu
 
 
 def test_a_signal_during_the_load_stops_at_once(vela_bundle, tmp_path):
-    slow = "import time, s1rt.runtime.backends.cpu as cpu; cpu.CpuBackend.warm_up = lambda _: time.sleep(600)"
+    slow = "import time, s1rt.runtime.backends.ort.cpu as c; c.CpuBackend.warm_up = lambda _: time.sleep(600)"
     with serve_command(vela_bundle, tmp_path, prelude=slow) as server:
         server.popen.send_signal(signal.SIGINT)
         assert server.popen.wait(PATIENCE) == 128 + signal.SIGINT

@@ -1,0 +1,1 @@
+"""Each model family's checkpoint reader, heads and reference."""

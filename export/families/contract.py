@@ -1,0 +1,36 @@
+"""What a family's reader is given, and what it makes of a checkpoint."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from s1rt.export.checkpoint.graphs import GraphSource
+from s1rt.export.checkpoint.locate import Location
+from s1rt.export.qwen35.config import BackboneConfig
+from s1rt.runtime.bundle.manifest import Backbone
+from s1rt.runtime.families.cua.config import Modality
+
+if TYPE_CHECKING:
+    from s1rt.export.qwen35.reference import Reference
+
+
+@dataclass(frozen=True)
+class CheckpointOptions:
+    """What the user says besides the checkpoint."""
+
+    adapter: Location | None = None
+    max_pixels: int | None = None
+    modality: Modality | None = None
+
+
+@dataclass(frozen=True)
+class ExportableModel:
+    config: BackboneConfig
+    backbone: Backbone
+    graphs: tuple[GraphSource, ...]
+    """In running order."""
+    axis_limits: Mapping[str, int]
+    model_files: Mapping[str, bytes]
+    """What the family's planner reads."""
+    reference: Callable[[], "Reference"]
+    """Called only when something must be frozen, since it imports transformers."""

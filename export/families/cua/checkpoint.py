@@ -1,0 +1,138 @@
+"""Reads Cua-S1: a Qwen3.5 model with a LoRA adapter, or with the adapter merged in."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import msgspec
+import torch
+
+from s1rt.export.checkpoint.graphs import UnboundGraph, weights_digest
+from s1rt.export.checkpoint.locate import Location
+from s1rt.export.checkpoint.tensors import Rows
+from s1rt.export.families.contract import CheckpointOptions, ExportableModel
+from s1rt.export.families.cua.heads import Letters
+from s1rt.export.families.cua.published import name_and_version, published_modality
+from s1rt.export.qwen35.lora import OUTPUT_MATRIX, Adapter, read_adapter
+from s1rt.export.qwen35.parts import backbone_graphs, backbone_record, tokenizer_file
+from s1rt.export.qwen35.saved_model import LANGUAGE, MULTIMODAL_NAMINGS, TEXT_NAMINGS, VISION, QwenModel
+from s1rt.export.qwen35.vision import VisionConfig, VisionTower
+from s1rt.runtime.errors import BundleError, CheckpointError
+from s1rt.runtime.families.cua.config import CONFIG, PROCESSOR_FILES, CuaConfig, Modality
+from s1rt.runtime.families.cua.plan import LETTERS_GRAPH, VISION_GRAPH
+from s1rt.runtime.families.cua.prompt import IMAGE_PAD, LETTERS
+from s1rt.runtime.families.cua.tokens import TOKENIZER_FILES, PromptTokenizer
+from s1rt.runtime.files.text import as_utf8, read_settings
+
+if TYPE_CHECKING:
+    from s1rt.export.qwen35.reference import Reference
+
+_log = logging.getLogger("s1rt")
+
+
+@dataclass(frozen=True)
+class _AddedTokens:
+    added_tokens_decoder: dict[int, object] = field(default_factory=dict)
+
+
+def recognises(location: Location, options: CheckpointOptions) -> bool:
+    return options.adapter is not None and published_modality(options.adapter) is not None
+
+
+def read(location: Location, options: CheckpointOptions) -> ExportableModel:
+    qwen = QwenModel.open(location)
+    config = qwen.config
+    location.fetch(*TOKENIZER_FILES)
+    tokenizer, settings = TOKENIZER_FILES
+    files = {tokenizer: tokenizer_file(location, config)}
+    files[settings] = as_utf8(location.folder / settings, CheckpointError)
+    placeholder, *letter_ids = _special_ids(qwen)
+
+    backbone, tower = backbone_graphs(config, LANGUAGE), _vision_tower(qwen)
+    shapes = {name: shape for part in (*tower, *backbone) for name, shape in part.shapes().items()}
+    shapes[OUTPUT_MATRIX] = (config.vocab_size, config.hidden_size)
+    tables = [name for part in (*tower, *backbone) for name in part.tables()]
+    qwen.check_index(shapes)
+    namings = (*TEXT_NAMINGS, *MULTIMODAL_NAMINGS)
+    adapter = read_adapter(options.adapter, shapes, namings, tables) if options.adapter else None
+    modality = options.modality or _modality(qwen, adapter)
+    if modality == "text":
+        tower, shapes = [], {name: shape for name, shape in shapes.items() if not name.startswith(VISION)}
+    else:
+        location.fetch(*PROCESSOR_FILES)
+    cua = CuaConfig.from_checkpoint(location.folder, modality, options.max_pixels)
+
+    weights = adapter.apply(qwen.weights(shapes)) if adapter else qwen.weights(shapes)
+    weights[LETTERS_GRAPH] = Rows(weights[OUTPUT_MATRIX], tuple(letter_ids))
+    with torch.device("meta"):
+        head = UnboundGraph(
+            LETTERS_GRAPH, "head", Letters(config.hidden_size, len(LETTERS)), lambda _: LETTERS_GRAPH
+        )
+    graphs = tuple(part.bind(weights) for part in (*tower, *backbone, head))
+    name, version = name_and_version(location, options.adapter, modality, weights_digest(graphs))
+    files[CONFIG] = msgspec.json.format(
+        msgspec.json.encode(replace(cua, name=name, version=version)), indent=1
+    )
+
+    def reference() -> "Reference":
+        from s1rt.export.families.cua.reference import CuaReference
+
+        return CuaReference(qwen, weights, adapter.config if adapter else None)
+
+    limits = {"image_tokens": cua.max_image_tokens} if cua.vision else {}
+    return ExportableModel(
+        config, backbone_record(config, cua.max_tokens, placeholder), graphs, limits, files, reference
+    )
+
+
+def _modality(qwen: QwenModel, adapter: Adapter | None) -> Modality:
+    """A model reads screenshots if the class that it was trained as has a vision tower."""
+    if qwen.vision_fields is None or (adapter and adapter.naming in TEXT_NAMINGS):
+        return "text"
+    if not (adapter and any(name.startswith(VISION) for name in adapter.updates)):
+        _log.warning("Assuming that the model reads screenshots. If it reads text, give --modality text.")
+    return "multimodal"
+
+
+def _vision_tower(qwen: QwenModel) -> list[UnboundGraph]:
+    if qwen.vision_fields is None:
+        return []
+    try:
+        config = msgspec.convert(qwen.vision_fields, VisionConfig)
+        if config.out_hidden_size != qwen.config.hidden_size:
+            raise msgspec.ValidationError("out_hidden_size must be the text model's hidden_size")
+    except msgspec.ValidationError as cause:
+        raise CheckpointError(
+            f"{qwen.location.folder / 'config.json'} describes a vision tower that s1rt cannot run: "
+            f"{cause}. Check that setting."
+        ) from cause
+    with torch.device("meta"):
+        return [UnboundGraph(VISION_GRAPH, "encoder", VisionTower(config), _vision_tensor)]
+
+
+def _special_ids(qwen: QwenModel) -> list[int]:
+    """Return the ids of the image placeholder and the letters.
+
+    It also holds the tokenizer to the config, since a GPU would read a missing embedding in silence.
+    """
+    folder, vocabulary = qwen.location.folder, qwen.config.vocab_size
+    settings, remedy = folder / "tokenizer_config.json", "Take all the files from the same checkpoint."
+    highest = max(read_settings(settings, _AddedTokens).added_tokens_decoder, default=0)
+    if highest >= vocabulary:
+        raise CheckpointError(
+            f"{settings} has token id {highest}, but the model has {vocabulary} embeddings. {remedy}"
+        )
+    try:
+        ids = list(map(PromptTokenizer(folder).id_of, (IMAGE_PAD, *LETTERS)))
+    except BundleError as error:
+        raise CheckpointError(str(error)) from error
+    if qwen.image_token_id not in (None, ids[0]):
+        raise CheckpointError(
+            f"{folder / 'config.json'} has the image_token_id {qwen.image_token_id}, "
+            f"but the tokenizer's {IMAGE_PAD} is {ids[0]}. {remedy}"
+        )
+    return ids
+
+
+def _vision_tensor(name: str) -> str:
+    return VISION + name.replace("projection.", "patch_embed.proj.")

@@ -1,0 +1,65 @@
+"""Decides which family a checkpoint belongs to, and so how it is read and prompted."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from s1rt.export.checkpoint.locate import Location
+from s1rt.export.families.contract import CheckpointOptions, ExportableModel
+from s1rt.export.families.cua import checkpoint as cua
+from s1rt.export.families.vela import checkpoint as vela
+from s1rt.runtime.errors import CheckpointError
+
+_log = logging.getLogger("s1rt")
+
+
+@dataclass(frozen=True)
+class Reader:
+    family: str
+    model_types: tuple[str, ...]
+    """Those in config.json that it can read. Several families may share one."""
+    recognises: Callable[[Location, CheckpointOptions], bool]
+    """Whether the files themselves show that a checkpoint of such a type is of this family."""
+    read: Callable[[Location, CheckpointOptions], ExportableModel]
+
+
+VELA = Reader("vela", ("vela2-decoder",), vela.recognises, vela.read)
+CUA = Reader("cua-s1", ("qwen3_5", "qwen3_5_text"), cua.recognises, cua.read)
+READERS = (VELA, CUA)
+
+
+def choose_reader(
+    location: Location, model_type: str, options: CheckpointOptions, family: str | None
+) -> Reader:
+    """Take the family that the user states, or else the one that recognises the checkpoint."""
+    if family is not None and family not in (known := [reader.family for reader in READERS]):
+        raise CheckpointError(f"There is no family {family!r}. Give one of {', '.join(known)}.")
+    able = {reader.family: reader for reader in READERS if model_type in reader.model_types}
+    if not able:
+        supported = " and ".join(f"{' or '.join(r.model_types)} ({r.family})" for r in READERS)
+        raise CheckpointError(
+            f"{location.name} has the model type {model_type!r}. "
+            f"s1rt compiles decoders with a Qwen3.5 backbone: {supported}."
+        )
+    choices = " or ".join(f"--family {name}" for name in able)
+    if family is not None:
+        if family not in able:
+            raise CheckpointError(
+                f"{location.name} has the model type {model_type!r}, which no {family} model has. "
+                f"Give {choices}."
+            )
+        return able[family]
+    for reader in able.values():
+        if reader.recognises(location, options):
+            return reader
+    if options.adapter and model_type == "qwen3_5":  # released commands rely on this
+        _log.warning(
+            "%s is not a published adapter. Assuming that it was trained on Cua-S1's prompt; "
+            "--family cua-s1 says so.",
+            options.adapter.name,
+        )
+        return CUA
+    raise CheckpointError(
+        f"Nothing in {location.name} says which prompt it was trained on. Give {choices} if it is "
+        "fine-tuned or has its adapter merged in, or --adapter if it is a base model."
+    )

@@ -1,0 +1,1 @@
+"""The formats of frozen tensors, and their gates. It needs no torch."""

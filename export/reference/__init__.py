@@ -1,0 +1,1 @@
+"""Runs the reference model, and freezes what it computes."""

@@ -1,0 +1,79 @@
+"""Derives the gates from the reference's own BF16 drift."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from s1rt.export.frozen.gates import ROTARY, Gate, Gates, heads_alone_limit
+from s1rt.export.reference.run import States, TokenPath
+from s1rt.runtime.plan import Plan, SpanDecision
+from s1rt.scoring.arrays import Array, Floats
+
+_ENOUGH_QUESTIONS = 32
+
+Cases = Sequence[tuple[Plan, Sequence[TokenPath]]]
+
+
+def gates_from(
+    graphs: Sequence[str],
+    state_drifts: Sequence[Mapping[str, tuple[float, float]]],
+    cases: Cases,
+    logits: Mapping[TokenPath, States],
+) -> Gates:
+    """`state_drifts` has each case's largest and mean drift in `graphs`, which are in running order."""
+    # The last stage has too few recorded tokens to show how far one can drift, so E never falls.
+    tensors, seen = {ROTARY: Gate.for_states(0, 0)}, [(0.0, 0.0)]
+    for graph in graphs:
+        seen += [drifts[graph] for drifts in state_drifts if graph in drifts]
+        tensors[graph] = Gate.for_states(*np.max(seen, axis=0).tolist())
+
+    heads_alone, errors = {}, {}
+    for head in dict.fromkeys(path.branch.head for path in logits):
+        own = [pair for path, pair in logits.items() if path.branch.head == head]
+        by_block = [(pair.bf16 - pair.fp32).numpy().ravel() for pair in own]
+        errors[head] = np.concatenate(by_block)
+        largest = max(float(pair.fp32.abs().max()) for pair in own)
+        tensors[head] = Gate.for_logits(*_largest_and_mean(by_block), largest)
+        heads_alone[head] = heads_alone_limit(largest)
+    return Gates(tensors, heads_alone, _answer_gates(cases, logits, errors))
+
+
+def _answer_gates(
+    cases: Cases, logits: Mapping[TokenPath, States], errors: Mapping[str, Floats]
+) -> dict[str, Gate]:
+    """One question's drift is a matter of luck: twice it is often less than a correct engine's.
+
+    So a kind with few questions is scored again, with errors drawn from those that the reference made on
+    the same head, until its drift rests on enough of them.
+    """
+    random = np.random.default_rng(0)
+    drifts: dict[str, list[Array]] = defaultdict(list)
+
+    def redrawn(path: TokenPath) -> Floats:
+        fp32 = logits[path].fp32.numpy()
+        drifted: Floats = fp32 + random.choice(errors[path.branch.head], fp32.shape)
+        return drifted
+
+    def measure(some: Cases, drifted: Callable[[TokenPath], Floats]) -> Iterator[tuple[str, Array]]:
+        for plan, paths in some:
+            for before, after in zip(exact[id(plan)], plan.decisions([*map(drifted, paths)]), strict=True):
+                yield before.kind, after.scores - before.scores
+
+    exact = {id(plan): plan.decisions([logits[path].fp32.numpy() for path in paths]) for plan, paths in cases}
+    for kind, drift in measure(cases, lambda path: logits[path].bf16.numpy()):
+        drifts[kind].append(drift)
+    words = drifts.pop(SpanDecision.kind, None)  # even one span question has many words
+    while few := {kind for kind, seen in drifts.items() if len(seen) < _ENOUGH_QUESTIONS}:
+        wanted = [case for case in cases if any(decision.kind in few for decision in exact[id(case[0])])]
+        for kind, drift in measure(wanted, redrawn):
+            if kind in few:
+                drifts[kind].append(drift)
+    gates = {kind: Gate.for_probabilities(_largest_and_mean(seen)[0]) for kind, seen in drifts.items()}
+    return gates | ({SpanDecision.kind: Gate.for_words(*_largest_and_mean(words))} if words else {})
+
+
+def _largest_and_mean(errors: Sequence[Array]) -> tuple[float, float]:
+    """The largest error, and the largest of the arrays' mean errors."""
+    sizes = [np.abs(each) for each in errors if each.size]
+    return max((float(s.max()) for s in sizes), default=0), max((float(s.mean()) for s in sizes), default=0)

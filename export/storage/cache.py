@@ -1,0 +1,76 @@
+"""Keeps the results of slow steps by the digest of all that they depend on."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+
+from s1rt.export.storage.staging import link_or_copy, staged_folder
+from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.files.cache import cache_folder
+from s1rt.runtime.files.digests import FileRecord, damaged_files, digest_of, records_of
+from s1rt.runtime.files.text import read_json, write_json
+
+_INDEX = "entry.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    files: dict[str, FileRecord]
+    cached: bool
+    """Whether an earlier run made it."""
+
+    def link_into(self, target: Path, under: str) -> dict[str, FileRecord]:
+        """Put the files in `target / under`, and return their records by their paths in `target`."""
+        for name in self.files:
+            link_or_copy(self.folder / name, target / under / name)
+        return {f"{under}/{name}": record for name, record in self.files.items()}
+
+
+def cached(kind: str, key: object, make: Callable[[Path], None]) -> Entry:
+    """The files for `key`. If the cache lacks them, or holds them damaged, `make` writes them to a folder."""
+    folder = _entry_folder(kind, key)
+    if present := os.access(folder, os.F_OK):  # Path.exists raises if we may not look
+        with contextlib.suppress(S1rtError, OSError):
+            files = _listed(folder)
+            # Bundles hard-link these files, so an edit to a bundle reaches the cache too.
+            if not damaged_files(folder, files):
+                with contextlib.suppress(OSError):  # another user's entry serves as well
+                    os.utime(folder)  # so that unused entries can be found by age
+                return Entry(folder, files, cached=True)
+    # Of two runs at once, the first to finish wins: it is already using its files, and engines differ.
+    with staged_folder(folder, replace=present) as staging:
+        make(staging)
+        write_json(staging / _INDEX, records_of(staging))
+    return Entry(folder, _listed(folder), cached=False)
+
+
+def is_cached(kind: str, key: object) -> bool:
+    """Whether there is an entry, without checking its files."""
+    return os.access(_entry_folder(kind, key) / _INDEX, os.R_OK)
+
+
+def tool_versions(*distributions: str) -> dict[str, str]:
+    return {name: metadata.version(name) for name in ("s1rt", *distributions)}
+
+
+@cache
+def source_digest(package: ModuleType) -> str:
+    """Identifies a package's code for cache keys, since a checkout changes while its version stays."""
+    folder = Path(package.__path__[0])
+    return digest_of(
+        records_of(folder, (path.relative_to(folder).as_posix() for path in folder.rglob("*.py")))
+    )
+
+
+def _listed(folder: Path) -> dict[str, FileRecord]:
+    return read_json(folder / _INDEX, dict[str, FileRecord])
+
+
+def _entry_folder(kind: str, key: object) -> Path:
+    return cache_folder() / kind / digest_of(key)[:40]

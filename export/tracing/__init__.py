@@ -1,0 +1,1 @@
+"""Traces torch modules to ONNX, with a few operators left for the lowerings."""

@@ -1,0 +1,103 @@
+"""The operators that stay single nodes while tracing, so that each target can lower them in its own way.
+
+They alone know how tokens are packed, and they alone may leave FP32. `lowering.Lowering` defines them.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from s1rt.runtime.bundle.manifest import TensorSpec
+
+DOMAIN = "s1rt"
+
+
+class Traceable(nn.Module):
+    """A module that becomes one graph. `settings` must determine all but the values of its parameters."""
+
+    inputs: tuple[TensorSpec, ...]
+    """In the order of `forward`'s arguments."""
+    output: TensorSpec
+
+    def __init__(self, *settings: object) -> None:
+        super().__init__()
+        self.settings = settings
+
+
+def floats(name: str, *shape: int | str) -> TensorSpec:
+    return TensorSpec(name, "float32", shape)
+
+
+def ints(name: str, *shape: int | str) -> TensorSpec:
+    return TensorSpec(name, "int32", shape)
+
+
+class Projection(nn.Linear):
+    """One of the large matrix products, which engines compute in BF16. A plain `nn.Linear` stays FP32."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        product = project(input, self.weight)
+        return product if self.bias is None else product + self.bias
+
+
+def project(rows: Tensor, weight: Tensor) -> Tensor:
+    return _node("project", (rows, weight), (rows.shape[0], weight.shape[0]))
+
+
+def gated_mlp(rows: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return _node("gated_mlp", (rows, gate, up, down), (rows.shape[0], down.shape[0]))
+
+
+def look_up(indices: Tensor, table: Tensor) -> Tensor:
+    return _node("look_up", (indices, table), (*indices.shape, table.shape[1]))
+
+
+def delta_rule(
+    rows: Tensor,
+    weight: Tensor,
+    taps: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    *,
+    exact: bool,
+    key_heads: int,
+    key_size: int,
+    value_size: int,
+) -> Tensor:
+    heads = beta.shape[1]
+    sizes = {"key_heads": key_heads, "key_size": key_size, "value_heads": heads, "value_size": value_size}
+    sizes |= {"conv_width": taps.shape[-1], "exact": int(exact)}
+    return _node(
+        "delta_rule", (rows, weight, taps, log_decay, beta), (rows.shape[0], heads, value_size), sizes
+    )
+
+
+def tree_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    sizes = {"heads": query.shape[1], "key_heads": key.shape[1], "size": query.shape[2]}
+    return _node("tree_attention", (query, key, value), query.shape, sizes)
+
+
+def full_attention(query: Tensor, key: Tensor, value: Tensor, valid: Tensor) -> Tensor:
+    sizes = {"heads": query.shape[1], "size": query.shape[2]}
+    return _node("full_attention", (query, key, value, valid), query.shape, sizes)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn channel j with channel j + n, for n angles. heads: [rows, heads, size]; cos: [rows, n]."""
+    n = cos.shape[-1]
+    cos, sin = cos[:, None], sin[:, None]
+    first, second = heads[..., :n], heads[..., n : 2 * n]
+    untouched = [heads[..., 2 * n :]] if 2 * n < heads.shape[-1] else []
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, *untouched], -1)
+
+
+def _node(
+    name: str, inputs: Sequence[Tensor], shape: Sequence[int], sizes: dict[str, int] | None = None
+) -> Tensor:
+    return torch.onnx.ops.symbolic(
+        f"{DOMAIN}::{name}", inputs, dict(sizes or {}), dtype=torch.float32, shape=shape, version=1
+    )

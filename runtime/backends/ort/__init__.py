@@ -1,0 +1,1 @@
+"""The `cpu` and `cuda` backends, on ONNX Runtime."""

@@ -1,0 +1,101 @@
+"""Runs graphs on the CPU with ONNX Runtime."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from s1rt.runtime.backends.contract import Backend, Program
+from s1rt.runtime.backends.host import processor_name, release_freed_memory, thread_count
+from s1rt.runtime.backends.ort.session import failing_as_backend_error, onnx_runtime, open_session
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.manifest import Variant
+from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.bundle.shapes import axis_limits
+from s1rt.scoring.arrays import Array, Floats
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    precision = Precision.FP32
+    variant: Variant = "cpu"
+
+    def __init__(self, bundle: Bundle) -> None:
+        window = bundle.manifest.backbone.max_tokens
+        self.graphs = bundle.graphs(self.variant)
+        self.limits = axis_limits(bundle.manifest, window)
+        self.hardware = f"{processor_name()}, {thread_count()} threads"
+        self._folder = bundle.folder
+        self._sessions: dict[str, InferenceSession] = {}
+
+    @classmethod
+    def files(cls, bundle: Bundle) -> list[str]:
+        return bundle.graph_files(cls.variant)
+
+    @staticmethod
+    def check_available(bundle: Bundle) -> None:
+        onnx_runtime()
+
+    def warm_up(self) -> None:
+        for graph in self.graphs:
+            self._session(graph)
+
+    def close(self) -> None:
+        self._sessions.clear()
+
+    def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
+        values: dict[str, Array] = {}
+        for step, expired in zip(program.steps, program.expiries(), strict=True):
+            session = self._session(step.graph)
+            with failing_as_backend_error(f"run graph {step.graph}"):
+                results = session.run(None, step.feed(values))
+            values.update(zip(step.outputs(self.graphs[step.graph]), results, strict=True))
+            del results  # or an expired output would live through the next step
+            for name in expired:
+                del values[name]
+        # ONNX Runtime's arrays are views into its arena, which they would keep from reuse.
+        return {name: values[name].copy() for name in program.fetch}
+
+    def _session(self, graph: str) -> "InferenceSession":
+        if graph not in self._sessions:
+            self._sessions[graph] = self._open(graph)
+            release_freed_memory()  # the weights as they were before ONNX Runtime packed them
+        return self._sessions[graph]
+
+    def _open(self, graph: str) -> "InferenceSession":
+        return cpu_session(self._folder / self.graphs[graph].path, weights=self._weights(graph))
+
+    def _weights(self, graph: str) -> list[Path]:
+        return [self._folder / name for name in self.graphs[graph].weights]
+
+
+def cpu_session(
+    path: Path, rewritten: bytes | None = None, weights: Sequence[Path] = ()
+) -> "InferenceSession":
+    """A session for the graph at `path`, or for a rewritten form of it that reads the same weights."""
+    ort = _with_shared_arena()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = thread_count()
+    options.log_severity_level = 4  # errors arrive as exceptions
+    options.enable_mem_pattern = False  # it plans for one set of shapes, and no two passes share theirs
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    # Sessions run one after another, so a pool that stops spinning at once costs no more than a shared one.
+    # ONNX Runtime's global pool would break every other session in a process that embeds us.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return open_session(path, weights, options, "CPUExecutionProvider", rewritten)
+
+
+@cache
+def _with_shared_arena() -> ModuleType:
+    """The module, with one arena registered for all the graphs to share."""
+    ort = onnx_runtime()
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    with contextlib.suppress(RuntimeError):  # the host program has registered its own, which serves as well
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+    return ort

@@ -1,0 +1,1 @@
+"""The bundle format: its manifest, its versions, and the shapes of its graphs."""

@@ -1,0 +1,68 @@
+"""Opens a bundle: one relocatable folder that holds everything needed to answer requests."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from s1rt.runtime.bundle.formats import MANIFEST
+from s1rt.runtime.bundle.manifest import GraphFile, Manifest, Variant
+from s1rt.runtime.bundle.manifest_file import read_manifest
+from s1rt.runtime.errors import BundleError
+from s1rt.runtime.files.digests import damaged_files, digest_of, refuse_escaping_paths
+
+MODEL = "model"
+"""The folder with the family's own files, such as the tokenizer, and the known answer."""
+FROZEN = "frozen"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: str | PathLike[str]) -> "Bundle":
+        """Read the manifest. `check` tests the other files."""
+        folder = Path(path)
+        if not (folder / MANIFEST).is_file():
+            reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+            raise BundleError(
+                f"{folder} is not a bundle: {reason}. Make one with `s1rt compile CHECKPOINT -o BUNDLE`."
+            )
+        manifest = read_manifest(folder)
+        refuse_escaping_paths(folder, manifest.files)
+        return cls(folder, manifest)
+
+    def check(self, names: Iterable[str]) -> None:
+        """Fail unless these files match their digests."""
+        wanted = set(names)
+        if unlisted := wanted - self.manifest.files.keys():
+            raise BundleError(
+                f"{self.folder} does not hold {min(unlisted)}. "
+                "If it was slimmed for another backend, use the full bundle."
+            )
+        if damage := damaged_files(self.folder, {name: self.manifest.files[name] for name in sorted(wanted)}):
+            raise BundleError(f"{self.folder} is damaged: {'; '.join(damage)}. Copy or compile it again.")
+
+    @property
+    def is_slim(self) -> bool:
+        return not self.files_under(FROZEN)
+
+    @property
+    def size(self) -> int:
+        return sum(record.size for record in self.manifest.files.values())
+
+    def graphs(self, variant: Variant) -> dict[str, GraphFile]:
+        """The graphs that have this variant, in running order."""
+        return {g.name: g.variants[variant] for g in self.manifest.graphs if variant in g.variants}
+
+    def graph_files(self, variant: Variant) -> list[str]:
+        return [name for graph in self.graphs(variant).values() for name in (graph.path, *graph.weights)]
+
+    def graph_digest(self, graph: GraphFile) -> str:
+        """Identifies a graph together with its weights."""
+        return digest_of([self.manifest.files[name].sha256 for name in (graph.path, *graph.weights)])
+
+    def files_under(self, folder: str) -> list[str]:
+        return [name for name in self.manifest.files if name.startswith(f"{folder}/")]

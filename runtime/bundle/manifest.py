@@ -1,0 +1,153 @@
+"""The manifest: what a bundle holds, and the digest of every file in it."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.files.digests import FileRecord
+
+FORMAT = "s1rt-bundle"
+FORMAT_VERSION = 2
+
+Variant = Literal["cpu", "fp32", "bf16"]
+"""The forms of each graph: fused for the CPU, the engine graph's FP32 twin, and the engine graph."""
+
+Role = Literal["encoder", "input", "stage", "head"]
+
+TensorRtEdition = Literal["rtx", "classic"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: Literal["int32", "float32", "bfloat16"]
+    shape: tuple[int | str, ...]
+    """A string names a dynamic axis."""
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.dtype == "bfloat16" else 4
+
+    @property
+    def host_dtype(self) -> str:
+        """BF16 exists only on the device. If the host sends or fetches such a tensor, it sees FP32."""
+        return "float32" if self.dtype == "bfloat16" else self.dtype
+
+
+@dataclass(frozen=True)
+class GraphFile:
+    """One variant of a graph."""
+
+    path: str
+    weights: tuple[str, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    precision: Precision = Precision.FP32
+
+
+@dataclass(frozen=True)
+class Graph:
+    name: str
+    role: Role
+    variants: dict[Variant, GraphFile]
+    """It need not have them all."""
+
+
+@dataclass(frozen=True)
+class Backbone:
+    hidden_size: int
+    vocab_size: int
+    max_tokens: int
+    """The model's window."""
+    conv_width: int
+    matrix_weights: int
+    """The weights in the layers' matrices, which set the floor on running time."""
+    image_token_id: int | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the weights came from."""
+
+    checkpoint: str
+    """A Hub id, or a folder's own name."""
+    revision: str | None
+    adapter: str | None
+    digest: str
+    """Covers every tensor that the graphs use, from the checkpoint and the adapter."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The largest size of each dynamic axis in one TensorRT optimisation profile."""
+
+    limits: dict[str, int]
+    activation_bytes: int
+    """The scratch block that the engines share."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    path: str
+    graph_digest: str
+    """Ties the engine to the graph and weights that it was built from."""
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A GPU function that was compiled ahead of time for one compute capability."""
+
+    name: str
+    """Its symbol in the file."""
+    target: int
+    path: str
+    threads: int
+    shared_bytes: int
+    parameters: tuple[str, ...]
+    """Each is a pointer."""
+
+
+@dataclass(frozen=True)
+class Build:
+    """The engines of a bundle, by graph name. Each has all the profiles, smallest first."""
+
+    gpu: str
+    flavour: TensorRtEdition
+    tensorrt_version: str
+    profiles: tuple[Profile, ...]
+    engines: dict[str, Engine]
+    device_bytes: int
+    """Weights, activations and buffers at the largest profile."""
+    targets: tuple[int, ...]
+    """The compute capabilities that the engines run on, such as 89."""
+    kernels: tuple[Kernel, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format: str = FORMAT
+    version: int = FORMAT_VERSION
+    family: str
+    source: Source
+    tools: dict[str, str]
+    backbone: Backbone
+    axis_limits: dict[str, int]
+    """The largest size of each dynamic axis that the number of tokens in a pass does not bound."""
+    graphs: tuple[Graph, ...]
+    """In running order."""
+    build: Build | None = None
+    files: dict[str, FileRecord] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(
+            r"(encoder )*input (stage )+(head )+", "".join(f"{g.role} " for g in self.graphs)
+        ):
+            raise ValueError("the graphs must be any encoders, then an input graph, stages and heads")
+        if not all(g.variants and all(file.outputs for file in g.variants.values()) for g in self.graphs):
+            raise ValueError("each graph must have a variant, and each variant an output")
+
+    @property
+    def last_stage(self) -> str:
+        return [graph.name for graph in self.graphs if graph.role == "stage"][-1]

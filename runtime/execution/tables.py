@@ -1,0 +1,161 @@
+"""Lays pieces out depth first in one sequence, and derives the index tables that the graphs read.
+
+The tables are all that the graphs know of trees. In those that engines read, zero means "none", so that
+padding is inert; hence some of them count tokens from 1.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+
+from s1rt.runtime.bundle.shapes import CHUNK
+from s1rt.runtime.execution.packing import Piece
+from s1rt.scoring.arrays import Ints
+
+TILE = 512
+"""Tokens that the CPU graphs take through the convolution and the delta rule, or an MLP, at once."""
+
+
+class Resume(IntEnum):
+    """The recurrent state that a chunk or a tile starts from."""
+
+    ZERO = 0
+    RUNNING = 1
+    SAVED = 2
+    """The state at the end of the latest prefix."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The tokens of one prefix or block, and the prefix that they continue (empty for a prefix)."""
+
+    start: int
+    stop: int
+    past_start: int
+    past_stop: int
+
+    @property
+    def is_prefix(self) -> bool:
+        return self.past_start == self.past_stop
+
+
+class IndexTables:
+    """Each cached property is the table that feeds the graph input of that name."""
+
+    def __init__(self, pieces: Sequence[Piece], conv_width: int) -> None:
+        self._conv_width = conv_width
+        self.placed: list[tuple[Piece, Segment, list[Segment]]] = []
+        """Each piece, with the segments of its prefix and of its branches."""
+        self.length = 0
+        for piece in pieces:
+            prefix = self._append(len(piece.tree.prefix), 0, 0)
+            blocks = [self._append(len(branch.ids), prefix.start, prefix.stop) for branch in piece.branches]
+            self.placed.append((piece, prefix, blocks))
+        self._segments = [each for _, prefix, blocks in self.placed for each in _runs(prefix, blocks)]
+
+    @cached_property
+    def token_ids(self) -> Ints:
+        """[tokens]"""
+        parts = [
+            ids
+            for piece, _, _ in self.placed
+            for ids in (piece.tree.prefix, *(b.ids for b in piece.branches))
+        ]
+        return np.concatenate(parts, dtype=np.int32)
+
+    @cached_property
+    def positions(self) -> Ints:
+        """[tokens, 3]: time, height and width."""
+        table = np.empty((self.length, 3), np.int32)
+        for piece, prefix, blocks in self.placed:
+            given = piece.tree.positions
+            own = np.arange(prefix.stop - prefix.start)[:, None] if given is None else given.T
+            table[prefix.start : prefix.stop] = own
+            first = int(own.max()) + 1
+            for block in blocks:
+                table[block.start : block.stop] = np.arange(first, first + block.stop - block.start)[:, None]
+        return table
+
+    @cached_property
+    def feature_row(self) -> Ints:
+        """[tokens]: the image feature, from 1, that replaces a token's embedding."""
+        table = np.zeros(self.length, np.int32)
+        for piece, prefix, _ in self.placed:
+            if image := piece.tree.image:
+                table[prefix.start + image.tokens] = np.arange(1, len(image.tokens) + 1)
+        return table
+
+    @cached_property
+    def reach(self) -> Ints:
+        """[tokens]: how many of the tokens after this one attend to it."""
+        last = np.empty(self.length, np.int32)
+        for _, prefix, blocks in self.placed:
+            last[prefix.start : prefix.stop] = blocks[-1].stop - 1
+            for block in blocks:
+                last[block.start : block.stop] = block.stop - 1
+        last -= np.arange(self.length, dtype=np.int32)
+        return last
+
+    @cached_property
+    def previous(self) -> Ints:
+        """[tokens, conv_width - 1]: the tokens, from 1, before this one on its own path, oldest first."""
+        parent = np.arange(-1, self.length, dtype=np.int32).clip(0)
+        for segment in self._segments:
+            parent[segment.start + 1] = segment.past_stop
+        table = np.empty((self.length, self._conv_width - 1), np.int32)
+        ancestors = parent[1:]
+        for column in reversed(range(self._conv_width - 1)):
+            table[:, column] = ancestors
+            ancestors = parent[ancestors]
+        return table
+
+    @cached_property
+    def chunk_slots(self) -> Ints:
+        """[chunks, CHUNK]: the token, from 1, in each slot."""
+        slots = self._chunks[:, :1] + np.arange(1, CHUNK + 1, dtype=np.int32)
+        return np.where(slots <= self._chunks[:, 1:2], slots, np.int32(0))
+
+    @cached_property
+    def token_slots(self) -> Ints:
+        """[tokens]: each token's place in the flattened `chunk_slots`."""
+        return np.flatnonzero(self.chunk_slots).astype(np.int32)
+
+    @cached_property
+    def chunk_flags(self) -> Ints:
+        """[chunks, 2]: a `Resume`, and whether to save the state at the chunk's end."""
+        return np.ascontiguousarray(self._chunks[:, 2:])
+
+    @cached_property
+    def tiles(self) -> Ints:
+        """[tiles, 4]: start, stop, and the two flags that chunks have."""
+        return np.array(list(self._cut(TILE)), np.int32)
+
+    @cached_property
+    def segments(self) -> Ints:
+        """[segments, 4]: the fields of `Segment`."""
+        return np.array([(s.start, s.stop, s.past_start, s.past_stop) for s in self._segments], np.int32)
+
+    @cached_property
+    def _chunks(self) -> Ints:
+        return np.array(list(self._cut(CHUNK)), np.int32)
+
+    def _cut(self, size: int) -> Iterator[tuple[int, int, int, int]]:
+        for segment in self._segments:
+            resume = Resume.ZERO if segment.is_prefix else Resume.SAVED
+            for start in range(segment.start, segment.stop, size):
+                stop = min(start + size, segment.stop)
+                yield start, stop, resume, segment.is_prefix and stop == segment.stop
+                resume = Resume.RUNNING
+
+    def _append(self, length: int, past_start: int, past_stop: int) -> Segment:
+        self.length += length
+        return Segment(self.length - length, self.length, past_start, past_stop)
+
+
+def _runs(prefix: Segment, blocks: Sequence[Segment]) -> list[Segment]:
+    """The segments that the mixers work on. A prefix with only one block to serve runs on into it."""
+    filled = [block for block in blocks if block.stop > block.start]
+    return [replace(prefix, stop=filled[0].stop)] if len(filled) == 1 else [prefix, *filled]

@@ -1,0 +1,1 @@
+"""Each model family's requests, prompts and responses."""

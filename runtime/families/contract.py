@@ -1,0 +1,38 @@
+"""What a model family provides to the runtime."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.execution.scheduler import Scheduler
+from s1rt.runtime.families.api import Api
+from s1rt.runtime.files.text import Json
+from s1rt.runtime.model import Model
+from s1rt.runtime.plan import Planner
+from s1rt.runtime.requests.samples import Mode
+
+P = TypeVar("P", bound=Planner)
+
+
+@dataclass(frozen=True)
+class Family(Generic[P]):
+    name: str
+    planner: Callable[..., P]
+    """Takes a bundle's model folder, the names of its graphs, and any of `options`."""
+    samples: Callable[[Mode, P], dict[str, Json]]
+    """The built-in requests, by name. The first is short, and becomes the known answer."""
+    make_api: Callable[[P, str | None], Api]
+    make_model: Callable[[P, Scheduler], Model[P]] = Model
+    """A subclass, if the family has methods of its own."""
+    options: tuple[str, ...] = ()
+    """What `s1rt.load` passes on to the planner."""
+    frozen_options: Mapping[str, object] = field(default_factory=dict)
+    """The planner's options for freezing and verifying, where it would otherwise ask the environment."""
+
+    def open_planner(self, folder: Path, graphs: list[str], **options: object) -> P:
+        if unknown := options.keys() - set(self.options):
+            known = ", ".join(self.options) or "none"
+            raise S1rtError(f"A {self.name} model has no option {min(unknown)!r}. Its options: {known}.")
+        return self.planner(folder, graphs, **options)

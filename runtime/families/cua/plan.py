@@ -1,0 +1,119 @@
+"""A Cua-S1 request as one tree of tokens, and the way from its logits to the response."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from s1rt.runtime.errors import BackendError
+from s1rt.runtime.families.cua.screenshot import Screenshot
+from s1rt.runtime.files.text import Json
+from s1rt.runtime.images.patches import Patches, rotary_positions
+from s1rt.runtime.plan import Block, GraphCall, Image, OptionDecision, Tree
+from s1rt.scoring.arrays import Floats, Ints
+from s1rt.scoring.cua import answer_of, probabilities_of
+
+LETTERS_GRAPH = "letters"
+VISION_GRAPH = "vision"
+
+
+@dataclass(frozen=True)
+class LetterReadout:
+    last: int
+    """The prompt's last token, as an index in prefix + block."""
+    options: int
+
+    def calls(self) -> Sequence[GraphCall]:
+        return [GraphCall(LETTERS_GRAPH, rows={"last_rows": np.array([self.last], np.int32)}, batchable=True)]
+
+    def logits(self, outputs: Sequence[Floats]) -> Floats:
+        return outputs[0][0, : self.options]
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """One question, ready to run."""
+
+    name: str
+    option_keys: tuple[str, ...]
+    parts: tuple[str, ...]
+    ids: Ints
+    """The whole prompt, with one placeholder per image token."""
+
+    @property
+    def text(self) -> str:
+        """The whole prompt, with one placeholder for the image."""
+        return "".join(self.parts)
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedImage:
+    screenshot: Screenshot
+    patches: Patches
+    start: int
+    """The index of the first image token, which is the same in every prompt."""
+
+    @property
+    def tokens(self) -> Ints:
+        return np.arange(self.start, self.start + len(self.patches.pixels), dtype=np.int32)
+
+    def positions(self, length: int) -> Ints:
+        """[3, length] the rotary positions of a prompt's first tokens, which include the image."""
+        return rotary_positions(length, self.start, self.patches.rows, self.patches.columns)
+
+
+@dataclass(frozen=True, eq=False)
+class CuaPlan:
+    prompts: tuple[Prompt, ...]
+    image: PlacedImage | None
+    """None in text mode."""
+    version: str
+
+    @cached_property
+    def trees(self) -> Sequence[Tree]:
+        prefix = _common_prefix([prompt.ids for prompt in self.prompts])
+        blocks = tuple(
+            Block(each.name, each.ids[len(prefix) :], LetterReadout(len(each.ids) - 1, len(each.option_keys)))
+            for each in self.prompts
+        )
+        if self.image is None:
+            return (Tree(prefix, blocks, causal=True),)
+        features = GraphCall(VISION_GRAPH, self.image.patches.tower_inputs())
+        return (
+            Tree(
+                prefix,
+                blocks,
+                Image(self.image.tokens, features),
+                self.image.positions(len(prefix)),
+                causal=True,
+            ),
+        )
+
+    def respond(self, logits: Sequence[Floats]) -> Json:
+        if not all(np.isfinite(each).all() for each in logits):
+            raise BackendError("The model gave logits that are not finite. Check it with `s1rt verify`.")
+        return {
+            "model": f"{self.version}:{'text' if self.image is None else 'multimodal'}",
+            "answers": {
+                prompt.name: answer_of(prompt.option_keys, probabilities_of(each))
+                for prompt, each in zip(self.prompts, logits, strict=True)
+            },
+            "usage": {"input_tokens": sum(len(prompt.ids) for prompt in self.prompts), "output_tokens": 0},
+        }
+
+    def decisions(self, logits: Sequence[Floats]) -> Sequence[OptionDecision]:
+        return [
+            OptionDecision(
+                prompt.name, "choice", prompt.option_keys, probabilities_of(each).astype(np.float64)
+            )
+            for prompt, each in zip(self.prompts, logits, strict=True)
+        ]
+
+
+def _common_prefix(sequences: Sequence[Ints]) -> Ints:
+    prefix = min(sequences, key=len)
+    for ids in sequences:
+        if (different := np.flatnonzero(ids[: len(prefix)] != prefix)).size:
+            prefix = prefix[: different[0]]
+    return prefix

@@ -1,0 +1,176 @@
+"""Checks a Cua-S1 request, in the order and with the statuses of the reference workers."""
+
+import json
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from s1rt.runtime.errors import RequestError
+from s1rt.runtime.families.cua.config import PUBLISHED_NAME, CuaConfig
+from s1rt.runtime.families.cua.screenshot import Screenshot
+from s1rt.runtime.files.text import Json
+from s1rt.runtime.requests.json_checks import MAX_DEPTH, json_fault
+
+MAX_OPTIONS = 26
+
+MAX_TEXT_QUESTIONS = 64
+
+# These bind in multimodal mode only.
+MAX_IMAGE_QUESTIONS = 8
+_MAX_NAME_CHARACTERS = 256
+_MAX_QUESTION_CHARACTERS = 16_384
+_VISION_MARKERS = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
+
+
+@dataclass(frozen=True)
+class Question:
+    name: str
+    goal: str
+    option_keys: tuple[str, ...]
+    labels: tuple[str, ...]
+    """Escaped, as the prompt shows them."""
+
+
+@dataclass(frozen=True)
+class Request:
+    state: str | Screenshot
+    questions: tuple[Question, ...]
+
+
+def parse_body(raw: bytes, max_bytes: int) -> Json:
+    _check_size(len(raw), max_bytes)
+    try:
+        return _json_object(json.loads(raw.decode(), object_pairs_hook=_without_repeats))
+    except RecursionError as cause:
+        raise RequestError(400, f"Objects and arrays may be nested at most {MAX_DEPTH} deep.") from cause
+    except ValueError as cause:
+        raise RequestError(
+            400, f"The body is not JSON in UTF-8 without a byte order mark: {cause}."
+        ) from cause
+
+
+def read_request(body: object, config: CuaConfig) -> Request:
+    fields = _json_object(body)
+    # The library holds a value to the limit that its most compact JSON would meet over HTTP.
+    _check_size(
+        len(json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()), config.max_body_bytes
+    )
+    if fields.get("model") not in (config.name, PUBLISHED_NAME):
+        raise RequestError(422, f"model must be {quoted(config.name)}.")
+    return _text_request(fields) if config.mode == "text" else _multimodal_request(fields, config)
+
+
+def quoted(name: str) -> str:
+    """A name from a request, made safe and short enough for a message."""
+    return json.dumps(name if len(name) <= 64 else f"{name[:64]}...", ensure_ascii=False)
+
+
+def _text_request(fields: Json) -> Request:
+    if not fields.get("state"):
+        raise RequestError(422, "state must be a string, an object or an array, and not empty.")
+    state = _text_of(fields["state"], "state")
+    questions = _questions(fields, MAX_TEXT_QUESTIONS, excess_status=413)
+    return Request(state, tuple(_question(name, value) for name, value in questions.items()))
+
+
+def _multimodal_request(fields: Json, config: CuaConfig) -> Request:
+    _refuse_unknown(fields, ("model", "state", "questions"), "The request")
+    state = fields.get("state")
+    if not isinstance(state, dict) or state.keys() != {"image"}:
+        raise RequestError(
+            422, 'This model reads screenshots: state must be {"image": DATA_URL} and no more.'
+        )
+    screenshot = Screenshot.from_url(state["image"])
+    screenshot.check_limits(config)
+    questions = _questions(fields, MAX_IMAGE_QUESTIONS, excess_status=422)
+    return Request(screenshot, tuple(_multimodal_question(name, value) for name, value in questions.items()))
+
+
+def _questions(fields: Json, limit: int, excess_status: int) -> Json:
+    questions = fields.get("questions")
+    if not isinstance(questions, dict) or not questions:
+        raise RequestError(422, "questions must be an object from name to question, with at least one.")
+    if len(questions) > limit:
+        raise RequestError(
+            excess_status, f"The request has {len(questions)} questions; the limit is {limit}. Split it."
+        )
+    return questions
+
+
+def _question(name: str, fields: object) -> Question:
+    where = f"Question {quoted(name)}"
+    if not isinstance(fields, dict):
+        raise RequestError(422, f"{where} must be an object with type, instructions and criteria.")
+    if fields.get("type") != "choice":
+        raise RequestError(422, f'{where}: type must be "choice", the only kind that Cua-S1 answers.')
+    if "instructions" not in fields:
+        raise RequestError(422, f"{where} has no instructions. Give null for a question without a goal.")
+    goal = (
+        "" if fields["instructions"] is None else _text_of(fields["instructions"], f"{where}: instructions")
+    )
+    criteria = fields.get("criteria")
+    if not isinstance(criteria, dict) or not 1 <= len(criteria) <= MAX_OPTIONS:
+        raise RequestError(422, f"{where}: criteria must be an object of 1 to {MAX_OPTIONS} options.")
+    labels = (
+        key if value is None else _text_of(value, f"{where}: option {quoted(key)}")
+        for key, value in criteria.items()
+    )
+    escaped = tuple(json.dumps(label, ensure_ascii=False)[1:-1] for label in labels)
+    return Question(name, goal, tuple(criteria), escaped)
+
+
+def _multimodal_question(name: str, fields: Json) -> Question:
+    question, where = _question(name, fields), f"Question {quoted(name)}"
+    _refuse_unknown(fields, ("type", "instructions", "criteria"), where)
+    if not all(1 <= len(each) <= _MAX_NAME_CHARACTERS for each in (name, *question.option_keys)):
+        raise RequestError(
+            422, f"{where}: its name and option keys must have 1 to {_MAX_NAME_CHARACTERS} characters."
+        )
+    texts = (question.goal, *question.labels)
+    if (length := sum(map(len, texts))) > _MAX_QUESTION_CHARACTERS:
+        raise RequestError(
+            422,
+            f"{where} has {length} characters of goal and labels; the limit is {_MAX_QUESTION_CHARACTERS}.",
+        )
+    for marker in _VISION_MARKERS:
+        if any(marker in text for text in texts):
+            raise RequestError(422, f"{where} spells {marker}, which is reserved for the image. Remove it.")
+    return question
+
+
+def _text_of(value: object, what: str) -> str:
+    if isinstance(value, str):
+        return str.__str__(value)  # an enum member's value, where an f-string would give its name
+    if isinstance(value, dict | list | tuple):
+        return json.dumps(value, ensure_ascii=False)
+    raise RequestError(422, f"{what} must be a string, an object or an array.")
+
+
+def _refuse_unknown(fields: Json, known: Collection[str], where: str) -> None:
+    for name in fields:
+        if name not in known:
+            raise RequestError(
+                422, f"{where} has the unknown field {quoted(name)}. Give only {', '.join(known)}."
+            )
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError(413, f"The body has {size} bytes; the limit is {limit}.")
+
+
+def _json_object(body: object) -> Json:
+    if not isinstance(body, dict):
+        raise RequestError(400, "The body must be a JSON object.")
+    if fault := json_fault(body):
+        where = quoted(".".join(map(str, fault.path))) if fault.path else "the top level"
+        raise RequestError(400, f"At {where}: {fault.message}.")
+    return body
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> Json:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise RequestError(400, f"An object repeats the key {key[:64]!a}.")
+    return fields

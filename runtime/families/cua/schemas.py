@@ -1,0 +1,57 @@
+"""Cua-S1's bodies, as the OpenAPI page shows them."""
+
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from s1rt.runtime.families.cua.request import MAX_IMAGE_QUESTIONS, MAX_OPTIONS, MAX_TEXT_QUESTIONS
+
+Content: TypeAlias = str | dict[str, object] | list[object]
+Name: TypeAlias = Annotated[str, Meta(description="The served name, or jev-latest.")]
+Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
+
+
+class Question(Struct):
+    """`instructions` is the goal. An option whose label is null is shown as its key."""
+
+    type: Literal["choice"]
+    instructions: Content | None
+    criteria: Annotated[dict[str, Content | None], Meta(min_length=1, max_length=MAX_OPTIONS)]
+
+
+class TextRequest(Struct):
+    model: Name
+    state: Content
+    questions: Annotated[dict[str, Question], Meta(min_length=1, max_length=MAX_TEXT_QUESTIONS)]
+
+
+class Screenshot(Struct, forbid_unknown_fields=True):
+    image: Annotated[str, Meta(pattern="^data:image/(png|jpeg);base64,")]
+
+
+class ImageRequest(Struct, forbid_unknown_fields=True):
+    model: Name
+    state: Screenshot
+    questions: Annotated[dict[str, Question], Meta(min_length=1, max_length=MAX_IMAGE_QUESTIONS)]
+
+
+class Answer(Struct, forbid_unknown_fields=True):
+    type: Literal["choice"]
+    choice: str
+    probabilities: dict[str, Probability]
+    confidence: Probability
+
+
+class Usage(Struct):
+    input_tokens: int
+    output_tokens: int
+
+
+class Response(Struct, forbid_unknown_fields=True):
+    model: str
+    answers: dict[str, Answer]
+    usage: Usage
+
+
+class Error(Struct):
+    detail: str

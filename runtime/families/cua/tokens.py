@@ -1,0 +1,127 @@
+"""Encodes prompts with the checkpoint's tokenizer, doing the text that they share once."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from tokenizers import AddedToken, Tokenizer
+
+from s1rt.runtime.errors import BundleError
+from s1rt.runtime.files.text import read_settings, read_text
+from s1rt.scoring.arrays import Doubles, Ints
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+
+_QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN_STEPS: tuple[dict[str, object], ...] = (
+    {"type": "NFC"},
+    {"type": "Split", "pattern": {"Regex": _QWEN_PATTERN}, "behavior": "Isolated", "invert": False},
+    {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+)
+
+
+@dataclass(frozen=True)
+class _Added:
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = False
+
+
+@dataclass(frozen=True)
+class _Settings:
+    added_tokens_decoder: dict[int, _Added] = field(default_factory=dict)
+
+
+class PromptTokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._path, settings = (folder / name for name in TOKENIZER_FILES)
+        text = read_text(self._path, BundleError)
+        try:
+            self._tokenizer = Tokenizer.from_str(text)
+        except Exception as cause:  # tokenizers raises nothing narrower
+            raise BundleError(f"{self._path} is not a tokenizer: {cause}.") from cause
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        for id, token in sorted(read_settings(settings, _Settings, BundleError).added_tokens_decoder.items()):
+            self._tokenizer.add_tokens([AddedToken(**msgspec.to_builtins(token))])
+            if (given := self.id_of(token.content)) != id:
+                raise BundleError(
+                    f"{settings} gives {token.content} the id {id}, but {self._path.name} makes it {given}. "
+                    "Take both files from the same checkpoint."
+                )
+        self._shortcuts = _is_qwen_pipeline(self._tokenizer)
+
+    def id_of(self, token: str) -> int:
+        id: int | None = self._tokenizer.token_to_id(token)
+        if id is None:
+            raise BundleError(f"{self._path} has no token {token}, so it is not a Cua-S1 base's tokenizer.")
+        return id
+
+    def encode(self, prompts: Iterable[Sequence[str]], limit: int) -> Iterator[Ints | None]:
+        """The ids of each prompt, given as parts; None for a prompt of more than `limit` tokens.
+
+        Parts must meet where a letter follows a line feed or an added token. No token of Qwen's spans such a
+        place, so a part that several prompts have is encoded once. Other tokenizers get whole prompts.
+        """
+        known: dict[str, Ints] = {}
+        for prompt in prompts:
+            parts = prompt if self._shortcuts else ["".join(prompt)]
+            new = [part for part in parts if part not in known]
+            if self._shortcuts and any(self._far_exceeds(part, limit) for part in new):
+                yield None
+                continue
+            # Unlike `encode`, this releases the GIL and computes no offsets.
+            encodings = self._tokenizer.encode_batch_fast(new, add_special_tokens=False)
+            known |= {part: np.array(each.ids, np.int32) for part, each in zip(new, encodings, strict=True)}
+            ids = np.concatenate([known[part] for part in parts])
+            yield ids if len(ids) <= limit else None
+
+    def _far_exceeds(self, text: str, limit: int) -> bool:
+        """Whether a floor on the number of tokens, which is quick to find, already refuses the text."""
+        if len(text) <= 8 * limit:
+            return False
+        normal = text if text.isascii() else self._tokenizer.normalizer.normalize_str(text)
+        floor = np.bincount(np.frombuffer(normal.encode(), np.uint8), minlength=256) @ self._least_shares
+        # The margin covers the marks that NFC joins to the end of an added token here, but not in `encode`.
+        return bool(floor > 2 * limit)
+
+    @cached_property
+    def _least_shares(self) -> Doubles:
+        """[256] the least part of a token that each byte can be: 1 / the longest token that has it."""
+        visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        hidden = sorted(set(range(256)) - set(visible))
+        # A byte-level vocabulary spells visible bytes as themselves, and the others from U+0100 on.
+        spelling = {256 + index: byte for index, byte in enumerate(hidden)}
+        vocabulary = self._tokenizer.get_vocab(with_added_tokens=False)
+        tokens = [token.translate(spelling).encode("latin-1", "replace") for token in vocabulary]
+        tokens += [token.content.encode() for token in self._tokenizer.get_added_tokens_decoder().values()]
+        lengths = np.array([len(token) for token in tokens])
+        longest = np.ones(256, lengths.dtype)
+        np.maximum.at(longest, np.frombuffer(b"".join(tokens), np.uint8), lengths.repeat(lengths))
+        return 1 / longest
+
+
+def _is_qwen_pipeline(tokenizer: Tokenizer) -> bool:
+    if tokenizer.normalizer is None or tokenizer.pre_tokenizer is None:
+        return False
+    steps = [
+        msgspec.json.decode(tokenizer.normalizer.__getstate__()),
+        *msgspec.json.decode(tokenizer.pre_tokenizer.__getstate__()).get("pretokenizers", []),
+    ]
+    return (
+        len(steps) == len(_QWEN_STEPS)
+        and all(wanted.items() <= step.items() for wanted, step in zip(_QWEN_STEPS, steps, strict=True))
+        and not any(
+            token.lstrip or token.rstrip or token.single_word or "\n" in token.content
+            for token in tokenizer.get_added_tokens_decoder().values()
+        )
+    )

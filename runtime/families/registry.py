@@ -1,0 +1,32 @@
+"""The model families. Nothing else in the runtime names one."""
+
+from typing import Any
+
+from s1rt.runtime.errors import BundleError
+from s1rt.runtime.families.contract import Family
+from s1rt.runtime.families.cua.api import CuaApi
+from s1rt.runtime.families.cua.planner import CuaPlanner
+from s1rt.runtime.families.cua.samples import samples as cua_samples
+from s1rt.runtime.families.vela.api import VelaApi
+from s1rt.runtime.families.vela.model import VelaModel
+from s1rt.runtime.families.vela.planner import VelaPlanner
+from s1rt.runtime.families.vela.samples import samples as vela_samples
+
+VELA = Family(
+    name="vela",
+    planner=VelaPlanner.open,
+    samples=vela_samples,
+    make_api=VelaApi,
+    make_model=VelaModel,
+    options=("noul_calibration", "overflow"),
+    frozen_options={"noul_calibration": False},
+)
+CUA = Family(name="cua-s1", planner=CuaPlanner.open, samples=cua_samples, make_api=CuaApi)
+FAMILIES: tuple[Family[Any], ...] = (VELA, CUA)
+
+
+def family_named(name: str) -> Family[Any]:
+    for family in FAMILIES:
+        if family.name == name:
+            return family
+    raise BundleError(f"This s1rt does not know the model family {name!r}. Upgrade s1rt.")

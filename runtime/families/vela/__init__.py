@@ -1,0 +1,1 @@
+"""Vela 2.0: choices, scores, sets and spans about a text."""

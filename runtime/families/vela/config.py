@@ -1,0 +1,83 @@
+"""Reads the files that describe a Vela 2.0 model: its config, its calibration and its tokenizer."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from tokenizers import Tokenizer
+
+from s1rt.runtime.errors import CheckpointError
+from s1rt.runtime.files.text import Json, convert_settings, read_settings, read_text
+from s1rt.scoring.vela.calibration import Calibration
+
+CONFIG = "config.json"
+CALIBRATION = "calibration.json"
+TOKENIZER = "tokenizer.json"
+
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+_CARD_KEYS = ("model_name", "release_date", "description")
+
+
+@dataclass(frozen=True)
+class SpanHeadConfig:
+    d: _Size = 256
+    slots: _Size = 64
+
+
+@dataclass(frozen=True)
+class VelaConfig:
+    """`config.json` without the backbone."""
+
+    model_type: str
+    model_name: str = "vllm-sr/Vela-2.0"
+    release_date: str = ""
+    description: str = "Vela 2.0: SystemOne Choice / Noul / Score with span and set extensions"
+    head_dim: _Size = 256
+    span_head: SpanHeadConfig = field(default_factory=SpanHeadConfig)
+    max_length: _Size = 16384
+
+
+def read_config(folder: Path) -> VelaConfig:
+    path = folder / CONFIG
+    config = read_settings(path, Json)
+    for key in _CARD_KEYS:  # they are only shown, so any value will do
+        if (value := config.pop(key, None)) is not None:
+            config[key] = str(value)
+    if not config.get("span_head"):
+        config.pop("span_head", None)
+    return convert_settings(config, VelaConfig, path)
+
+
+def read_calibration(folder: Path) -> Calibration:
+    path = folder / CALIBRATION
+    return convert_settings(_blocks_in_use(read_settings(path, Json)), Calibration, path)
+
+
+def _blocks_in_use(calibration: Json) -> Json:
+    """Leave out what no answer depends on, since the published runtime accepts any value there."""
+    blocks = {key: block for key, block in calibration.items() if block}
+    if "pii_length_rule" in blocks:
+        blocks.pop("pii_buckets", None)
+    gate = blocks.get("pii_sparse_gate")
+    if isinstance(gate, dict) and isinstance(most_spans := gate.get("K", -1), int | float) and most_spans < 0:
+        del blocks["pii_sparse_gate"]
+    if isinstance(thresholds := calibration.get("thresholds"), dict):
+        blocks["thresholds"] = {
+            key: value
+            for key, value in thresholds.items()
+            if key.startswith(("set:", "span:")) and key != "span:pii"  # PII has its own rules
+        }
+    return blocks
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    path = folder / TOKENIZER
+    text = read_text(path, CheckpointError)
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_str(text)
+    except Exception as cause:  # tokenizers raises nothing narrower
+        raise CheckpointError(f"{path} is not a valid tokenizer: {cause}.") from cause
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer

@@ -1,0 +1,1 @@
+"""Reads, hashes and writes files."""

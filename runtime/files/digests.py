@@ -1,0 +1,58 @@
+"""SHA-256 digests of files and of values."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from s1rt.runtime.errors import BundleError
+from s1rt.runtime.files.text import encode_json
+from s1rt.scoring.arrays import Array
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    sha256: str
+    size: int
+
+
+def digest_of(*values: object) -> str:
+    """The digest of JSON-like values and dataclasses."""
+    return hashlib.sha256(encode_json(values, order="deterministic")).hexdigest()
+
+
+def array_digest(array: Array) -> str:
+    return digest_of(array.shape, array.dtype.name, hashlib.sha256(array.tobytes()).hexdigest())
+
+
+def record_of(path: Path) -> FileRecord:
+    with path.open("rb") as file:
+        return FileRecord(hashlib.file_digest(file, "sha256").hexdigest(), file.tell())
+
+
+def records_of(folder: Path, names: Iterable[str] | None = None) -> dict[str, FileRecord]:
+    """The records of the named files of a folder, or of all its files."""
+    if names is None:
+        names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    ordered = sorted(names)
+    with ThreadPoolExecutor(4) as pool:  # hashlib releases the GIL
+        return dict(zip(ordered, pool.map(record_of, (folder / name for name in ordered)), strict=True))
+
+
+def damaged_files(folder: Path, records: Mapping[str, FileRecord]) -> list[str]:
+    """A sentence for each listed file that is missing or differs from its record."""
+    refuse_escaping_paths(folder, records)
+    found = records_of(folder, (name for name in records if (folder / name).is_file()))
+    return [
+        f"{name} does not match its recorded SHA-256" if name in found else f"{name} is missing"
+        for name, record in records.items()
+        if found.get(name) != record
+    ]
+
+
+def refuse_escaping_paths(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or "\\" in name:
+            raise BundleError(f"The manifest in {folder} lists {name!r}, which lies outside the folder.")

@@ -1,0 +1,1 @@
+"""Prepares an image for Qwen3.5's vision tower."""

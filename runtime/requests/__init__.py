@@ -1,0 +1,1 @@
+"""Parses and checks requests as JSON, for every family."""

@@ -1,0 +1,110 @@
+"""Reads requests and questions from files."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeGuard
+
+from s1rt.runtime.errors import RequestError, S1rtError
+from s1rt.runtime.files.text import Json, read_text
+from s1rt.runtime.plan import Plan, Planner
+
+
+def parse_json(text: str, source: object) -> object:
+    """`source` names the text in errors."""
+
+    def without_repeats(pairs: list[tuple[str, object]]) -> Json:
+        if len(fields := dict(pairs)) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise S1rtError(f"{source} gives the key {key[:64]!a} twice in one object. Rename or remove one.")
+        return fields
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except RecursionError as error:
+        raise S1rtError(f"{source} is nested too deeply to be a request.") from error
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
+        raise S1rtError(f"{source} is not JSON at {place}: {_cause(error)}.") from error
+    except ValueError as error:
+        raise S1rtError(f"{source} holds an integer with too many digits.") from error
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    """Python says what it expected. For the slips that people make, say what it found."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not error.doc.strip():
+        return "it is empty"
+    if rest.startswith("```"):
+        return "remove the Markdown code fence"
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if rest.startswith(tuple("'\u2018\u2019\u201c\u201d\u201e")):
+        return 'strings need straight double quotes (")'
+    if (before.endswith(",") and rest.startswith(("}", "]"))) or "trailing comma" in error.msg:
+        return "no comma may follow the last item"
+    if error.msg == "Extra data":
+        return "more follows the end of the first value"
+    return error.msg.removesuffix(" at").removesuffix(" starting")
+
+
+def read_questions(path: Path) -> Json:
+    """An object from name to question, alone or as the `questions` of a request."""
+    value = parse_json(read_text(path), path)
+    if isinstance(value, dict) and _is_questions(value.get("questions")):
+        value = value["questions"]
+    if not _is_questions(value):
+        raise S1rtError(
+            f"{path} must be an object from name to question, such as "
+            '{"urgent": {"type": "noul", "instructions": "Is it urgent?"}}.'
+        )
+    return value
+
+
+def _is_questions(value: object) -> TypeGuard[Json]:
+    return isinstance(value, dict) and bool(value) and all(isinstance(item, dict) for item in value.values())
+
+
+def read_requests(path: Path) -> dict[str, Json]:
+    """One request, a JSON array of them, or JSON Lines. They are named by their place in the file."""
+    text = read_text(path)
+    # Not splitlines(), which also cuts at characters that may stand inside a JSON string.
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if not lines:
+        raise S1rtError(f"{path} is empty. Give one request per line.")
+    try:
+        whole = parse_json(text, path)
+    except S1rtError:
+        if not next(iter(lines.values())).strip().endswith("}"):
+            raise  # one value over several lines
+        values = {
+            f"line {number}": parse_json(line, f"Line {number} of {path}") for number, line in lines.items()
+        }
+    else:
+        values = {
+            f"request {n}": value for n, value in enumerate(whole if isinstance(whole, list) else [whole], 1)
+        }
+    requests = {name: value for name, value in values.items() if isinstance(value, dict)}
+    if others := [name for name in values if name not in requests]:
+        raise S1rtError(
+            f"In {path}, {others[0]} is not a JSON object. A request has model, state and questions."
+        )
+    return requests
+
+
+def plan_all(planner: Planner, requests: Mapping[str, Json]) -> dict[str, Plan]:
+    """For commands that need every request to run the model. An error names the request."""
+    if not requests:
+        raise S1rtError("There are no requests. Give at least one.")
+    plans = {}
+    for name, request in requests.items():
+        try:
+            plans[name] = planner.plan(request)
+        except RequestError as error:
+            raise S1rtError(f"Request {name!r} is refused: {error}") from error
+        if not any(tree.blocks for tree in plans[name].trees):
+            raise S1rtError(
+                f"Request {name!r} needs no pass of the model, so it would show nothing. Remove it."
+            )
+    return plans

@@ -1,0 +1,50 @@
+"""inspect."""
+
+from rich.table import Table
+
+from s1rt.cli import options
+from s1rt.cli.console import print_json, stdout
+
+
+def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None:
+    """Show where a bundle came from, what it holds, and whether its engines have run on a GPU."""
+    from s1rt.engines.build.memory import memory_summary
+    from s1rt.engines.qualification import read_qualification
+    from s1rt.runtime.bundle.bundle import Bundle
+    from s1rt.runtime.loading import open_planner
+
+    opened = Bundle.open(bundle)
+    manifest, record, name = opened.manifest, read_qualification(opened), open_planner(opened).name
+    source, build = manifest.source, manifest.build
+    if as_json:
+        shown = ("version", "family", "source", "tools", "backbone", "build")
+        facts = {key: getattr(manifest, key) for key in shown}
+        graphs = [graph.name for graph in manifest.graphs]
+        print_json(
+            {"model": name, **facts, "graphs": graphs, "bytes": opened.size, "gpu_qualification": record}
+        )
+        return
+    rows = {
+        "Model": f"{name} ({manifest.family})",
+        "Checkpoint": "@".join(filter(None, (source.checkpoint, source.revision))),
+        "Adapter": source.adapter,
+        "Weights digest": source.digest[:16],
+        "Window": f"{manifest.backbone.max_tokens:,} tokens",
+        "Graphs": ", ".join(graph.name for graph in manifest.graphs),
+        "Files": f"{len(manifest.files)}, {opened.size / 1e6:,.1f} MB, format version {manifest.version}",
+        "Exported with": ", ".join(f"{tool} {version}" for tool, version in manifest.tools.items()),
+        "Engines": f"TensorRT ({build.flavour}) {build.tensorrt_version}, for {build.gpu}"
+        if build
+        else "none",
+        "GPU memory": memory_summary(build) if build else None,
+        "Run on a GPU": f"passed {record.mode} verification on {record.gpu}, {record.date}"
+        if record
+        else "no",
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, value in rows.items():
+        if value:
+            table.add_row(label, value)
+    stdout.print(table)

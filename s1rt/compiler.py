@@ -1,0 +1,65 @@
+"""Compiles a checkpoint: export, build and verify, as one step."""
+
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+
+from s1rt.engines.build.build import build, profile_tokens, require_builder
+from s1rt.engines.qualification import carry_qualification
+from s1rt.engines.verify.results import Check, Verification
+from s1rt.engines.verify.targets import require_device
+from s1rt.engines.verify.verifier import Options, verify
+from s1rt.export.exporter import export
+from s1rt.export.families.open import open_checkpoint
+from s1rt.export.storage.outputs import staged_output
+from s1rt.runtime.backends.names import BackendChoice
+from s1rt.runtime.bundle.manifest import FORMAT, TensorRtEdition
+from s1rt.runtime.families.cua.config import Modality
+from s1rt.runtime.progress import Timeline
+from s1rt.runtime.requests.samples import Mode
+
+
+def compile(
+    checkpoint: str | PathLike[str],
+    output: str | PathLike[str],
+    *,
+    adapter: str | PathLike[str] | None = None,
+    revision: str | None = None,
+    max_pixels: int | None = None,
+    family: str | None = None,
+    modality: Modality | None = None,
+    gpu: str = "rtx4090",
+    max_tokens: int | None = None,
+    tensorrt: TensorRtEdition = "rtx",
+    backend: BackendChoice = "auto",
+    mode: Mode = "standard",
+    report: str | PathLike[str] | None = None,
+    timeline: Timeline | None = None,
+    on_check: Callable[[Check], None] = lambda _: None,
+) -> Verification:
+    """Write a bundle to `output`, and return what verifying it found: see its `passed`.
+
+    The arguments are the options of `s1rt compile`. `timeline` and `on_check` hear of the progress.
+    """
+    output, timeline = Path(output), timeline or Timeline()
+    # Whatever would stop a later step should stop us now, not after minutes of exporting.
+    options = Options(backend, mode, report=Path(report) if report else None)
+    options.prepare(output)
+    require_builder(gpu, tensorrt)
+    require_device(backend)
+    with staged_output(output, FORMAT) as staging:
+        with timeline.activity("read checkpoint"):
+            opened = open_checkpoint(
+                checkpoint,
+                adapter=adapter,
+                revision=revision,
+                max_pixels=max_pixels,
+                family=family,
+                modality=modality,
+            )
+        profile_tokens(opened.model.backbone.max_tokens, max_tokens)
+        exported = export(opened, staging, mode=mode, timeline=timeline)
+        built = build(exported, gpu=gpu, max_tokens=max_tokens, flavour=tensorrt, timeline=timeline)
+        carry_qualification(output, built)
+    timeline.listener = lambda activity: None  # from here on, the checks show the progress
+    return verify(output, options, timeline, on_check)

@@ -1,0 +1,1 @@
+"""Vela's calibration and span decoding."""

@@ -1,0 +1,115 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from polygraphy.comparator import Comparator
+
+from s1rt.engines.verify.answers import change_of, differences
+from s1rt.engines.verify.comparing import Limits, Pair, compare, run_results
+from s1rt.runtime.plan import MarkedSpan, OptionDecision, SpanDecision
+
+VALUES = np.random.default_rng(0).standard_normal((200, 16)).astype(np.float32)
+
+
+def check(actual, expected=VALUES, limits=Limits(1e-3), subject="states"):  # noqa: B008
+    return compare("cpu", subject, "stage0", {"case": Pair(expected, actual)}, limits)[0]
+
+
+def with_value(value, rows=0):
+    changed = VALUES.copy()
+    changed[rows, 3] = value
+    return changed
+
+
+def test_polygraphy_alone_passes_a_missing_output():
+    runs = [run_results("a", {"x": VALUES}), run_results("b", {"x": VALUES, "y": VALUES})]
+    assert Comparator.compare_accuracy(runs)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "cause"),
+    [
+        (None, VALUES, "nothing"),
+        (VALUES[:-1], VALUES, "shape"),
+        (VALUES.T, VALUES, "shape"),
+        (VALUES.astype(np.float64), VALUES, "type"),
+        (VALUES[:0], VALUES[:0], "no values"),
+        (with_value(np.nan), VALUES, "NaN"),
+        (with_value(np.inf), with_value(np.inf), "infinity"),
+    ],
+)
+def test_what_cannot_be_compared_fails_at_any_tolerance(actual, expected, cause):
+    result = check(actual, expected, Limits(np.inf))
+    assert not result.passed and cause in result.detail
+
+
+def test_no_cases_fail():
+    assert not compare("cpu", "logits", "candidate", {}, Limits(1))[0].passed
+
+
+def test_one_value_beyond_the_gate_fails():
+    assert check(VALUES + np.float32(9e-4), subject="logits").passed
+    assert not check(with_value(VALUES[0, 3] + 1.1e-3), subject="logits").passed
+
+
+def test_a_huge_error_is_measured_as_a_finite_one():
+    result = check(with_value(3e38), VALUES * np.float32(1e-6))
+    assert not result.passed and np.isfinite(result.worst.error)
+
+
+def test_bf16_lets_one_token_in_a_hundred_stray_but_no_more():
+    limits = Limits(0.1, mean=0.01)
+    assert check(with_value(5, rows=[0, 1]), limits=limits).passed
+    assert not check(with_value(5, rows=[0, 1, 2]), limits=limits).passed
+
+
+def test_bf16_fails_a_small_error_in_every_value():
+    result = check(VALUES * np.float32(1.05), limits=Limits(0.1, mean=0.01))
+    assert not result.passed and "mean" in result.detail
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"b": [0.5], "a": "x"},
+        {"a": "y", "b": [0.5]},
+        {"a": "x", "b": []},
+        {"a": "x", "b": [float("nan")]},
+        {"a": "x"},
+    ],
+)
+def test_any_structural_difference_is_found(other):
+    response = {"a": "x", "b": [0.5]}
+    assert not list(differences(response, {"a": "x", "b": [0.5001]}, 1e-3))
+    assert list(differences(response, other, 1e-3))
+
+
+def choice(first):
+    return OptionDecision("q", "choice", ("a", "b"), np.array([first, 1 - first]))
+
+
+@pytest.mark.parametrize(
+    ("lead", "slack", "allowed"), [(0.51, 0.1, True), (0.53, 0.1, False), (0.51, None, False)]
+)
+def test_a_choice_may_change_only_in_bf16_and_only_if_it_was_close(lead, slack, allowed):
+    assert change_of("t", "case", choice(lead), choice(0.6), slack, 0.05) is None
+    assert change_of("t", "case", choice(lead), choice(0.49), slack, 0.05).allowed is allowed
+
+
+@pytest.mark.parametrize(("logit", "allowed"), [(0.05, True), (2.0, False)])
+def test_a_changed_span_is_listed_and_allowed_only_near_its_threshold(logit, allowed):
+    span = MarkedSpan(0, 5, "PERSON")
+    before = SpanDecision("q", "Alice", np.array([[logit]]), 0.5, (span,))
+    change = change_of("t", "case", before, replace(before, logits=np.array([[-0.01]]), spans=()), 0.1, 0.05)
+    assert (change.lost, change.gained, change.allowed) == ((span,), (), allowed)
+
+
+@pytest.mark.parametrize("index", [0, 150_000, -1])
+def test_polygraphy_gets_the_one_wrong_value_of_an_output_too_large_to_keep(index):
+    expected = np.random.default_rng(0).standard_normal(300_000).astype(np.float32)
+    actual = expected.copy()
+    actual[index] -= 1
+    result, (output,) = compare("cpu", "logits", "head", {"case": Pair(expected, actual)}, Limits(1e-3))
+    assert not result.passed
+    assert len(output.actual) == 131_072
+    assert np.abs(output.actual - output.expected).max() == pytest.approx(1)

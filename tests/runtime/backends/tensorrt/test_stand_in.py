@@ -1,0 +1,147 @@
+"""The stand-in device is only worth its strictness, and its likeness to the installed bindings."""
+
+import inspect
+import re
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tensorrt_rtx
+from cuda.bindings import runtime as cuda
+
+from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
+from s1rt.runtime.backends.tensorrt.device import Device, Pinned
+from s1rt.runtime.backends.tensorrt.library import Log, Rtx
+from tests.support import stand_in_tensorrt
+from tests.support.stand_in import stand_in_device
+from tests.support.stand_in_cuda import Cuda, Violation
+from tests.support.stand_in_toy import built_toy_bundle, toy_program
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    return built_toy_bundle(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture
+def rig(bundle):
+    """The first stage, bound correctly by hand for 64 tokens."""
+    with stand_in_device(bundle) as gpu:
+        device, library = Device(), Rtx()
+        runtime = library.api.Runtime(Log(library, "ERROR").logger)
+        engine = runtime.deserialize_cuda_engine((bundle.folder / "engines/stage0.engine").read_bytes())
+        config = engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(
+            tensorrt_rtx.ExecutionContextAllocationStrategy.USER_MANAGED
+        )
+        context = engine.create_execution_context(config)
+        size = engine.get_device_memory_size_for_profile_v2(0)
+        at = {name: device.allocate(8192, name) for name in ("hidden", "previous", "out")}
+        scratch = device.allocate(size, "scratch")
+        context.set_device_memory(scratch, size)
+        assert context.set_input_shape("hidden", (64, 32)) and context.set_input_shape("previous", (3, 64))
+        assert all(context.set_tensor_address(name, address) for name, address in at.items())
+        yield SimpleNamespace(gpu=gpu, device=device, context=context, scratch=scratch, **at)
+        gpu.violations.clear()
+        gpu.streams[device.stream].clear()
+        device.close()
+
+
+def public(holder):
+    return [name for name in dir(holder) if not name.startswith("_")]
+
+
+def parameters(method):
+    return list(inspect.signature(method).parameters)[1:]
+
+
+@pytest.mark.parametrize(
+    "name", ["Runtime", "ICudaEngine", "IRuntimeConfig", "IRuntimeCache", "IExecutionContext"]
+)
+def test_its_tensorrt_methods_and_their_parameters_are_the_real_ones(name):
+    ours, real = getattr(stand_in_tensorrt, name), getattr(tensorrt_rtx, name)
+    assert public(ours) and set(public(ours)) <= set(public(real))
+    for method in filter(inspect.isfunction, (getattr(ours, member) for member in public(ours))):
+        overloads = re.findall(rf"{method.__name__}\(self(.*)\) ->", getattr(real, method.__name__).__doc__)
+        assert parameters(method) in [re.findall(r", (\w+): ", overload) for overload in overloads]
+
+
+def test_its_engine_attributes_are_the_real_ones(rig):
+    assert set(public(rig.context._engine)) <= set(public(tensorrt_rtx.ICudaEngine))
+
+
+def test_its_cuda_functions_and_their_parameters_are_the_real_ones():
+    assert set(public(Cuda)) <= set(public(cuda))
+    for name, method in inspect.getmembers(Cuda, inspect.isfunction):
+        if name.startswith("cuda") and name != "cudaGetErrorString":
+            assert parameters(method) == list(inspect.signature(getattr(cuda, name)).parameters), name
+
+
+def test_fresh_memory_is_poisoned_and_copies_happen_only_at_the_synchronise(rig):
+    source, target = rig.device.pin(256), rig.device.pin(256)
+    rig.device.download(target, rig.out, 256)
+    rig.device.synchronise()
+    assert np.isnan(target.content.view(np.float32)).all()
+    source.content[:] = 1
+    rig.device.upload(rig.out, source, 256)
+    rig.device.download(target, rig.out, 256)
+    assert np.isnan(target.content.view(np.float32)).all()
+    source.content[:] = 2
+    rig.device.synchronise()
+    assert (target.content == 2).all()
+
+
+def test_a_shape_outside_the_profile_is_refused_and_the_last_one_stays(rig):
+    assert not rig.context.set_input_shape("hidden", (2049, 32))
+    assert rig.context.get_tensor_shape("out") == (64, 32)
+
+
+def test_a_profile_switch_voids_the_shapes(rig):
+    assert rig.context.execute_async_v3(rig.device.stream)
+    assert rig.context.set_optimization_profile_async(1, rig.device.stream)
+    assert set(rig.context.infer_shapes()) == {"hidden", "previous"}
+    assert not rig.context.execute_async_v3(rig.device.stream)
+
+
+MISTAKES = {
+    "misaligned": lambda rig: rig.context.set_tensor_address("out", rig.out + 16),
+    "not inside a device allocation": lambda rig: rig.context.set_tensor_address("out", rig.out + 256),
+    "overwrite its own data": lambda rig: rig.context.set_tensor_address("out", rig.hidden),
+    "scratch is too small": lambda rig: rig.context.set_device_memory(rig.scratch, 256),
+    "default stream": lambda rig: rig.context.execute_async_v3(0),
+    "not inside a pinned allocation": lambda rig: rig.device.upload(rig.out, Pinned(4096, None), 256),
+    "freed while work was queued": lambda rig: (
+        rig.context.execute_async_v3(rig.device.stream) and rig.device.free(rig.out)
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", MISTAKES)
+def test_what_a_gpu_would_let_pass_is_a_violation(rig, rule):
+    with pytest.raises(Violation, match=rule):
+        MISTAKES[rule](rig)
+        rig.context.execute_async_v3(rig.device.stream)
+
+
+def test_a_thread_must_set_the_device_and_be_alone(rig):
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(Violation, match="before cudaSetDevice"):
+            pool.submit(rig.device.synchronise).result()
+        with rig.gpu.call("any"), pytest.raises(Violation, match="two threads"):
+            pool.submit(rig.device.enter).result()
+
+
+def test_a_leak_fails_the_block(bundle):
+    with pytest.raises(AssertionError, match="1 device blocks leaked"), stand_in_device(bundle):
+        Device().allocate(1, "a leak")
+
+
+def test_it_can_put_out_zeros_without_complaint(bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("S1RT_CACHE", str(tmp_path))
+    with stand_in_device(bundle) as gpu:
+        backend = TensorRtBackend(bundle)
+        assert backend.run(toy_program(10))["logits0"].all()
+        gpu.zero_outputs = True
+        assert not backend.run(toy_program(10))["logits0"].any()
+        backend.close()
