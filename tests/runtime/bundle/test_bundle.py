@@ -1,45 +1,16 @@
 import pytest
 
-from s1rt.export.storage.bundles import write_manifest
 from s1rt.export.storage.outputs import staged_output
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import MANIFEST, QUALIFICATION
 from s1rt.runtime.bundle.manifest import (
     FORMAT,
     FORMAT_VERSION,
-    Backbone,
-    Graph,
-    GraphFile,
-    Manifest,
-    Source,
-    TensorSpec,
 )
 from s1rt.runtime.bundle.manifest_file import with_checksum
 from s1rt.runtime.errors import BundleError
-from s1rt.runtime.files.digests import FileRecord, records_of
+from s1rt.runtime.files.digests import FileRecord
 from s1rt.runtime.files.text import write_json
-
-VARIANTS = dict.fromkeys(
-    ("cpu", "fp32", "bf16"), GraphFile("g.onnx", (), (), (TensorSpec("y", "float32", ()),))
-)
-
-
-@pytest.fixture
-def bundle(tmp_path):
-    folder = tmp_path / "bundle"
-    write_json(folder / "model/a.json", "a")
-    write_json(folder / "models/b.json", "b")
-    manifest = Manifest(
-        family="vela",
-        source=Source("checkpoint", None, None, "0"),
-        tools={},
-        backbone=Backbone(8, 8, 64, 4, 1),
-        axis_limits={},
-        graphs=tuple(Graph(role, role, VARIANTS) for role in ("input", "stage", "head")),
-        files=records_of(folder),
-    )
-    write_manifest(folder, manifest)
-    return Bundle(folder, manifest)
 
 
 def replace_with_nothing(target):
