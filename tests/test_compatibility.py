@@ -1,141 +1,364 @@
-"""What every later release must keep: the public names and arguments, and bundles of format version 1."""
+"""The released interfaces. A later release may add to them, but never remove or change a part.
+
+tests/runtime/bundle/test_format_1.py does the same for the files that the release wrote.
+"""
 
 import inspect
+import json
+import operator
+import pkgutil
 import shutil
+import subprocess
+import sys
 
+import pytest
 import typer
 
 import s1rt
 from s1rt.cli import app
-from s1rt.engines.build.build import build
-from s1rt.engines.verify.verifier import Options, verify
-from s1rt.export.frozen.read import read_frozen
 from s1rt.runtime.bundle.bundle import Bundle
 from tests.support import bundles
+from tests.support.commands import run
+from tests.support.servers import serving
 from tests.support.stand_in import stand_in_device
-from tests.support.vela_cases import assert_same
 
 FORMAT_1 = bundles.FIXTURES / "format-1"
+REQUEST = {"state": "The parcel is late.", "questions": {"late": {"type": "noul", "instructions": "Late?"}}}
 
-NAMES = [
-    "BackendError",
-    "BuildError",
-    "BundleError",
-    "CheckpointError",
-    "DeviceLostError",
-    "Model",
-    "RequestError",
-    "S1rtError",
-    "VelaModel",
-    "create_app",
-    "load",
-]
+# Python
+
+BASES = {
+    "BackendError": "S1rtError",
+    "BuildError": "S1rtError",
+    "BundleError": "S1rtError",
+    "CheckpointError": "S1rtError",
+    "DeviceLostError": "BackendError",
+    "RequestError": "S1rtError",
+    "VelaModel": "Model",
+}
+NAMES = {*BASES, "Model", "S1rtError", "create_app", "load"}
+PROPERTIES = "name family backend hardware healthy queued max_queue counters.passes counters.tokens"
 SIGNATURES = {
-    "load": "(bundle, backend='auto', *, max_queue=64, **options)",
-    "create_app": "(model, backend='auto', *, name=None, api_key=None, body_timeout=30.0)",
-    "RequestError": "(status, detail)",
-    "Model.name": "property",
-    "Model.family": "property",
-    "Model.backend": "property",
-    "Model.hardware": "property",
-    "Model.healthy": "property",
-    "Model.queued": "property",
-    "Model.max_queue": "property",
-    "Model.counters": "property",
-    "Model.system_one_request": "(body)",
-    "Model.system_one_request_async": "(body)",
-    "Model.run_async": "(plan)",
-    "Model.hidden_states": "(token_ids, image_features=None, position_ids=None)",
-    "Model.close": "()",
-    "Model.system_one": "(state, questions, model=None)",
-    "VelaModel.predict": "(req)",
-    "VelaModel.predict_generic": "(rows)",
+    "load": "bundle, backend='auto', *, max_queue=64, **options",
+    "create_app": "model, backend='auto', *, name=None, api_key=None, body_timeout=30.0",
+    "RequestError": "status, detail",
+    "Model.system_one_request": "self, body",
+    "Model.system_one_request_async": "self, body",
+    "Model.run_async": "self, plan",
+    "Model.hidden_states": "self, token_ids, image_features=None, position_ids=None",
+    "Model.close": "self",
+    "Model.system_one": "self, state, questions, model=None",
+    "VelaModel.predict": "self, req",
+    "VelaModel.predict_generic": "self, rows",
     "VelaModel.classify_text": (
-        "(text, labels, multi_label=False, threshold=None, include_confidence=False, question=None, "
-        "abstain=True, context=None)"
+        "self, text, labels, multi_label=False, threshold=None, include_confidence=False, question=None, "
+        "abstain=True, context=None"
     ),
     "VelaModel.extract_entities": (
-        "(text, labels, threshold=None, include_confidence=False, include_spans=False, question=None, "
-        "head=None)"
+        "self, text, labels, threshold=None, include_confidence=False, include_spans=False, question=None, "
+        "head=None"
     ),
-    "VelaModel.detect_hallucination": "(context, answer, question=None, threshold=None)",
-    "VelaModel.score_relevance": "(query, document)",
-    "VelaModel.score": "(text, question, levels, context=None, values=None, target_part='user')",
+    "VelaModel.detect_hallucination": "self, context, answer, question=None, threshold=None",
+    "VelaModel.score_relevance": "self, query, document",
+    "VelaModel.score": "self, text, question, levels, context=None, values=None, target_part='user'",
 }
-COMMANDS = {
-    "compile": (
-        "checkpoint --output -o --adapter --revision --max-pixels --gpu --max-tokens --tensorrt "
-        "--backend --mode --report --json"
-    ),
-    "export": "checkpoint --output -o --adapter --revision --max-pixels --mode",
-    "freeze": "checkpoint --output -o --adapter --revision --max-pixels --requests --mode --format",
-    "build": "bundle --gpu --max-tokens --tensorrt --json",
-    "verify": "bundle --backend --mode --frozen --report --require-gpu --tighten --json",
-    "ask": "bundle file --backend",
-    "batch": (
-        "bundle input --output -o --questions --text --id --encoding --overwrite --backend --overflow "
-        "--ray --actors"
-    ),
-    "serve": (
-        "bundle --host --port --backend --name --api-key --max-queue --body-timeout --overflow "
-        "--noul-calibration --no-noul-calibration"
-    ),
-    "slim": "bundle --output -o --backend",
-    "inspect": "bundle --json",
-    "bench": "bundle requests --backend --runs --clients --json",
-}
-ROUTES = ["/health", "/metrics", "/ready", "/v1/models", "/v1/systemone"]
 
 
-def described(member):
-    if isinstance(member, property):
-        return "property"
-    parameters = inspect.signature(member).parameters.values()
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"]))
+def accepts_the_calls_of(released, current):
+    """Whether every call to `released` binds to `current` with the same meaning."""
+    old, new = (inspect.signature(function).parameters for function in (released, current))
+    for place, parameter in enumerate(old.values()):
+        if (now := new.get(parameter.name)) is None or parameter.default not in (now.empty, now.default):
+            return False
+        if parameter.kind == now.POSITIONAL_OR_KEYWORD and list(new).index(now.name) != place:
+            return False
+        if now.kind not in (parameter.kind, now.POSITIONAL_OR_KEYWORD):
+            return False
+    added = (parameter for name, parameter in new.items() if name not in old)
+    return all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in added)
 
 
-def signatures():
-    found = {name: described(getattr(s1rt, name)) for name in ("load", "create_app", "RequestError")}
-    for cls in (s1rt.Model, s1rt.VelaModel):
-        found |= {f"{cls.__name__}.{n}": described(m) for n, m in vars(cls).items() if not n.startswith("_")}
-    return found
+@pytest.mark.parametrize(
+    ("current", "compatible"),
+    [
+        (lambda a, b=1, new=0, *, newer=0, c=2, **rest: ..., True),
+        (lambda a=0, b=1, c=2: ..., True),
+        (lambda a, *, c=2: ..., False),
+        (lambda renamed, b=1, *, c=2: ..., False),
+        (lambda a, new=0, b=1, *, c=2: ..., False),
+        (lambda a, b=0, *, c=2: ..., False),
+        (lambda a, *, b=1, c=2: ..., False),
+        (lambda a, /, b=1, *, c=2: ..., False),
+        (lambda a, b=1, *, c=2, required: ..., False),
+    ],
+)
+def test_a_signature_may_only_grow(current, compatible):
+    assert accepts_the_calls_of(lambda a, b=1, *, c=2: ..., current) is compatible
 
 
-def commands():
-    return {
-        name: " ".join(
-            spelling
-            for parameter in command.params
-            for spelling in (*parameter.opts, *parameter.secondary_opts)
-        )
-        for name, command in typer.main.get_command(app).commands.items()
-    }
+@pytest.fixture(autouse=True)
+def no_settings(monkeypatch):
+    for name in ("S1RT_API_KEY", "VELA2_API_KEY", "VELA2_MODEL_NAME", "VELA2_NOUL_CALIBRATION"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="module")
+def model():
+    with s1rt.load(FORMAT_1, "cpu", noul_calibration=False, overflow="error") as loaded:
+        yield loaded
 
 
 def test_the_public_names():
-    assert s1rt.__all__ == NAMES and all(hasattr(s1rt, name) for name in NAMES)
+    assert set(s1rt.__all__) >= NAMES and all(hasattr(s1rt, name) for name in NAMES)
+    assert all(issubclass(getattr(s1rt, name), getattr(s1rt, base)) for name, base in BASES.items())
 
 
-def test_the_signatures():
-    assert signatures() == SIGNATURES
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_signatures(name):
+    released, current = eval(f"lambda {SIGNATURES[name]}: ..."), operator.attrgetter(name)(s1rt)
+    assert accepts_the_calls_of(released, current), inspect.signature(current)
 
 
-def test_the_commands_and_their_options():
-    assert commands() == COMMANDS
+def test_the_properties(model):
+    assert not any(callable(value) for value in operator.attrgetter(*PROPERTIES.split())(model))
 
 
-def test_the_routes():
-    with s1rt.load(FORMAT_1, "cpu") as model:
-        assert sorted(s1rt.create_app(model).openapi()["paths"]) == ROUTES
+def test_the_import_path_of_the_installed_command():
+    assert callable(pkgutil.resolve_name("s1rt.cli:main"))
 
 
-def test_a_bundle_of_format_1_gives_its_frozen_answers():
-    with s1rt.load(FORMAT_1, "cpu", noul_calibration=False) as model:
-        for case in read_frozen(FORMAT_1 / "frozen").cases:
-            assert_same(model.system_one_request(case.request), case.response, 1e-4)
+def test_the_import_path_for_ray_serve_and_its_arguments():
+    pytest.importorskip("ray.serve")
+    with pytest.raises(s1rt.S1rtError) as refusal:  # which lists the arguments, and starts no cluster
+        pkgutil.resolve_name("s1rt.runtime.cluster.serve:build")({})
+    names = ("bundle", "backend", "replicas", "threads", "max_queue", "name", "overflow")
+    assert all(name in str(refusal.value) for name in names)
 
 
-def test_a_bundle_of_format_1_gets_new_engines_and_verifies(tmp_path):
-    bundle = build(Bundle.open(shutil.copytree(FORMAT_1, tmp_path / "bundle")))
+# The command line: each parameter with its default, and positional ones in their order
+
+REQUIRED, FLAG, THREE_WAY_FLAG = "required", ("flag", False), ("flag", None)
+_BUNDLE, _BACKEND, _MODE = {"bundle": REQUIRED}, {"--backend": "auto"}, {"--mode": "standard"}
+_OUTPUT, _JSON = {"--output": REQUIRED, "-o": REQUIRED}, {"--json": FLAG}
+_EXPORT = {"checkpoint": REQUIRED, "--adapter": None, "--revision": None, "--max-pixels": None} | _OUTPUT
+_BUILD = {"--gpu": "rtx4090", "--max-tokens": None, "--tensorrt": "rtx"}
+_VERIFY = {"--report": None} | _BACKEND | _MODE | _JSON
+COMMANDS = {
+    "compile": _EXPORT | _BUILD | _VERIFY,
+    "export": _EXPORT | _MODE,
+    "freeze": _EXPORT | _MODE | {"--requests": None, "--format": "native"},
+    "build": _BUNDLE | _BUILD | _JSON,
+    "verify": _BUNDLE | _VERIFY | {"--frozen": None, "--require-gpu": FLAG, "--tighten": 1.0},
+    "ask": _BUNDLE | {"file": "-"} | _BACKEND,
+    "batch": {
+        **_BUNDLE,
+        "input": REQUIRED,
+        **_OUTPUT,
+        **_BACKEND,
+        **dict.fromkeys(("--questions", "--text", "--id", "--encoding", "--overflow", "--ray", "--actors")),
+        "--overwrite": FLAG,
+    },
+    "serve": {
+        **_BUNDLE,
+        **_BACKEND,
+        **dict.fromkeys(("--port", "--name", "--api-key", "--overflow")),
+        **dict.fromkeys(("--noul-calibration", "--no-noul-calibration"), THREE_WAY_FLAG),
+        "--host": "127.0.0.1",
+        "--max-queue": 64,
+        "--body-timeout": 30.0,
+    },
+    "slim": _BUNDLE | _OUTPUT | {"--backend": REQUIRED},
+    "inspect": _BUNDLE | _JSON,
+    "bench": _BUNDLE | {"requests...": None, "--runs": 5, "--clients": 8} | _BACKEND | _JSON,
+}
+CHOICES = {
+    "--backend": {"auto", "tensorrt", "cuda", "cpu"},
+    "--mode": {"fast", "standard", "audit"},
+    "--tensorrt": {"rtx", "classic"},
+    "--overflow": {"truncate", "error"},
+}
+NEVER_OFFERED = {("slim", "auto"), ("export", "fast")}
+
+
+def parameters_of(command):
+    found = {}
+    for p in command.params:
+        default = ("flag", p.default) if getattr(p, "is_flag", False) else p.default
+        for spelling in (*p.opts, *p.secondary_opts):
+            found[spelling + "..." * (p.nargs == -1)] = REQUIRED if p.required else default
+    return found
+
+
+def positional(parameters):
+    return [name for name in parameters if not name.startswith("-")]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_commands_and_their_parameters(name):
+    released, current = COMMANDS[name], parameters_of(typer.main.get_command(app).commands[name])
+    assert released.keys() <= current.keys()
+    assert positional(current)[: len(positional(released))] == positional(released)
+    assert {key: value for key, value in released.items() if value != REQUIRED}.items() <= current.items()
+    assert all(released.get(key) == REQUIRED for key, value in current.items() if value == REQUIRED)
+
+
+@pytest.mark.parametrize(("name", "option"), [(n, o) for n in COMMANDS for o in CHOICES if o in COMMANDS[n]])
+def test_the_choices_of_an_option(name, option):
+    command = typer.main.get_command(app).commands[name]
+    key = next(parameter.name for parameter in command.params if option in parameter.opts)
+
+    def accepts(value):
+        return command.make_context(name, [option, value], resilient_parsing=True).params.get(key) == value
+
+    assert all(accepts(value) for value in CHOICES[option] if (name, value) not in NEVER_OFFERED)
+    assert not accepts("no such choice")
+
+
+def test_the_version_option(capfd):
+    outcome = run(capfd, "--version")
+    assert outcome.status == 0 and any(character.isdigit() for character in outcome.out)
+
+
+# --json: the keys of each object. A list stands for all its items, and ANY for all keys of a mapping
+
+ANY = object()
+
+
+def keys(names, **nested):
+    return dict.fromkeys(names.split()) | nested
+
+
+_SOURCE = keys("checkpoint revision adapter digest")
+_MEASURE = keys("error limit drift")
+_SPANS = keys("start end label")
+_QUALIFICATION = keys("gpu mode date files")
+BUILD_KEYS = keys(
+    "gpu flavour tensorrt_version device_bytes",
+    profiles=keys("activation_bytes", limits=keys("tokens")),
+    engines={ANY: keys("path graph_digest weight_bytes")},
+)
+VERIFY_KEYS = keys(
+    "format version passed first_failure bundle model frozen mode cases date notes "
+    "first_result_seconds seconds",
+    source=_SOURCE,
+    build=BUILD_KEYS,
+    tools=keys("s1rt polygraphy onnxruntime"),
+    targets=keys("name title evidence skipped"),
+    checks=keys("target subject place passed detail cached", worst=_MEASURE, mean=_MEASURE),
+    changes=keys("target case question allowed description text", lost=_SPANS, gained=_SPANS),
+    qualification=_QUALIFICATION,
+    activities=keys("name start seconds cached note"),
+)
+INSPECT_KEYS = keys(
+    "model version family tools graphs bytes",
+    source=_SOURCE,
+    backbone=keys("hidden_size vocab_size max_tokens conv_width matrix_weights image_token_id"),
+    build=BUILD_KEYS,
+    gpu_qualification=_QUALIFICATION,
+)
+BENCH_KEYS = keys(
+    "model backend hardware load_seconds peak_host_bytes device_bytes floor_gflops median_gflops",
+    timings=keys("name tokens runs p50 p95 tokens_per_second peak_host_bytes floor_ratio host graphs"),
+    throughput=keys("request clients requests_per_second tokens_per_second requests_per_pass"),
+)
+
+
+def assert_keys(values, released, path="$"):
+    """Hold all the objects that an output has at one path to their keys. There must be at least one."""
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    objects = [item for item in items if item is not None]
+    assert objects, f"{path} has no object to check"
+    for key, nested in released.items():
+        if key is ANY:
+            assert_keys([value for each in objects for value in each.values()], nested, f"{path}.*")
+            continue
+        assert all(key in each for each in objects), f"{path}.{key} is missing"
+        if nested:
+            assert_keys([each[key] for each in objects], nested, f"{path}.{key}")
+
+
+def printed(capfd, *arguments):
+    outcome = run(capfd, *arguments, "--json")
+    assert outcome.status == 0, outcome.err
+    return json.loads(outcome.out)
+
+
+@pytest.fixture(scope="module")
+def built(cache, tmp_path_factory):
+    """A bundle with engines, and what `python -m s1rt build --json` printed."""
+    folder = shutil.copytree(FORMAT_1, tmp_path_factory.mktemp("built") / "bundle")
+    command = [sys.executable, "-m", "s1rt", "build", folder, "--json"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    return Bundle.open(folder), json.loads(output)
+
+
+@pytest.mark.slow
+def test_the_json_of_build_verify_and_inspect(built, capfd):
+    bundle, build = built
+    assert_keys([build], BUILD_KEYS)
     with stand_in_device(bundle):
-        assert verify(bundle.folder, Options(backend="tensorrt")).passed
+        assert_keys([printed(capfd, "verify", bundle.folder, "--backend", "tensorrt")], VERIFY_KEYS)
+    assert_keys([printed(capfd, "inspect", bundle.folder)], INSPECT_KEYS)
+
+
+@pytest.mark.slow
+def test_the_json_of_bench(tmp_path, capfd):
+    (tmp_path / "one.json").write_text(json.dumps({"model": "vela"} | REQUEST))
+    options = ("--backend", "cpu", "--runs", 1, "--clients", 1)
+    assert_keys([printed(capfd, "bench", FORMAT_1, tmp_path / "one.json", *options)], BENCH_KEYS)
+
+
+# HTTP
+
+
+def test_the_routes(model):
+    with serving(s1rt.create_app(model)) as client:
+        for path in ("/health", "/ready", "/metrics", "/v1/models", "/docs", "/openapi.json"):
+            assert client.get(path).status_code == 200, path
+        assert client.post("/v1/systemone", json={"model": model.name} | REQUEST).status_code == 200
+
+
+# Environment variables
+
+
+@pytest.mark.parametrize("variable", ["S1RT_API_KEY", "VELA2_API_KEY"])
+def test_the_variables_for_the_key(model, variable, monkeypatch):
+    monkeypatch.setenv(variable, "secret")
+    with serving(s1rt.create_app(model)) as client:
+        assert client.get("/v1/models").status_code == 401
+        assert client.get("/v1/models", headers={"Authorization": "Bearer secret"}).status_code == 200
+
+
+def test_the_variable_for_the_served_name(model, monkeypatch):
+    monkeypatch.setenv("VELA2_MODEL_NAME", "my-guard")
+    with serving(s1rt.create_app(model)) as client:
+        assert '"my-guard"' in client.get("/v1/models").text
+
+
+def test_the_variable_for_noul_calibration(monkeypatch):
+    def answers(**options):
+        with s1rt.load(FORMAT_1, "cpu", **options) as model:
+            return model.system_one(**REQUEST)["answers"]
+
+    expected = {"1": answers(noul_calibration=True), "0": answers(noul_calibration=False)}
+    assert expected["1"] != expected["0"]
+    for value in expected:
+        monkeypatch.setenv("VELA2_NOUL_CALIBRATION", value)
+        assert answers() == expected[value]
+
+
+def test_the_variable_for_threads(monkeypatch):
+    monkeypatch.setenv("S1RT_THREADS", "3")
+    with s1rt.load(FORMAT_1, "cpu") as model:
+        assert "3 threads" in model.hardware
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("variable", "inside"), [("S1RT_CACHE", "jit"), ("XDG_CACHE_HOME", "s1rt/jit")])
+def test_the_variables_for_the_cache(built, variable, inside, tmp_path, monkeypatch):
+    bundle, _ = built
+    monkeypatch.delenv("S1RT_CACHE")
+    monkeypatch.setenv(variable, str(tmp_path))
+    with stand_in_device(bundle):
+        s1rt.load(bundle.folder, "tensorrt").close()
+    assert any((tmp_path / inside).iterdir())
