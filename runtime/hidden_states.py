@@ -1,4 +1,4 @@
-"""The language boundary: token ids, image features and positions in, hidden states out."""
+"""Runs the language model alone: token ids, image features and positions in, hidden states out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class _EveryState:
 def tree_from_token_ids(
     backbone: Backbone, token_ids: ArrayLike, image_features: ArrayLike | None, position_ids: ArrayLike | None
 ) -> Tree:
-    """Check everything that a graph would use as an index, since a GPU reads out of bounds in silence."""
+    """Build a tree from raw ids. Every index is checked, since a GPU reads out of bounds in silence."""
     ids = _indices("token_ids", token_ids, backbone.vocab_size)
     if ids.ndim == 2 and len(ids) == 1:
         ids = ids[0]

@@ -1,4 +1,4 @@
-"""From a bundle's path to a model that has proved itself."""
+"""Loads a bundle as a model, and checks it against its known answer."""
 
 import weakref
 from os import PathLike
@@ -16,7 +16,7 @@ from s1rt.runtime.plan import Planner
 
 
 def open_planner(bundle: Bundle, **options: object) -> Planner:
-    """The bundle's request handling, which needs no backend."""
+    """Open the bundle's planner, which checks and tokenises requests and needs no backend."""
     bundle.check(bundle.files_under(MODEL))
     graphs = [graph.name for graph in bundle.manifest.graphs]
     family: Family[Planner] = family_named(bundle.manifest.family)
@@ -41,7 +41,7 @@ def load(
 
 
 def start_model(bundle: Bundle, planner: Planner, backend: BackendChoice, max_queue: int) -> Model[Planner]:
-    """The slow part of `load`."""
+    """Start a backend, warm it up and check the known answer. This is the slow part of `load`."""
     if not isinstance(max_queue, int) or max_queue < 1:
         raise S1rtError(f"max_queue must be a whole number of at least 1, not {max_queue!r}.")
     scheduler = Scheduler(start_backend(bundle, backend), bundle.manifest, max_queue)

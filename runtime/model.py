@@ -16,7 +16,7 @@ P = TypeVar("P", bound=Planner, covariant=True)
 
 
 class Model(Generic[P]):
-    """Safe to call from many threads. Close it, or use it in a `with` block, to release the device."""
+    """A loaded model, safe to call from many threads. Close it, or use `with`, to release the device."""
 
     def __init__(self, planner: P, scheduler: Scheduler) -> None:
         self.planner = planner
@@ -70,12 +70,12 @@ class Model(Generic[P]):
         return self.system_one_request({"state": state, "model": name, "questions": questions})
 
     async def system_one_request_async(self, body: object) -> Json:
-        """`system_one_request` without blocking the event loop. Cancelling it drops the request."""
+        """Answer one request without blocking the event loop. Cancelling the call drops the request."""
         plan = await asyncio.to_thread(self.planner.plan, body)
         return await asyncio.to_thread(plan.respond, await self.run_async(plan))
 
     async def run_async(self, plan: Plan) -> list[Floats]:
-        """The logits that `plan.respond` takes, for callers that plan on threads of their own."""
+        """Run a plan and return the logits that `plan.respond` takes, for callers that plan by themselves."""
         return await asyncio.wrap_future(self._scheduler.submit(plan.trees))
 
     def hidden_states(
@@ -84,7 +84,7 @@ class Model(Generic[P]):
         image_features: ArrayLike | None = None,
         position_ids: ArrayLike | None = None,
     ) -> Floats:
-        """The [S, hidden] states after the final norm, for `token_ids` of the shape [S] or [1, S].
+        """Compute the [S, hidden] states after the final norm, for `token_ids` of shape [S] or [1, S].
 
         `image_features` replace the embeddings of the image placeholders, in order. `position_ids` are
         [3, 1, S] or [3, S]: time, height and width.
@@ -104,7 +104,7 @@ class Model(Generic[P]):
 
 
 def _plain(question: object) -> object:
-    """The SDK's questions are pydantic models, which are known by this method so that neither is imported."""
+    """Turn an SDK question into a dict. It is known by its method, so that pydantic is not imported."""
     if callable(dump := getattr(question, "model_dump", None)):
         return {key: value for key, value in dump().items() if value is not None}
     return question

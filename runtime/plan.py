@@ -3,10 +3,14 @@
 Packing, the backends and the verifier know requests only through these types.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Protocol
+from pathlib import Path
+from typing import ClassVar, Protocol, Self
 
+import numpy as np
+
+from s1rt.runtime.errors import BackendError
 from s1rt.runtime.files.text import Json
 from s1rt.scoring.arrays import Array, Doubles, Floats, Ints
 
@@ -27,10 +31,10 @@ class Readout(Protocol):
     """Turns the hidden states of one block into its logits."""
 
     def calls(self) -> Sequence[GraphCall]:
-        """At least one head call."""
+        """List the head calls to run on the block's hidden states. There is at least one."""
 
     def logits(self, outputs: Sequence[Floats]) -> Floats:
-        """The block's logits, from the outputs of `calls`."""
+        """Return the block's logits, from the outputs of `calls`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +72,8 @@ class Tree:
 
 @dataclass(frozen=True)
 class MarkedSpan:
+    """A span as decisions compare it: by place and label name, whatever its probability."""
+
     start: int
     end: int
     label: str
@@ -119,10 +125,16 @@ class Plan(Protocol):
     def trees(self) -> Sequence[Tree]: ...
 
     def respond(self, logits: Sequence[Floats]) -> Json:
-        """The System One response."""
+        """Write the System One response."""
 
     def decisions(self, logits: Sequence[Floats]) -> Sequence[Decision]:
-        """One decision per question."""
+        """Return one decision per question."""
+
+
+def require_finite(logits: Sequence[Floats]) -> None:
+    """Refuse to answer from NaN or infinity. NaN passes no threshold, so it would read as "nothing found"."""
+    if not all(np.isfinite(values).all() for values in logits):
+        raise BackendError("The model gave logits that are not finite. Check it with `s1rt verify`.")
 
 
 @dataclass(frozen=True)
@@ -136,6 +148,10 @@ class ModelCard:
 
 class Planner(Protocol):
     """A family's request handling. It needs no backend, and is safe to call from many threads."""
+
+    @classmethod
+    def open(cls, folder: Path, graphs: Collection[str], **options: object) -> Self:
+        """Read a bundle's model folder. `graphs` names its graphs; `options` are among the family's."""
 
     @property
     def name(self) -> str:

@@ -27,9 +27,9 @@ class Timeline:
 
     @contextlib.contextmanager
     def activity(self, name: str) -> Iterator[Activity]:
-        """Time a block, which may set `cached` and `note` on what it is given.
+        """Time a `with` block, which may set `cached` and `note` on the activity that it is given.
 
-        If other activities run inside it, it counts from the end of the last, so no time is told twice.
+        If other activities run inside it, it counts from the end of the last, so no time is counted twice.
         """
         activity = Activity(name, self.now())
         yield activity

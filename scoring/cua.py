@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from s1rt.runtime.files.text import Json
 from s1rt.scoring.arrays import Floats
 from s1rt.scoring.probabilities import softmax
 
 
 def probabilities_of(logits: Floats) -> Floats:
-    """The softmax, rounded once to FP32. Logits that are not finite give NaN, for the gates to find."""
+    """Compute the softmax, rounded once to FP32. Logits that are not finite give NaN, not a warning."""
     with np.errstate(invalid="ignore"):
         return softmax(logits.astype(np.float64)).astype(np.float32)
 
 
-def answer_of(keys: Sequence[str], probabilities: Floats) -> Json:
+def answer_of(keys: Sequence[str], probabilities: Floats) -> dict[str, Any]:
     values: list[float] = probabilities.tolist()
     entropy = -sum(value * math.log(value) for value in values if value > 0)
     return {

@@ -26,13 +26,13 @@ def expectation(values: Iterable[float], probabilities: Sequence[float]) -> floa
 
 
 def choice_confidence(probabilities: Sequence[float]) -> float:
-    """The lead of the best of two or more options."""
+    """Return the lead of the best of two or more options."""
     first, second = heapq.nlargest(2, probabilities)
     return first - second
 
 
 def score_confidence(probabilities: Sequence[float]) -> float:
-    """1 when one of two or more levels is certain; 0 when the variance is that of a guess, or more."""
+    """Return 1 when one of two or more levels is certain, down to 0 at the variance of a guess."""
     levels = range(len(probabilities))
     mean = expectation(levels, probabilities)
     variance = expectation(((level - mean) ** 2 for level in levels), probabilities)

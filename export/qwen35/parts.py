@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import torch
-from tokenizers import Tokenizer
 
 from s1rt.export.checkpoint.graphs import UnboundGraph
 from s1rt.export.checkpoint.locate import Location
@@ -12,6 +11,7 @@ from s1rt.export.qwen35.model import Input, Stage
 from s1rt.runtime.bundle.manifest import Backbone
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.files.text import as_utf8
+from s1rt.runtime.files.tokenizer import read_tokenizer
 
 
 def backbone_graphs(config: BackboneConfig, prefix: str) -> list[UnboundGraph]:
@@ -55,14 +55,10 @@ def tokenizer_file(location: Location, config: BackboneConfig) -> bytes:
         raise CheckpointError(
             f"{path} is missing. Save the tokenizer beside the model, with its own save_pretrained."
         )
-    content = as_utf8(path, CheckpointError)
-    try:
-        highest = max(Tokenizer.from_buffer(content).get_vocab().values(), default=0)
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise CheckpointError(f"{path} is not a valid tokenizer ({error}). Download it again.") from error
+    highest = max(read_tokenizer(path, CheckpointError).get_vocab().values(), default=0)
     if highest >= config.vocab_size:
         raise CheckpointError(
             f"{path} has token id {highest}, but the model has {config.vocab_size} embeddings. "
             "Take the tokenizer from the same checkpoint."
         )
-    return content
+    return as_utf8(path, CheckpointError)

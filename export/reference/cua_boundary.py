@@ -1,10 +1,11 @@
-"""Freezes the reference's tensors as a boundary bundle."""
+"""Freezes the reference's tensors as a boundary dump."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 
+from s1rt.export.checkpoint.processor import processor_file
 from s1rt.export.families.open import Checkpoint
 from s1rt.export.frozen.cua_boundary import (
     BoundaryCase,
@@ -18,7 +19,6 @@ from s1rt.export.reference.run import ReferenceRun, TokenPath, paths_of
 from s1rt.export.storage.cache import tool_versions
 from s1rt.export.storage.keys import TOOLS
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.families.cua.config import processor_file
 from s1rt.runtime.families.cua.plan import CuaPlan
 from s1rt.runtime.families.cua.planner import CuaPlanner
 from s1rt.runtime.files.digests import record_of
@@ -34,9 +34,9 @@ def freeze_boundary(
     base, adapter, planner = checkpoint.location, checkpoint.options.adapter, checkpoint.planner
     assert isinstance(planner, CuaPlanner)
     if planner.config.mode != "multimodal":
-        raise S1rtError("A boundary bundle holds screenshot requests. Use the multimodal adapter.")
+        raise S1rtError("A boundary dump holds screenshot requests. Use the multimodal adapter.")
     if adapter is None:
-        raise S1rtError("A boundary bundle records its adapter. Give the base and --adapter, unmerged.")
+        raise S1rtError("A boundary dump records its adapter. Give the base and --adapter, unmerged.")
     lock = base.lock
     provenance = Provenance(
         base_revision=base.revision,

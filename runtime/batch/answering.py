@@ -17,7 +17,7 @@ IN_FLIGHT = 32
 
 
 def answer_rows(model: Model[Planner], rows: Iterable[Row]) -> Generator[bytes, None, None]:
-    """One line of output for each row. A failure that is not the row's fault ends the stream."""
+    """Yield one line of output for each row. A failure that is not the row's fault ends the stream."""
     pending: deque[Future[bytes]] = deque()
     with ThreadPoolExecutor(IN_FLIGHT, "s1rt-batch") as pool:
         for row in rows:

@@ -17,7 +17,7 @@ USUAL_NAMES = frozenset((ID, *_WHOLE_STATE, *_TEXTS))
 
 
 def folded(name: str) -> str:
-    """The form in which column names are compared."""
+    """Fold a name's case and spaces, so that column names can be compared."""
     return " ".join(name.split()).lower()
 
 
@@ -35,7 +35,7 @@ def require_columns(names: Sequence[str], wanted: Iterable[str]) -> None:
 @dataclass(frozen=True)
 class Columns:
     id: str
-    """Rows may lack it."""
+    """The name of the id column, which the input need not have."""
     texts: tuple[str, ...]
     """Spelt as the model sees them."""
     keyed: bool
@@ -45,7 +45,10 @@ class Columns:
     def choose(
         cls, names: Sequence[str], texts: Sequence[str], id: str | None, asked: Collection[str]
     ) -> "Columns":
-        """`texts` and `id` are the user's choices, if any. `asked` are the fields that questions name."""
+        """Choose the columns from the user's `texts` and `id`, or else by their names.
+
+        `asked` are the fields that the questions name.
+        """
         require_columns(names, [*texts, id] if id else texts)
         present = [folded(name) for name in names]
         id = id or ID
@@ -66,7 +69,7 @@ class Columns:
         return cls(id, tuple(texts), len(texts) > 1 or texts[0] == "image" or texts[0] in asked)
 
     def state(self, values: Json) -> object | None:
-        """None if the row has no text."""
+        """Return a row's state, or None if it has no text."""
         cells = {folded(name): value for name, value in values.items()}
         state = {name: value for name in self.texts if (value := cells.get(folded(name))) is not None}
         if all(isinstance(value, str) and not value.strip() for value in state.values()):

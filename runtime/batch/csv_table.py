@@ -52,7 +52,7 @@ class CsvTable:
 
     @classmethod
     def open(cls, file: TextFile, named: Sequence[str]) -> "CsvTable":
-        """`named` are columns that the user says it has. A file with a faulty quote is refused here."""
+        """Find the header, which has the columns in `named`, and refuse a file with a faulty quote."""
         header = _find_header(file, {folded(name) for name in named})
         table = cls(file, header, tuple(name.strip(' "') for name in header.names))
         if header.line > 1:
@@ -84,7 +84,7 @@ class CsvTable:
             yield Record(lines[0].number, dict(zip(self.names, named, strict=True)), fault)
 
     def _rows(self) -> Iterator[tuple[list[str], list[Line]]]:
-        """The cells of each row below the header, and the lines that they came from."""
+        """Yield the cells of each row below the header, and the lines that they came from."""
         lines: list[Line] = []
 
         def feed() -> Iterator[str]:
@@ -111,7 +111,7 @@ class CsvTable:
             ) from error
 
     def _looks_like_rows(self, lines: list[Line]) -> bool:
-        """Two stray quotes are valid CSV, which joins the rows between them into one cell."""
+        """Tell whether a row's lines each look like a row. Two stray quotes join rows in that way."""
         delimiters = len(self.header.cells) - 1
         full = (line.text.count(self.header.delimiter) >= delimiters for line in lines if line.text.strip())
         return len(lines) > 1 and delimiters > 0 and all(full)
@@ -134,7 +134,7 @@ def _find_header(file: TextFile, named: set[str]) -> Header:
 
 
 def _likeliest(candidates: Sequence[Header], named: set[str]) -> Header | None:
-    """The first line with the most column names that we expect, unless they may be a row's values."""
+    """Pick the first line with the most expected column names, unless they may be a row's values."""
 
     def expected(candidate: Header) -> tuple[int, int]:
         return len(candidate.words & named), len(candidate.words & USUAL_NAMES)
@@ -162,7 +162,7 @@ def _filled(lines: Iterable[Line]) -> Iterator[Line]:
 
 
 def _splits(lines: Sequence[Line], delimiters: str) -> Iterator[Header]:
-    """Each way to read a row that starts on one of the lines. A header's cells may be wrapped."""
+    """Yield each way to read a row that starts on one of the lines. A header's cells may be wrapped."""
     for start, delimiter in product(range(len(lines)), delimiters):
         reader = csv.reader((line.text for line in lines[start:]), delimiter=delimiter, strict=True)
         with contextlib.suppress(csv.Error):

@@ -1,6 +1,6 @@
 """The output file, and the journal beside it that lets a run resume.
 
-The journal's first line says which job wrote the output. Each later line is the checksum of one output line,
+The journal's first line holds the run's digests. Each later line is the checksum of one output line,
 written before that line is. So wherever a run is killed, every whole line of its output can be recognised.
 """
 
@@ -22,7 +22,7 @@ _RESTART = "Give --overwrite to replace it, or choose another output."
 
 
 @dataclass(frozen=True)
-class Job:
+class RunDigests:
     """Digests of everything that decides the output."""
 
     model: str
@@ -56,21 +56,26 @@ class Tally:
             self.first_error = self.first_error or error
 
 
-class Output:
-    """Changes nothing on disk before its first line, so that a run that cannot start destroys nothing."""
+class OutputFile:
+    """Appends lines to the output and the journal.
 
-    def __init__(self, file: BinaryIO, journal: Path, job: Job, files: contextlib.ExitStack) -> None:
+    It changes nothing on disk before its first line, so that a run that cannot start destroys nothing.
+    """
+
+    def __init__(
+        self, file: BinaryIO, journal: Path, digests: RunDigests, files: contextlib.ExitStack
+    ) -> None:
         self.tally = Tally()
         self._file = file
         self._journal_path = journal
         self._journal: BinaryIO | None = None
-        self._job = job
+        self._digests = digests
         self._files = files
         self._kept_bytes = self._kept_journal_bytes = 0
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, path: Path, job: Job, overwrite: bool) -> Iterator["Output"]:
+    def open(cls, path: Path, digests: RunDigests, overwrite: bool) -> Iterator["OutputFile"]:
         if path.exists() and not path.is_file():
             raise S1rtError(f"{path} is not a regular file. Name the JSON Lines file to write.")
         journal = Path(f"{path.resolve()}.journal")
@@ -83,9 +88,9 @@ class Output:
                 raise S1rtError(f"Another run is writing {path}. Wait for it to end.") from error
             except OSError as error:
                 raise S1rtError(f"Cannot write {path}: {error.strerror}.") from error
-            output, earlier = cls(file, journal, job, files), _job_in(journal)
+            output, earlier = cls(file, journal, digests, files), _digests_in(journal)
             if file.tell() and not overwrite:
-                _require_same_job(path, earlier, job)
+                _require_same_digests(path, earlier, digests)
                 output._keep_finished_rows(path)
             yield output
             os.fsync(file.fileno())
@@ -102,7 +107,7 @@ class Output:
         journal = self._files.enter_context(self._journal_path.open("ab"))
         journal.truncate(self._kept_journal_bytes)
         if not self._kept_journal_bytes:
-            journal.write(_MARK + msgspec.json.encode(self._job) + b"\n")
+            journal.write(_MARK + msgspec.json.encode(self._digests) + b"\n")
         return journal
 
     def _keep_finished_rows(self, path: Path) -> None:
@@ -130,7 +135,7 @@ def _checksum(line: bytes) -> bytes:
     return b"%08x\n" % zlib.crc32(line)
 
 
-def _job_in(journal: Path) -> Job | None:
+def _digests_in(journal: Path) -> RunDigests | None:
     if not journal.exists():
         return None
     with journal.open("rb") as file:
@@ -138,18 +143,18 @@ def _job_in(journal: Path) -> Job | None:
     if not _MARK.startswith(first[: len(_MARK)]):
         raise S1rtError(f"The run would replace {journal}, which is not its journal. Choose another output.")
     try:
-        return msgspec.json.decode(first.removeprefix(_MARK), type=Job)
+        return msgspec.json.decode(first.removeprefix(_MARK), type=RunDigests)
     except msgspec.DecodeError:
         return None
 
 
-def _require_same_job(path: Path, earlier: Job | None, job: Job) -> None:
+def _require_same_digests(path: Path, earlier: RunDigests | None, digests: RunDigests) -> None:
     if earlier is None:
         raise S1rtError(f"{path} exists, and no journal shows it to be the output of this run. {_RESTART}")
     for differs, what in (
-        (earlier.model != job.model, "another model, or other settings of it"),
-        (earlier.questions != job.questions, "other questions"),
-        (earlier.input != job.input, "another input, or other columns of it"),
+        (earlier.model != digests.model, "another model, or other settings of it"),
+        (earlier.questions != digests.questions, "other questions"),
+        (earlier.input != digests.input, "another input, or other columns of it"),
     ):
         if differs:
             raise S1rtError(f"{path} holds the answers for {what}. {_RESTART}")

@@ -31,8 +31,8 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Reads the file afresh each time that it is iterated, also in another process."""
+class InputRows:
+    """The rows of an input file, which is read afresh for each iteration, also in another process."""
 
     file: TextFile
     table: Table
@@ -40,6 +40,7 @@ class Rows:
     questions: Json | None
     """None if each row is a whole request."""
     version: tuple[int, int]
+    """The file's size and modification time, to notice a change during the run."""
 
     @classmethod
     def open(
@@ -50,7 +51,7 @@ class Rows:
         texts: Sequence[str] = (),
         id: str | None = None,
         encoding: str | None = None,
-    ) -> "Rows":
+    ) -> "InputRows":
         file = TextFile.open(path, encoding)
         version = _version(path)
         start = next((line.text.lstrip()[:1] for line in file.lines() if line.text.strip()), None)
@@ -84,7 +85,7 @@ class Rows:
             raise S1rtError(f"{self.file.path} changed during the run. Start again with --overwrite.")
 
     def digest(self) -> str:
-        """Identifies the file together with the way in which it is read."""
+        """Hash the file together with the way in which it is read."""
         return digest_of(record_of(self.file.path), self.file.encoding, ascii(self.columns))
 
     def _row(self, number: int, record: Record) -> Row:

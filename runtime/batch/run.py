@@ -8,8 +8,8 @@ from pathlib import Path
 
 from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows, with_model
 from s1rt.runtime.batch.model_choice import ModelChoice
-from s1rt.runtime.batch.output import Job, Output, Tally
-from s1rt.runtime.batch.rows import Rows
+from s1rt.runtime.batch.output import OutputFile, RunDigests, Tally
+from s1rt.runtime.batch.rows import InputRows
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.families.contract import Family
@@ -21,20 +21,20 @@ from s1rt.runtime.plan import Planner
 
 _TRIAL_ROWS = 16
 
-Runner = Callable[[ModelChoice, Rows, int], Generator[bytes, None, None]]
-"""Gives the output's lines in order, without as many first rows as its third argument says."""
+BatchRunner = Callable[[ModelChoice, InputRows, int], Generator[bytes, None, None]]
+"""Yields the output's lines in order. Its third argument is the number of finished rows to skip."""
 
 
-def in_this_process(choice: ModelChoice, rows: Rows, done: int) -> Generator[bytes, None, None]:
+def in_this_process(choice: ModelChoice, rows: InputRows, done: int) -> Generator[bytes, None, None]:
     with choice.load(IN_FLIGHT) as model:
         yield from answer_rows(model, islice(rows, done, None))
 
 
 def run_batch(
     choice: ModelChoice,
-    rows: Rows,
+    rows: InputRows,
     path: Path,
-    runner: Runner = in_this_process,
+    runner: BatchRunner = in_this_process,
     *,
     overwrite: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
@@ -46,8 +46,8 @@ def run_batch(
         _try_questions(family_named(bundle.manifest.family), planner, rows)
     if not (total := sum(1 for _ in rows)):
         raise S1rtError(f"{rows.file.path} has a header, but no rows.")
-    job = Job(choice.digest(), digest_of(json.dumps(rows.questions)), rows.digest())
-    with Output.open(path, job, overwrite) as output:
+    digests = RunDigests(choice.digest(), digest_of(json.dumps(rows.questions)), rows.digest())
+    with OutputFile.open(path, digests, overwrite) as output:
         on_progress(output.tally.rows, total)
         if output.tally.rows < total:
             with contextlib.closing(runner(choice, rows, output.tally.rows)) as lines:
@@ -57,7 +57,7 @@ def run_batch(
         return output.tally
 
 
-def _try_questions(family: Family[Planner], planner: Planner, rows: Rows) -> None:
+def _try_questions(family: Family[Planner], planner: Planner, rows: InputRows) -> None:
     """Fail now if the questions are at fault, rather than once in each row."""
 
     def trials() -> Iterator[Json]:

@@ -76,7 +76,7 @@ class TextFile:
                 yield Line(number, text.lstrip("\ufeff"), too_long)  # joined files keep each part's mark
 
     def or_windows_1252(self) -> "TextFile":
-        """The file in Excel's default encoding, if no line of it with an accent is UTF-8."""
+        """Switch to Excel's default encoding if no line with an accent is valid UTF-8."""
         if self.encoding != "utf-8-sig":
             return self
         first, western = None, True

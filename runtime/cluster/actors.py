@@ -9,7 +9,7 @@ from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.errors import S1rtError
 
 _THREADS_BESIDE_A_GPU = 4
-"""They only tokenise and score."""
+"""Few are needed, since they only tokenise and score."""
 
 
 class ActorOptions(TypedDict):
@@ -32,7 +32,10 @@ class Actors:
 
     @classmethod
     def filling(cls, nodes: Sequence[Node], backend: BackendChoice, count: int | None) -> "Actors":
-        """By default one for each GPU, or else for each node, with as many threads as leave room for all."""
+        """Fit `count` actors on the nodes, each with as many threads as leave room for all.
+
+        By default there is one actor for each GPU or, on the CPU backend, for each node.
+        """
         if backend == "auto" and not any(node.gpus for node in nodes):
             backend = "cpu"
 
@@ -51,7 +54,7 @@ class Actors:
         return cls(count, backend, next(n for n in range(widest, 0, -1) if sum(room(n)) >= count))
 
     def options(self, forwarded: Sequence[str] = ()) -> ActorOptions:
-        """`forwarded` names environment variables that the actors take from this process."""
+        """Return Ray's options for one actor, which takes the variables in `forwarded` from this process."""
         # A model would otherwise start a thread for every core of its node, whatever Ray has set aside.
         variables = {"S1RT_THREADS": str(self.threads)} | {
             name: os.environ.get(name, "") for name in forwarded

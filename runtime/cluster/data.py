@@ -19,8 +19,8 @@ import ray.data
 from ray.exceptions import RayError
 
 from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
-from s1rt.runtime.batch.model_choice import ANSWER_SETTINGS, ModelChoice
-from s1rt.runtime.batch.rows import Rows
+from s1rt.runtime.batch.model_choice import ModelChoice
+from s1rt.runtime.batch.rows import InputRows
 from s1rt.runtime.cluster.actors import Actors, Node
 from s1rt.runtime.errors import BackendError, BundleError, S1rtError
 
@@ -56,7 +56,7 @@ class RayCluster:
     address: str
     actors: int | None = None
 
-    def __call__(self, choice: ModelChoice, rows: Rows, done: int) -> Generator[bytes, None, None]:
+    def __call__(self, choice: ModelChoice, rows: InputRows, done: int) -> Generator[bytes, None, None]:
         with _connected(self.address):
             actors = Actors.filling(_nodes(), choice.backend, self.actors)
             _log.info(
@@ -74,7 +74,7 @@ class RayCluster:
 
 
 class Answerer:
-    """The actor."""
+    """A Ray actor that loads one model and answers parcels of rows."""
 
     def __init__(self, choice: ModelChoice, digest: str) -> None:
         self._failure: S1rtError | None = None
@@ -98,7 +98,7 @@ class Answerer:
         return lines.packed()
 
 
-def _read(rows: Rows, done: int, _seed: object) -> Iterator[_Item]:
+def _read(rows: InputRows, done: int, _seed: object) -> Iterator[_Item]:
     parcel = _Parcel()
     try:
         for row in islice(rows, done, None):
@@ -111,7 +111,7 @@ def _read(rows: Rows, done: int, _seed: object) -> Iterator[_Item]:
     yield parcel.packed()
 
 
-def _pipeline(choice: ModelChoice, rows: Rows, done: int, actors: Actors) -> ray.data.Dataset:
+def _pipeline(choice: ModelChoice, rows: InputRows, done: int, actors: Actors) -> ray.data.Dataset:
     seed = ray.data.from_items([0])
     context = seed.context
     context.target_max_block_size = 1  # one parcel to a block: by default, 128 MB would gather first
@@ -126,7 +126,7 @@ def _pipeline(choice: ModelChoice, rows: Rows, done: int, actors: Actors) -> ray
         Answerer,
         fn_constructor_args=(choice, choice.digest()),
         compute=ray.data.ActorPoolStrategy(size=actors.count),
-        **actors.options(ANSWER_SETTINGS),
+        **actors.options(choice.answer_variables()),
     )
 
 

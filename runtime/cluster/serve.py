@@ -4,7 +4,7 @@ serve run s1rt.runtime.cluster.serve:build bundle=BUNDLE backend=tensorrt replic
 """
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from fastapi import FastAPI
@@ -14,6 +14,7 @@ from s1rt.runtime.backends.names import BackendName
 from s1rt.runtime.cluster.actors import Actors
 from s1rt.runtime.errors import BackendError, S1rtError
 from s1rt.runtime.execution.scheduler import MAX_QUEUE
+from s1rt.runtime.families.registry import FAMILIES
 from s1rt.runtime.http.app import create_app
 from s1rt.runtime.loading import load
 
@@ -31,12 +32,17 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: _Count = 1
     max_queue: _Count = MAX_QUEUE
     name: str | None = None
-    overflow: Literal["truncate", "error"] | None = None
+
+
+_FAMILY_OPTIONS = {name: kind for family in FAMILIES for name, kind in family.options.items()}
+"""Those of every family, since the bundle may lie only on the nodes. `load` refuses another family's."""
+_Arguments = msgspec.defstruct(
+    "Arguments", [(name, kind | None, None) for name, kind in _FAMILY_OPTIONS.items()], bases=(Settings,)
+)
 
 
 class Replica:
-    def __init__(self, bundle: Path, settings: Settings) -> None:
-        options = {"overflow": settings.overflow} if settings.overflow else {}
+    def __init__(self, bundle: Path, settings: Settings, **options: object) -> None:
         self._model = load(bundle, settings.backend, max_queue=settings.max_queue, **options)
         self._name = settings.name
 
@@ -44,20 +50,25 @@ class Replica:
         return create_app(self._model, name=self._name)
 
     def check_health(self) -> None:
-        """Ray replaces a replica that fails this, and only a new process can use a lost device again."""
+        """Fail once the device is lost, so that Ray replaces the replica: only a new process can use it."""
         if not self._model.healthy:
             raise BackendError("The model has lost its device.")
 
 
 def build(arguments: dict[str, object]) -> serve.Application:
-    """The application for `serve.run`. `arguments` are the fields of `Settings`; numbers may be strings."""
+    """Build the application for `serve.run`.
+
+    `arguments` are the fields of `Settings` and the family's options. Numbers and booleans may be strings.
+    """
     try:
-        settings = msgspec.convert(arguments, Settings, strict=False)
+        given = msgspec.structs.asdict(msgspec.convert(arguments, _Arguments, strict=False))
     except msgspec.ValidationError as error:
         raise S1rtError(
-            f"{error}. The arguments are {', '.join(Settings.__struct_fields__)}; "
+            f"{error}. The arguments are {', '.join(_Arguments.__struct_fields__)}; "
             "bundle and backend (tensorrt, cuda or cpu) are required."
         ) from error
+    options = {name: value for name in _FAMILY_OPTIONS if (value := given.pop(name)) is not None}
+    settings = Settings(**given)
     actors = Actors(settings.replicas, settings.backend, settings.threads)
     deployment = serve.deployment(
         serve.ingress()(Replica),
@@ -68,5 +79,5 @@ def build(arguments: dict[str, object]) -> serve.Application:
         max_queued_requests=settings.max_queue,
         health_check_period_s=_HEALTH_SECONDS,
     )
-    application: serve.Application = deployment.bind(Path(settings.bundle).absolute(), settings)
+    application: serve.Application = deployment.bind(Path(settings.bundle).absolute(), settings, **options)
     return application

@@ -1,15 +1,20 @@
-"""What the HTTP API leaves to a model family, whose clients expect the ways of its own server."""
+"""The part of the HTTP API that a model family may change, and what it does by default."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Generic, TypeVar
 
-from s1rt.runtime.errors import RequestError
-from s1rt.runtime.files.text import Json
-from s1rt.runtime.plan import Plan
+from s1rt.runtime.errors import RequestError, S1rtError
+from s1rt.runtime.families.schemas import Error, Request, Response, example
+from s1rt.runtime.files.text import Json, decode_text
+from s1rt.runtime.plan import Plan, Planner
+from s1rt.runtime.requests.files import parse_json
+from s1rt.runtime.requests.json_checks import json_object
 
 ALIAS = "jev-latest"
 """The model that System One clients ask for by default. It means whichever one is served."""
+
+P = TypeVar("P", bound=Planner, covariant=True)
 
 
 @dataclass(frozen=True)
@@ -22,38 +27,49 @@ class Schemas:
     example: Json
 
 
-class Api(Protocol):
-    """Made from the family's planner and the served name, which is None for the family's default."""
+class Api(Generic[P]):
+    """The plain System One API. A family overrides what its publisher's own server does differently."""
 
-    @property
-    def name(self) -> str:
-        """The served name."""
+    port = 8000
+    """The port to listen on, unless the user gives one."""
+    max_body_bytes = 16 * 2**20
+    api_key: str | None = None
+    """The key to require, unless the user gives one."""
 
-    @property
-    def port(self) -> int:
-        """The default port."""
-
-    @property
-    def api_key(self) -> str | None:
-        """The key that the family's own settings give."""
-
-    @property
-    def max_body_bytes(self) -> int: ...
+    def __init__(self, planner: P, name: str | None) -> None:
+        """Serve a planner's model under `name`, or under its own name if that is None."""
+        self.planner = planner
+        self.name = planner.name if name is None else name
 
     @property
     def health(self) -> Json:
         """The body of `GET /health` when all is well."""
+        return {"status": "ok"}
 
     @property
-    def schemas(self) -> Schemas: ...
+    def schemas(self) -> Schemas:
+        return Schemas(Request, Response, Error, example(self.name))
 
     def check_headers(self, headers: Mapping[str, str]) -> None:
-        """Raise `RequestError` if the body is not worth reading. Names are in lower case."""
+        """Refuse a request by its headers, whose names are in lower case. By default, all are accepted."""
+
+    def parse(self, raw: bytes) -> Json:
+        """Read a body as a JSON object, or raise `RequestError`."""
+        try:
+            value = parse_json(decode_text(raw, "The body"), "The body")
+        except S1rtError as error:
+            raise RequestError(400, str(error)) from error
+        return json_object(value)
 
     def plan(self, raw: bytes) -> Plan:
         """Parse, check and tokenise a body, or raise `RequestError`."""
+        body = self.parse(raw)
+        if body.get("model") in (ALIAS, self.name):
+            body["model"] = self.planner.name  # the planner checks the name, and knows only its own
+        return self.planner.plan(body)
 
-    def error_body(self, error: RequestError) -> Json: ...
+    def error_body(self, error: RequestError) -> Json:
+        return {"detail": str(error)}
 
 
 def media_type(headers: Mapping[str, str]) -> str:

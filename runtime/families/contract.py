@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.scheduler import Scheduler
@@ -18,21 +18,25 @@ P = TypeVar("P", bound=Planner)
 
 @dataclass(frozen=True)
 class Family(Generic[P]):
+    """A kind of model with its own prompt. It needs a name, a planner and samples; the rest has defaults."""
+
     name: str
-    planner: Callable[..., P]
-    """Takes a bundle's model folder, the names of its graphs, and any of `options`."""
+    planner: type[P]
     samples: Callable[[Mode, P], dict[str, Json]]
     """The built-in requests, by name. The first is short, and becomes the known answer."""
-    make_api: Callable[[P, str | None], Api]
+    make_api: Callable[[P, str | None], Api[P]] = Api
+    """A subclass, if the family's clients expect more than the plain System One API."""
     make_model: Callable[[P, Scheduler], Model[P]] = Model
     """A subclass, if the family has methods of its own."""
-    options: tuple[str, ...] = ()
-    """What `s1rt.load` passes on to the planner."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The options that `s1rt.load` passes on to the planner, each with the type of its value."""
+    answer_variables: tuple[str, ...] = ()
+    """The environment variables that change answers. A batch resumes only if they are as they were."""
     frozen_options: Mapping[str, object] = field(default_factory=dict)
     """The planner's options for freezing and verifying, where it would otherwise ask the environment."""
 
     def open_planner(self, folder: Path, graphs: list[str], **options: object) -> P:
-        if unknown := options.keys() - set(self.options):
+        if unknown := options.keys() - self.options.keys():
             known = ", ".join(self.options) or "none"
             raise S1rtError(f"A {self.name} model has no option {min(unknown)!r}. Its options: {known}.")
-        return self.planner(folder, graphs, **options)
+        return self.planner.open(folder, graphs, **options)

@@ -9,19 +9,28 @@ from s1rt.runtime.families.cua.planner import CuaPlanner
 from s1rt.runtime.families.cua.samples import samples as cua_samples
 from s1rt.runtime.families.vela.api import VelaApi
 from s1rt.runtime.families.vela.model import VelaModel
+from s1rt.runtime.families.vela.options import NOUL_VARIABLE, OPTIONS
 from s1rt.runtime.families.vela.planner import VelaPlanner
 from s1rt.runtime.families.vela.samples import samples as vela_samples
 
 VELA = Family(
     name="vela",
-    planner=VelaPlanner.open,
+    planner=VelaPlanner,
     samples=vela_samples,
     make_api=VelaApi,
     make_model=VelaModel,
-    options=("noul_calibration", "overflow"),
+    options=OPTIONS,
+    answer_variables=(NOUL_VARIABLE,),
     frozen_options={"noul_calibration": False},
 )
-CUA = Family(name="cua-s1", planner=CuaPlanner.open, samples=cua_samples, make_api=CuaApi)
+CUA = Family(
+    name="cua-s1",
+    planner=CuaPlanner,
+    samples=cua_samples,
+    make_api=CuaApi,
+    # Cua-S1 ignores it, but the digest in its released batch journals includes it.
+    answer_variables=(NOUL_VARIABLE,),
+)
 FAMILIES: tuple[Family[Any], ...] = (VELA, CUA)
 
 

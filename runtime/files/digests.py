@@ -18,7 +18,7 @@ class FileRecord:
 
 
 def digest_of(*values: object) -> str:
-    """The digest of JSON-like values and dataclasses."""
+    """Hash JSON-like values and dataclasses."""
     return hashlib.sha256(encode_json(values, order="deterministic")).hexdigest()
 
 
@@ -32,7 +32,7 @@ def record_of(path: Path) -> FileRecord:
 
 
 def records_of(folder: Path, names: Iterable[str] | None = None) -> dict[str, FileRecord]:
-    """The records of the named files of a folder, or of all its files."""
+    """Hash the named files of a folder, or all its files."""
     if names is None:
         names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     ordered = sorted(names)
@@ -41,7 +41,7 @@ def records_of(folder: Path, names: Iterable[str] | None = None) -> dict[str, Fi
 
 
 def damaged_files(folder: Path, records: Mapping[str, FileRecord]) -> list[str]:
-    """A sentence for each listed file that is missing or differs from its record."""
+    """Describe each listed file that is missing or differs from its record."""
     refuse_escaping_paths(folder, records)
     found = records_of(folder, (name for name in records if (folder / name).is_file()))
     return [

@@ -1,4 +1,4 @@
-"""Reads and writes JSON files, however an editor saved them."""
+"""Reads and writes text and JSON files, however an editor saved them."""
 
 import codecs
 import json
@@ -24,7 +24,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def encoding_of(head: bytes) -> str:
-    """The encoding of a text file that starts with these bytes."""
+    """Detect the encoding of a text file that starts with these bytes."""
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
@@ -35,7 +35,7 @@ def encoding_of(head: bytes) -> str:
 
 
 def decode_text(raw: bytes, source: object, error: type[S1rtError] = S1rtError) -> str:
-    """The text of a file's bytes; `source` names the file in errors."""
+    """Decode a file's bytes. `source` names the file in errors."""
     try:
         return raw.decode(encoding_of(raw))
     except UnicodeDecodeError as cause:
@@ -59,7 +59,7 @@ def read_text(path: Path, error: type[S1rtError] = S1rtError) -> str:
 
 
 def as_utf8(path: Path, error: type[S1rtError]) -> bytes:
-    """A text file's bytes, the same however an editor saved it."""
+    """Read a text file as UTF-8 with line feeds, however an editor saved it."""
     return read_text(path, error).replace("\r\n", "\n").encode()
 
 
@@ -108,7 +108,7 @@ def encode_json(value: object, order: Literal["deterministic"] | None = None) ->
 
 
 def legible(name: str) -> str:
-    """Read the bytes of a name or an argument that the locale could not as UTF-8, or else escape them."""
+    """Make a file name or argument printable: bytes that the locale rejected become UTF-8 or escapes."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 

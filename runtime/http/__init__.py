@@ -1,1 +1,1 @@
-"""The System One HTTP API. Only `api` can be imported without the [serve] extra."""
+"""The System One HTTP server. It needs the [serve] extra."""

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from s1rt.runtime.errors import RequestError
 
 
-class Allowance:
-    """An amount that requests borrow from. Nothing waits for it."""
+class Quota:
+    """A limited amount, such as bytes, that requests share. One that would exceed it is refused at once."""
 
     def __init__(self, limit: int, refusal: str) -> None:
         self.used = 0
@@ -21,19 +21,19 @@ class Allowance:
             raise RequestError(429, self._refusal)
 
     @contextlib.contextmanager
-    def loan(self) -> Iterator[Callable[[int], None]]:
-        """Yield a function that borrows an amount or raises a 429. All of it returns at the block's end."""
-        borrowed = 0
+    def reserve(self) -> Iterator[Callable[[int], None]]:
+        """Yield a function that takes an amount or raises a 429. All that it took is released on exit."""
+        taken = 0
 
-        def borrow(amount: int) -> None:
-            nonlocal borrowed
+        def take(amount: int) -> None:
+            nonlocal taken
             with self._lock:
                 self.check(amount)
                 self.used += amount
-            borrowed += amount
+            taken += amount
 
         try:
-            yield borrow
+            yield take
         finally:
             with self._lock:
-                self.used -= borrowed
+                self.used -= taken

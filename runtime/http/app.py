@@ -48,7 +48,7 @@ def create_app(
     api_key: str | None = None,
     body_timeout: float = BODY_TIMEOUT,
 ) -> FastAPI:
-    """The System One API for a loaded model, or for a bundle, which is loaded on `backend` before it returns.
+    """Create the System One API for a loaded model, or for a bundle, which it first loads on `backend`.
 
     The app needs no lifespan events, so it can be mounted in another. A model that it loaded is closed at
     shutdown, or else when the process exits; one that it was given stays the caller's to close.
@@ -70,13 +70,15 @@ def create_app(
     @contextlib.asynccontextmanager
     async def closing(_: FastAPI) -> AsyncIterator[None]:
         yield
-        await run_in_threadpool(loaded.close)
+        await run_in_threadpool(service.stop_threads)
+        if loaded is not model:
+            await run_in_threadpool(loaded.close)
 
-    return SystemOneApp(service, None if loaded is model else closing)
+    return SystemOneApp(service, closing)
 
 
 class SystemOneApp(FastAPI):
-    """Every route is a coroutine that does no heavy work, so that probes are answered whatever runs."""
+    """The routes. Each is a coroutine that does no heavy work, so that probes are answered under load."""
 
     def __init__(self, service: Service, lifespan: Lifespan[FastAPI] | None = None) -> None:
         super().__init__(title=service.api.name, redoc_url=None, lifespan=lifespan)
@@ -143,7 +145,7 @@ def _identified(response: Response, request_id: str) -> Response:
 
 
 def _without_request_text(error: Exception) -> str:
-    """A backend sees only numbers. Any other error's message could quote the request."""
+    """Describe an error for the log. Only a backend's message is shown, as others may quote the request."""
     if isinstance(error, BackendError):
         return str(error)
     return f"{type(error).__name__} at\n{''.join(traceback.format_tb(error.__traceback__))}"

@@ -39,7 +39,7 @@ def encoding_of(headers: Mapping[str, str]) -> str:
 
 
 async def read(request: Request, limit: int, seconds: float, reserve: Callable[[int], None]) -> bytes:
-    """The body as it was sent. `reserve` is told of each chunk's size, and may refuse it."""
+    """Read the body as it was sent. `reserve` is told of each chunk's size, and may refuse it."""
     body = bytearray()
     try:
         async with asyncio.timeout(seconds):
@@ -54,7 +54,7 @@ async def read(request: Request, limit: int, seconds: float, reserve: Callable[[
 
 
 def decode(body: bytes, encoding: str, limit: int) -> bytes:
-    """Never produces more than one byte over `limit`, whatever the body would expand to."""
+    """Decompress a body, stopping one byte over `limit` whatever it would expand to."""
     if encoding == "identity":
         return body
     decoded = bytearray()

@@ -13,7 +13,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class Metrics(Collector):
-    """With a registry of its own, so that several apps can share a process with a user's metrics."""
+    """One app's metrics. They have their own registry, so they never clash with others in the process."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -38,7 +38,9 @@ class Metrics(Collector):
         service, model = self._service, self._service.model
         counters = model.counters if model else Counters()
         yield GaugeMetricFamily("s1rt_ready", "1 while the model can answer.", service.state == "ready")
-        yield GaugeMetricFamily("s1rt_requests_admitted", "Read, and not yet answered.", service.places.used)
+        yield GaugeMetricFamily(
+            "s1rt_requests_admitted", "Read, and not yet answered.", service.request_slots.used
+        )
         yield GaugeMetricFamily("s1rt_requests_queued", "Waiting for a pass.", model.queued if model else 0)
         yield CounterMetricFamily("s1rt_passes", "The passes that the backend has run.", counters.passes)
         yield CounterMetricFamily("s1rt_tokens", "The tokens in those passes.", counters.tokens)

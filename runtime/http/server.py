@@ -56,6 +56,7 @@ def serve(
             service.start(None)
             server.should_exit = True
             thread.join()
+            service.stop_threads()
             raise
 
         def drain(number: int, frame: FrameType | None) -> None:
@@ -70,8 +71,9 @@ def serve(
                 thread.join(0.1)
             if not server.should_exit:
                 raise S1rtError("The HTTP server stopped by itself. The log above says why.")
-            _log.info("Draining (%d in progress). A second signal stops at once.", service.places.used)
+            _log.info("Draining (%d in progress). A second signal stops at once.", service.request_slots.used)
             thread.join()
+            service.stop_threads()
 
 
 def _server_for(service: Service) -> uvicorn.Server:
@@ -95,7 +97,11 @@ def _on_signal(handler: Callable[[int, FrameType | None], None]) -> Iterator[Non
 
 
 def _stop_at_once(number: int, _: FrameType | None) -> None:
-    """Not by raising, which an import can swallow, nor by default, which a container's process 1 ignores."""
+    """End the process now.
+
+    An exception would not do, because an import in progress can swallow it. Nor would the signal's default
+    action, because Linux does not apply that to a container's process 1.
+    """
     os._exit(128 + number)
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from s1rt.runtime.families.cua.config import Vision
 from s1rt.runtime.images.resize import Planes, resize
+from s1rt.runtime.images.vision import Vision
 from s1rt.scoring.arrays import Array, Floats, Ints
 
 
@@ -50,10 +50,10 @@ class Patches:
 
         # The position table is stretched over the grid, corner to corner; in FP32, as in transformers.
         last = np.maximum(np.array(self.grid_thw[1:]) - 1, 1).astype(np.float32)
-        exact = places.astype(np.float32) * (side - 1) / last
-        before = np.floor(exact)
+        stretched = places.astype(np.float32) * (side - 1) / last
+        before = np.floor(stretched)
         cells = np.minimum(np.stack([before, before + 1], axis=-1), side - 1).astype(np.int32)
-        shares = np.stack([1 - (exact - before), exact - before], axis=-1)  # [I, M, (row, column), 2]
+        shares = np.stack([1 - (stretched - before), stretched - before], axis=-1)  # [I, M, (row, column), 2]
         return {
             "pixels": self.pixels,
             "table_rows": (cells[:, :, 0, :, None] * side + cells[:, :, 1, None, :]).reshape(tokens, -1, 4),
@@ -64,7 +64,7 @@ class Patches:
 
 
 def rotary_positions(length: int, start: int, rows: int, columns: int) -> Ints:
-    """[3, length] time, height and width, for tokens with one image of rows x columns from index `start`."""
+    """Return [3, length] time, height and width, for tokens with an image of rows x columns at `start`."""
     image = start + np.indices((1, rows, columns)).reshape(3, -1)
     after = start + max(rows, columns) + np.arange(length - start - rows * columns)
     return np.hstack([np.tile(np.arange(start), (3, 1)), image, np.tile(after, (3, 1))], dtype=np.int32)

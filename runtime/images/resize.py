@@ -27,24 +27,24 @@ def _resample(planes: Planes, length: int, axis: int) -> Planes:
     sources, weights, bits = _taps(planes.shape[axis], length)
     # Every partial sum is a whole number of 2^-bits, so floats are exact while that number fits the mantissa.
     fits = 256 * np.abs(weights).sum(axis=1).max() < 1 << 24
-    exact: type[np.floating] = np.float32 if fits else np.float64
+    dtype: type[np.floating] = np.float32 if fits else np.float64
     result = np.empty((*planes.shape[:axis], length, *planes.shape[axis + 1 :]), np.uint8)
     for start in range(0, length, _TILE):
         tile = slice(start, start + _TILE)
         low, high = sources[tile].min(), sources[tile].max() + 1
-        band = np.zeros((len(sources[tile]), high - low), exact)
+        band = np.zeros((len(sources[tile]), high - low), dtype)
         np.add.at(band, (np.arange(len(band))[:, None], sources[tile] - low), weights[tile] / (1 << bits))
         if axis == 1:
-            sums, target = band @ planes[:, low:high].astype(exact), result[:, tile]
+            sums, target = band @ planes[:, low:high].astype(dtype), result[:, tile]
         else:
-            sums, target = planes[:, :, low:high].astype(exact) @ band.T, result[:, :, tile]
+            sums, target = planes[:, :, low:high].astype(dtype) @ band.T, result[:, :, tile]
         sums += 0.5
         target[...] = sums.clip(0, 255, out=sums)
     return result
 
 
 def _taps(inputs: int, outputs: int) -> tuple[Ints, Doubles, int]:
-    """[outputs, taps] the inputs that each output reads and their weights, in units of 2^-bits; and bits."""
+    """Return the [outputs, taps] inputs that each output reads, their weights times 2^bits, and bits."""
     scale = inputs / outputs
     stretch = max(scale, 1.0)
     centres = scale * (np.arange(outputs)[:, None] + 0.5)

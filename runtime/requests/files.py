@@ -1,7 +1,6 @@
 """Reads requests and questions from files."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeGuard
@@ -9,19 +8,17 @@ from typing import TypeGuard
 from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.files.text import Json, read_text
 from s1rt.runtime.plan import Plan, Planner
+from s1rt.runtime.requests.json_checks import parse_unique_keys
 
 
 def parse_json(text: str, source: object) -> object:
-    """`source` names the text in errors."""
+    """Parse JSON, and explain a mistake in plain words. `source` names the text in errors."""
 
-    def without_repeats(pairs: list[tuple[str, object]]) -> Json:
-        if len(fields := dict(pairs)) < len(pairs):
-            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise S1rtError(f"{source} gives the key {key[:64]!a} twice in one object. Rename or remove one.")
-        return fields
+    def repeated(key: str) -> S1rtError:
+        return S1rtError(f"{source} gives the key {key} twice in one object. Rename or remove one.")
 
     try:
-        return json.loads(text, object_pairs_hook=without_repeats)
+        return parse_unique_keys(text, repeated)
     except RecursionError as error:
         raise S1rtError(f"{source} is nested too deeply to be a request.") from error
     except json.JSONDecodeError as error:
@@ -32,7 +29,7 @@ def parse_json(text: str, source: object) -> object:
 
 
 def _cause(error: json.JSONDecodeError) -> str:
-    """Python says what it expected. For the slips that people make, say what it found."""
+    """Explain a syntax error. Python says what it expected; for common slips, say what it found."""
     before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
     if not error.doc.strip():
         return "it is empty"
@@ -50,7 +47,7 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 
 def read_questions(path: Path) -> Json:
-    """An object from name to question, alone or as the `questions` of a request."""
+    """Read an object from name to question, alone or as the `questions` of a request."""
     value = parse_json(read_text(path), path)
     if isinstance(value, dict) and _is_questions(value.get("questions")):
         value = value["questions"]
@@ -67,7 +64,7 @@ def _is_questions(value: object) -> TypeGuard[Json]:
 
 
 def read_requests(path: Path) -> dict[str, Json]:
-    """One request, a JSON array of them, or JSON Lines. They are named by their place in the file."""
+    """Read one request, a JSON array of them, or JSON Lines. They are named by their place in the file."""
     text = read_text(path)
     # Not splitlines(), which also cuts at characters that may stand inside a JSON string.
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
@@ -94,7 +91,7 @@ def read_requests(path: Path) -> dict[str, Json]:
 
 
 def plan_all(planner: Planner, requests: Mapping[str, Json]) -> dict[str, Plan]:
-    """For commands that need every request to run the model. An error names the request."""
+    """Plan every request, and fail, naming it, on one that is refused or would not run the model."""
     if not requests:
         raise S1rtError("There are no requests. Give at least one.")
     plans = {}

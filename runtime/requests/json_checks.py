@@ -1,7 +1,13 @@
-"""Checks that a Python value is one that JSON text could have given, before anything recurses into it."""
+"""Parses JSON strictly, and checks that a Python value is valid JSON before anything recurses into it."""
 
+import json
 import math
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from s1rt.runtime.errors import RequestError
+from s1rt.runtime.files.text import Json
 
 MAX_DEPTH = 64
 """Objects and arrays inside one another, counting the outermost."""
@@ -20,7 +26,7 @@ class JsonFault:
 
 
 def json_fault(value: object, depth: int = 0) -> JsonFault | None:
-    """The first reason why `value` cannot be written as UTF-8 JSON, if any. Tuples count as arrays.
+    """Find the first reason why `value` cannot be written as UTF-8 JSON. Tuples count as arrays.
 
     `depth` is the number of objects and arrays that already lie around it.
     """
@@ -53,7 +59,7 @@ def json_fault(value: object, depth: int = 0) -> JsonFault | None:
 
 
 def is_unicode(text: str) -> bool:
-    """False if the text holds a lone surrogate, as the JSON escape `\\ud800` gives."""
+    """Tell whether the text is free of lone surrogates, which a JSON escape such as `\\ud800` gives."""
     if not text.isascii():
         try:
             text.encode()
@@ -70,3 +76,30 @@ def _scalar_fault(value: object) -> str | None:
     if isinstance(value, int):
         return None if value.bit_length() <= _MAX_INTEGER_BITS else "the integer has too many digits"
     return None if value is None else f"a value of type {type(value).__name__} is not JSON"
+
+
+def quoted(name: str) -> str:
+    """Quote a name from a request, making it safe and short enough for a message."""
+    return json.dumps(name if len(name) <= 64 else f"{name[:64]}...", ensure_ascii=False)
+
+
+def json_object(body: object) -> Json:
+    """Return a body that is a valid JSON object, or raise a `RequestError` of status 400."""
+    if not isinstance(body, dict):
+        raise RequestError(400, "The body must be a JSON object.")
+    if fault := json_fault(body):
+        where = quoted(".".join(map(str, fault.path))) if fault.path else "the top level"
+        raise RequestError(400, f"At {where}: {fault.message}.")
+    return body
+
+
+def parse_unique_keys(text: str, refusal: Callable[[str], Exception]) -> object:
+    """Parse JSON, and raise `refusal(key)` if an object repeats a key. The key is quoted and shortened."""
+
+    def to_object(pairs: list[tuple[str, object]]) -> Json:
+        if len(fields := dict(pairs)) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise refusal(ascii(key[:64]))
+        return fields
+
+    return json.loads(text, object_pairs_hook=to_object)

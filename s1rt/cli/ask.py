@@ -1,4 +1,4 @@
-"""ask."""
+"""The `ask` command."""
 
 import sys
 from pathlib import Path

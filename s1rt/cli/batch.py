@@ -1,17 +1,18 @@
-"""batch."""
+"""The `batch` command."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from s1rt.cli import options
 from s1rt.cli.console import CHECK_FAILED, stderr
 from s1rt.runtime.errors import S1rtError, require
+from s1rt.runtime.families.vela.options import Overflow
 from s1rt.runtime.files.text import legible
 
 _LOG_SECONDS = 30
@@ -37,9 +38,9 @@ def batch(
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, replacing the output.")] = False,
     backend: options.Backend = "auto",
     overflow: Annotated[
-        Literal["truncate", "error"] | None,
+        Overflow | None,
         Option(
-            help="Vela: cut text that is longer than the window, or make it a bad row.",
+            help="Vela: cut text that is over the context length, or make it a bad row.",
             show_default="truncate",
         ),
     ] = None,
@@ -52,13 +53,13 @@ def batch(
 ) -> None:
     """Answer every row of a file, in order. Exits with 1 if a row was bad."""
     from s1rt.runtime.batch.model_choice import ModelChoice
-    from s1rt.runtime.batch.rows import Rows
-    from s1rt.runtime.batch.run import Runner, in_this_process, run_batch
+    from s1rt.runtime.batch.rows import InputRows
+    from s1rt.runtime.batch.run import BatchRunner, in_this_process, run_batch
     from s1rt.runtime.bundle.bundle import Bundle
     from s1rt.runtime.bundle.formats import MANIFEST
     from s1rt.runtime.requests.files import read_questions
 
-    runner: Runner = in_this_process
+    runner: BatchRunner = in_this_process
     if ray is not None:
         require("s1rt.runtime.cluster.data", "ray")
         from s1rt.runtime.cluster.data import RayCluster
@@ -69,7 +70,7 @@ def batch(
     opened = Bundle.open(bundle)
     _protect([input, questions, *(bundle / name for name in (MANIFEST, *opened.manifest.files))], output)
     asked = read_questions(questions) if questions else None
-    rows = Rows.open(
+    rows = InputRows.open(
         input, asked, texts=[legible(name) for name in text or ()], id=id and legible(id), encoding=encoding
     )
     choice = ModelChoice(bundle, backend, {"overflow": overflow} if overflow else {})
@@ -89,7 +90,7 @@ def _protect(sources: list[Path | None], output: Path) -> None:
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, and elsewhere a line now and then."""
+    """Yield a function that shows progress: as a bar on a terminal, and elsewhere as a line now and then."""
     from rich.progress import MofNCompleteColumn, Progress
 
     bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=stderr, transient=True)

@@ -1,11 +1,12 @@
-"""serve."""
+"""The `serve` command."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Option
 
 from s1rt.cli import options
 from s1rt.runtime.errors import require
+from s1rt.runtime.families.vela.options import Overflow
 from s1rt.runtime.files.text import legible
 
 
@@ -26,8 +27,8 @@ def serve(
     max_queue: Annotated[int, Option(min=1, help="The requests held at once. More get status 429.")] = 64,
     body_timeout: Annotated[float, Option(help="The seconds that a body may take to arrive.")] = 30.0,
     overflow: Annotated[
-        Literal["truncate", "error"] | None,
-        Option(help="What Vela does with text that is longer than its window.", show_default="truncate"),
+        Overflow | None,
+        Option(help="What Vela does with text that is over its context length.", show_default="truncate"),
     ] = None,
     noul_calibration: Annotated[
         bool | None, Option(help="Calibrate Vela's yes-or-no answers.", show_default="as the model says")

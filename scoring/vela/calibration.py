@@ -78,7 +78,7 @@ class Bucket:
 
 
 @dataclass(frozen=True)
-class SparseGate:
+class SparseRule:
     """Raises the PII threshold to `t_sparse` for texts with at most `K` spans at `probe_threshold`."""
 
     K: float
@@ -137,13 +137,13 @@ class ScoreSchema:
 class SpanThreshold:
     value: float
     rule: str
-    gate: SparseGate | None = None
-    """The gate that may still raise it."""
+    sparse: SparseRule | None = None
+    """The rule that may still raise it, once the spans are counted."""
 
-    def settled(self, count_spans: Callable[[float], int]) -> "SpanThreshold":
-        """The threshold after the gate. `count_spans` decodes the text at a given threshold."""
-        if self.gate and count_spans(self.gate.probe_threshold) <= self.gate.K:
-            return SpanThreshold(self.gate.t_sparse, f"{self.rule}+sparse")
+    def after_sparse_rule(self, count_spans: Callable[[float], int]) -> "SpanThreshold":
+        """Apply the sparse rule, if any. `count_spans` decodes the text at a given threshold."""
+        if self.sparse and count_spans(self.sparse.probe_threshold) <= self.sparse.K:
+            return SpanThreshold(self.sparse.t_sparse, f"{self.rule}+sparse")
         return self
 
 
@@ -154,7 +154,7 @@ class Calibration:
     pii_types: frozenset[str] = frozenset()
     pii_length_rule: LengthRule | None = None
     pii_buckets: tuple[Bucket, ...] = ()
-    pii_sparse_gate: SparseGate | None = None
+    pii_sparse_gate: SparseRule | None = None
     pii_schema: SpanSchema | None = None
     halu_schema: SpanSchema | None = None
     relevance_schema: ScoreSchema | None = None
@@ -169,7 +169,7 @@ class Calibration:
         return self._threshold(key if key in self.thresholds else "set:*")
 
     def router_threshold(self, question: str, labels: Collection[str], tokens: int) -> SpanThreshold:
-        """The router head's threshold for a question id and its labels, over a target of `tokens` tokens."""
+        """Choose the router head's threshold for a question id, its labels and a target's length."""
         if question == "pii" or self.pii_types.issuperset(labels):
             return self._pii_threshold(tokens)
         key = f"span:{question}"
@@ -190,7 +190,7 @@ class Calibration:
             value, name = bucket.threshold, str(bucket.name)
         else:
             raise UncalibratedError(f"PII in {tokens} tokens")
-        gate = self.pii_sparse_gate
+        sparse = self.pii_sparse_gate
         return SpanThreshold(
-            value, f"pii:{name}", gate if gate and gate.K >= 0 and value < gate.t_sparse else None
+            value, f"pii:{name}", sparse if sparse and sparse.K >= 0 and value < sparse.t_sparse else None
         )

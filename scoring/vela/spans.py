@@ -18,15 +18,19 @@ _CJK = re.compile(f"[{CJK}]")
 _NO_LABEL = -1
 
 
-class Span(NamedTuple):
+class ScoredSpan(NamedTuple):
+    """A decoded span. `label` is a column of the probabilities."""
+
     start: int
     end: int
     label: int
     probability: float
 
 
-def decode_spans(text: str, words: Ints, units: Ints, probabilities: Doubles, threshold: float) -> list[Span]:
-    """The spans of `text`. `units` is `units_of(text, words)`; `probabilities` is [words, labels]."""
+def decode_spans(
+    text: str, words: Ints, units: Ints, probabilities: Doubles, threshold: float
+) -> list[ScoredSpan]:
+    """Find the spans of `text`. `units` is `units_of(text, words)`; `probabilities` is [words, labels]."""
     # The models' thresholds were fitted on float32 values, ties between saturated labels included.
     rounded = probabilities.astype(np.float32)
     rows = np.arange(len(words))
@@ -45,8 +49,8 @@ def decode_spans(text: str, words: Ints, units: Ints, probabilities: Doubles, th
     return _trimmed(text, zip(*(column[kept].tolist() for column in columns), strict=True))
 
 
-def clip_spans(text: str, spans: Iterable[Span], start: int, end: int) -> list[Span]:
-    """What lies inside `text[start:end]` of each span, trimmed again. Offsets still count in `text`."""
+def clip_spans(text: str, spans: Iterable[ScoredSpan], start: int, end: int) -> list[ScoredSpan]:
+    """Cut each span to `text[start:end]`, and trim it again. Offsets still count in `text`."""
     return _trimmed(text, ((max(s.start, start), min(s.end, end), s.label, s.probability) for s in spans))
 
 
@@ -65,14 +69,14 @@ def _agree_within_units(labels: Array, best: Floats, units: Ints) -> None:
 
 
 def _runs(values: Array) -> tuple[Array, Array]:
-    """The first and the last index of each run of equal values."""
+    """Return the first and the last index of each run of equal values."""
     is_edge = np.ones(len(values) + 1, np.bool_)
     is_edge[1:-1] = values[1:] != values[:-1]
     edges = np.flatnonzero(is_edge)
     return edges[:-1], edges[1:] - 1
 
 
-def _trimmed(text: str, spans: Iterable[tuple[int, int, int, float]]) -> list[Span]:
+def _trimmed(text: str, spans: Iterable[tuple[int, int, int, float]]) -> list[ScoredSpan]:
     kept = []
     for start, end, label, probability in spans:
         piece = text[start:end].lstrip(_EDGES)
@@ -81,5 +85,5 @@ def _trimmed(text: str, spans: Iterable[tuple[int, int, int, float]]) -> list[Sp
         if _SCHEME.match(text, start):
             piece = _CJK.split(piece, maxsplit=1)[0].rstrip(_LINK_EDGES)
         if piece:
-            kept.append(Span(start, start + len(piece), label, probability))
+            kept.append(ScoredSpan(start, start + len(piece), label, probability))
     return kept

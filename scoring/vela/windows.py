@@ -16,7 +16,7 @@ UNSCORED = -30.0
 
 
 def plan_windows(first_tokens: Ints, tokens: int) -> list[tuple[int, int]]:
-    """Token ranges that start and end between words where they can. `first_tokens` is sorted."""
+    """Choose token ranges that start and end between words where they can. `first_tokens` is sorted."""
     starts: list[int] = first_tokens.tolist()
     if not starts:
         return [(0, tokens)]
@@ -32,7 +32,7 @@ def plan_windows(first_tokens: Ints, tokens: int) -> list[tuple[int, int]]:
 
 
 def merge_windows(windows: Iterable[tuple[slice, Floats]], words: int, labels: int) -> Doubles:
-    """[words, labels]: the mean logit over the windows, each of which scored a slice of the words."""
+    """Average the logits of the windows, each of which scored a slice of the words, into [words, labels]."""
     total = np.zeros((words, labels))
     counts = np.zeros(words)
     for scored, logits in windows:

@@ -20,7 +20,7 @@ _LETTER = r"A-Za-z\u0130\u0131\u017f\u212a"
 
 
 def _link(scheme: str, stops: str, trailing: str) -> str:
-    """One character after the scheme, then up to the last that is not trailing punctuation."""
+    """Build a link's pattern: a scheme, then characters up to the last that is not trailing punctuation."""
     return rf"{scheme}[^\s{stops}](?:[^\s{stops}]*[^\s{stops}{trailing}])?"
 
 
@@ -40,7 +40,7 @@ _ADDRESS = re.compile(rf"(?<!{_MAILBOX}){_MAILBOX}++(?=(@[{_LETTER}0-9.-]+\.[{_L
 
 
 def split_words(text: str) -> Ints:
-    """[words, 2] ranges in code points."""
+    """Split text into words, as [words, 2] ranges in code points."""
     if "@" not in text:
         return _ranges(_WORD, text)
     words: list[tuple[int, int]] = []
@@ -62,19 +62,19 @@ def split_words(text: str) -> Ints:
 
 
 def split_units(text: str) -> Ints:
-    """[units, 2] ranges of text, such as an IP address, whose words should agree on one label."""
+    """Split text into [units, 2] ranges, such as an IP address, whose words should agree on one label."""
     return _ranges(_UNIT, text)
 
 
 def units_of(text: str, words: Ints) -> Ints:
-    """For each word, a number that it shares with the other words of its unit and with no others."""
+    """Number each word by its unit, so that only the words of one unit share a number."""
     # A word inside a unit follows an odd number of edges. Only U+3000 lies in none, and stands alone.
     edges = np.searchsorted(split_units(text).ravel(), words[:, 0], side="right")
     return np.where(edges % 2, edges, -1 - np.arange(len(words))).astype(np.int32)
 
 
-def first_tokens(words: Ints, token_ranges: Ints) -> tuple[Ints, Ints]:
-    """The words that overlap a token, and the index of the first token of each."""
+def align_words(words: Ints, token_ranges: Ints) -> tuple[Ints, Ints]:
+    """Return the words that overlap a token, and the index of the first token of each."""
     starts, ends = token_ranges[:, 0], token_ranges[:, 1]
     reach = np.maximum.accumulate(np.where(ends > starts, ends, 0))
     first = np.searchsorted(reach, words[:, 0], side="right")

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from s1rt.runtime.families.cua.config import CONFIG, CuaConfig
+from s1rt.export.families.cua.config import read_cua_config
+from s1rt.runtime.families.cua.config import CONFIG
 from s1rt.runtime.families.cua.planner import CuaPlanner
 from s1rt.runtime.families.cua.tokens import TOKENIZER_FILES
 from s1rt.runtime.files.text import write_json
@@ -41,7 +42,7 @@ def recorded_response(case, bundle):
 
 
 def write_model_folder(folder, mode, max_pixels=None):
-    write_json(folder / CONFIG, CuaConfig.from_checkpoint(BASE, mode, max_pixels))
+    write_json(folder / CONFIG, read_cua_config(BASE, mode, max_pixels))
     for name in TOKENIZER_FILES:
         shutil.copyfile(BASE / name, folder / name)
     return folder

@@ -9,8 +9,10 @@ import torch
 
 from s1rt.export.checkpoint.graphs import UnboundGraph, weights_digest
 from s1rt.export.checkpoint.locate import Location
-from s1rt.export.checkpoint.tensors import Rows
+from s1rt.export.checkpoint.processor import PROCESSOR_FILES
+from s1rt.export.checkpoint.tensors import SelectedRows
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
+from s1rt.export.families.cua.config import read_cua_config
 from s1rt.export.families.cua.heads import Letters
 from s1rt.export.families.cua.published import name_and_version, published_modality
 from s1rt.export.qwen35.lora import OUTPUT_MATRIX, Adapter, read_adapter
@@ -18,7 +20,7 @@ from s1rt.export.qwen35.parts import backbone_graphs, backbone_record, tokenizer
 from s1rt.export.qwen35.saved_model import LANGUAGE, MULTIMODAL_NAMINGS, TEXT_NAMINGS, VISION, QwenModel
 from s1rt.export.qwen35.vision import VisionConfig, VisionTower
 from s1rt.runtime.errors import BundleError, CheckpointError
-from s1rt.runtime.families.cua.config import CONFIG, PROCESSOR_FILES, CuaConfig, Modality
+from s1rt.runtime.families.cua.config import CONFIG, Modality
 from s1rt.runtime.families.cua.plan import LETTERS_GRAPH, VISION_GRAPH
 from s1rt.runtime.families.cua.prompt import IMAGE_PAD, LETTERS
 from s1rt.runtime.families.cua.tokens import TOKENIZER_FILES, PromptTokenizer
@@ -60,10 +62,10 @@ def read(location: Location, options: CheckpointOptions) -> ExportableModel:
         tower, shapes = [], {name: shape for name, shape in shapes.items() if not name.startswith(VISION)}
     else:
         location.fetch(*PROCESSOR_FILES)
-    cua = CuaConfig.from_checkpoint(location.folder, modality, options.max_pixels)
+    cua = read_cua_config(location.folder, modality, options.max_pixels)
 
     weights = adapter.apply(qwen.weights(shapes)) if adapter else qwen.weights(shapes)
-    weights[LETTERS_GRAPH] = Rows(weights[OUTPUT_MATRIX], tuple(letter_ids))
+    weights[LETTERS_GRAPH] = SelectedRows(weights[OUTPUT_MATRIX], tuple(letter_ids))
     with torch.device("meta"):
         head = UnboundGraph(
             LETTERS_GRAPH, "head", Letters(config.hidden_size, len(LETTERS)), lambda _: LETTERS_GRAPH
@@ -86,7 +88,7 @@ def read(location: Location, options: CheckpointOptions) -> ExportableModel:
 
 
 def _modality(qwen: QwenModel, adapter: Adapter | None) -> Modality:
-    """A model reads screenshots if the class that it was trained as has a vision tower."""
+    """Infer the modality: screenshots, if the class that the model was trained as has a vision tower."""
     if qwen.vision_fields is None or (adapter and adapter.naming in TEXT_NAMINGS):
         return "text"
     if not (adapter and any(name.startswith(VISION) for name in adapter.updates)):

@@ -1,4 +1,4 @@
-"""The boundary bundle: the reference workers' format for the tensors around Cua-S1's language model."""
+"""The boundary dump: the reference workers' format for the tensors around Cua-S1's language model."""
 
 from s1rt.export.frozen.cua_boundary.format import SCHEMA, BoundaryTensors, ModelDtype
 from s1rt.export.frozen.cua_boundary.reader import Boundary, BoundaryQuestion, read_boundary

@@ -1,4 +1,4 @@
-"""Presents a boundary bundle to the verifier as frozen cases."""
+"""Presents a boundary dump to the verifier as frozen cases."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,6 +8,7 @@ import numpy as np
 
 from s1rt.export.frozen.cua_boundary.reader import BoundaryQuestion, read_boundary
 from s1rt.export.frozen.format import FINAL, DamagedError, Frozen, FrozenCase, Recording
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.families.cua.config import PUBLISHED_VERSION
 from s1rt.runtime.families.cua.plan import VISION_GRAPH
@@ -19,11 +20,12 @@ def read_cases(folder: Path) -> Frozen:
     except BundleError as error:
         raise DamagedError(str(error)) from error
     cases = [case for question in boundary.questions for case in _cases_of(question)]
-    return Frozen(folder, boundary.files, cases, exact=boundary.dtype == "float32")
+    precision = Precision.FP32 if boundary.dtype == "float32" else Precision.BF16
+    return Frozen(folder, boundary.files, cases, precision)
 
 
 def _cases_of(question: BoundaryQuestion) -> Iterator[FrozenCase]:
-    """One case runs the vision tower too. In the other, the language model gets the recorded features."""
+    """Yield two cases: one runs the vision tower, and one gives the language model the recorded features."""
     tensors, name = question.tensors, question.question
     ids = tensors.input_ids[0].astype(np.int32)
     tokens = np.arange(len(ids), dtype=np.int32)

@@ -1,4 +1,4 @@
-"""What a boundary bundle holds: the manifest, and fourteen tensors per question."""
+"""What a boundary dump holds: the manifest, and fourteen tensors per question."""
 
 import hashlib
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class BoundaryTensors:
 
 
 def stored_dtype(name: str, model: ModelDtype) -> np.dtype[np.generic]:
-    """The type that a tensor has in the files."""
+    """Return the type that a tensor has in the files."""
     if name in ("image_features", "inputs_embeds", "last_hidden_state", "candidate_logits"):
         return np.dtype(require("ml_dtypes", "verify").bfloat16 if model == "bfloat16" else model)
     return np.dtype(np.float32 if name in ("pixel_values", "candidate_probabilities") else np.int64)
@@ -60,7 +60,7 @@ class TensorRecord:
 
 
 @dataclass(frozen=True)
-class Entry:
+class QuestionRecord:
     """One question in the manifest. `request`, `image` and `tensors_file` are paths."""
 
     case: str
@@ -87,4 +87,4 @@ class BoundaryManifest:
     execution: Json
     source_sha256: dict[str, str]
     files: dict[str, FileRecord]
-    questions: tuple[Entry, ...]
+    questions: tuple[QuestionRecord, ...]

@@ -1,4 +1,4 @@
-"""Reads a boundary bundle, ours or the reference workers', and refuses one that contradicts itself."""
+"""Reads a boundary dump, ours or the reference workers', and refuses one that contradicts itself."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -7,6 +7,7 @@ from typing import get_args
 
 import numpy as np
 
+from s1rt.export.checkpoint.processor import read_vision
 from s1rt.export.frozen.cua_boundary.format import (
     ADAPTER_CONFIG,
     BASE_CONFIG,
@@ -14,20 +15,22 @@ from s1rt.export.frozen.cua_boundary.format import (
     SCHEMA,
     BoundaryManifest,
     BoundaryTensors,
-    Entry,
     ModelDtype,
+    QuestionRecord,
     TensorRecord,
     stored_dtype,
 )
 from s1rt.export.frozen.cua_boundary.relations import BaseConfig, Relations, entry_relations, tensor_relations
 from s1rt.runtime.bundle.formats import MANIFEST, Header
 from s1rt.runtime.errors import BundleError, CheckpointError, RequestError, require
-from s1rt.runtime.families.cua.config import HIGHEST_MAX_PIXELS, CuaConfig, Vision, read_vision
-from s1rt.runtime.families.cua.request import quoted, read_request
+from s1rt.runtime.families.cua.config import HIGHEST_MAX_PIXELS, CuaConfig
+from s1rt.runtime.families.cua.request import read_request
 from s1rt.runtime.families.cua.screenshot import Screenshot
 from s1rt.runtime.files.digests import FileRecord, damaged_files
 from s1rt.runtime.files.text import Json, read_json
 from s1rt.runtime.images.patches import Patches
+from s1rt.runtime.images.vision import Vision
+from s1rt.runtime.requests.json_checks import quoted
 from s1rt.scoring.arrays import Array
 
 _SAFETENSORS_DTYPES = {"int64": "I64", "float32": "F32", "bfloat16": "BF16"}
@@ -54,7 +57,7 @@ class Boundary:
 
 
 def read_boundary(folder: Path) -> Boundary:
-    """Raises `BundleError`, naming the file and the relation, unless the bundle is whole and consistent."""
+    """Read a dump. Raise `BundleError`, naming the file and the relation, if it is not consistent."""
     if read_json(folder / MANIFEST, Header, BundleError).schema != SCHEMA:
         raise _broken(folder / MANIFEST, f"schema is not {SCHEMA}")
     manifest = read_json(folder / MANIFEST, BoundaryManifest, BundleError)
@@ -66,11 +69,11 @@ def read_boundary(folder: Path) -> Boundary:
         raise BundleError(str(cause)) from cause
     reader = _CaseReader(folder, dtype, vision, read_json(folder / BASE_CONFIG, BaseConfig, BundleError))
 
-    cases: dict[str, list[Entry]] = {}
+    cases: dict[str, list[QuestionRecord]] = {}
     for entry in manifest.questions:
         cases.setdefault(entry.case, []).append(entry)
     questions: list[BoundaryQuestion] = []
-    first_with_image: dict[FileRecord, tuple[Entry, BoundaryQuestion]] = {}
+    first_with_image: dict[FileRecord, tuple[QuestionRecord, BoundaryQuestion]] = {}
     for entries in cases.values():
         for entry, question in zip(entries, reader.read(entries), strict=True):
             other, earlier = first_with_image.setdefault(manifest.files[entry.image], (entry, question))
@@ -88,11 +91,11 @@ class _CaseReader:
     vision: Vision
     base: BaseConfig
 
-    def read(self, entries: Sequence[Entry]) -> Iterator[BoundaryQuestion]:
-        """The questions of one request."""
+    def read(self, entries: Sequence[QuestionRecord]) -> Iterator[BoundaryQuestion]:
+        """Yield the questions of one request."""
         first, manifest = entries[0], self.folder / MANIFEST
         body = read_json(self.folder / first.request, dict[str, object], BundleError)
-        # The bundle may come from a model with raised limits. The model that replays it applies its own.
+        # The dump may come from a model with raised limits. The model that replays it applies its own.
         widest = CuaConfig("multimodal", HIGHEST_MAX_PIXELS, 0, 0, self.vision)
         try:
             request = read_request(body, widest)
@@ -115,7 +118,7 @@ class _CaseReader:
             _require(tensor_relations(tensors, entry, patches, self.base), self.folder / entry.tensors_file)
             yield BoundaryQuestion(entry.case, entry.question, body, tensors, entry.answer)
 
-    def _tensors(self, entry: Entry) -> BoundaryTensors:
+    def _tensors(self, entry: QuestionRecord) -> BoundaryTensors:
         safetensors, path = require("safetensors", "verify"), self.folder / entry.tensors_file
         try:
             stored = dict(safetensors.deserialize(path.read_bytes()))
@@ -182,4 +185,4 @@ def _require(relations: Relations, where: object) -> None:
 
 
 def _broken(where: object, fault: str) -> BundleError:
-    return BundleError(f"{where}: {fault}. Copy or freeze the boundary bundle again.")
+    return BundleError(f"{where}: {fault}. Copy or freeze the boundary dump again.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from s1rt.export.frozen.cua_boundary.format import BoundaryTensors, Entry
+from s1rt.export.frozen.cua_boundary.format import BoundaryTensors, QuestionRecord
 from s1rt.runtime.families.cua.prompt import prompt_parts, shared_parts
 from s1rt.runtime.families.cua.request import Question
 from s1rt.runtime.families.cua.screenshot import Screenshot
@@ -35,7 +35,7 @@ class BaseConfig:
     text_config: _Text
 
 
-def entry_relations(entry: Entry, question: Question, screenshot: Screenshot) -> Relations:
+def entry_relations(entry: QuestionRecord, question: Question, screenshot: Screenshot) -> Relations:
     yield entry.ordinary_score_equal, "ordinary_score_equal is not true"
     size = (screenshot.width, screenshot.height)
     yield entry.image_size_wh == size, f"image_size_wh is not {list(size)}, the size of the request's image"
@@ -44,7 +44,9 @@ def entry_relations(entry: Entry, question: Question, screenshot: Screenshot) ->
     yield entry.prompt == prompt, "prompt is not the one that the request gives"
 
 
-def tensor_relations(tensors: BoundaryTensors, entry: Entry, patches: Patches, base: BaseConfig) -> Relations:
+def tensor_relations(
+    tensors: BoundaryTensors, entry: QuestionRecord, patches: Patches, base: BaseConfig
+) -> Relations:
     yield from _shapes(tensors, patches, base.text_config.hidden_size, len(entry.option_keys))
     grid = list(patches.grid_thw)
     yield tensors.image_grid_thw.tolist() == [grid], f"image_grid_thw is not {grid}, the grid of the image"
@@ -97,7 +99,7 @@ def _sequence(tensors: BoundaryTensors, patches: Patches, base: BaseConfig) -> R
     yield tensors.rope_deltas.item() == delta, f"rope_deltas is not {delta}, as position_ids require"
 
 
-def _readout(tensors: BoundaryTensors, entry: Entry) -> Relations:
+def _readout(tensors: BoundaryTensors, entry: QuestionRecord) -> Relations:
     letters = _LETTER_A + np.arange(len(entry.option_keys))
     yield np.array_equal(tensors.candidate_token_ids, letters), "candidate_token_ids are not the letters"
     probabilities, softmax = tensors.candidate_probabilities, probabilities_of(tensors.candidate_logits)

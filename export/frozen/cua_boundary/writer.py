@@ -1,4 +1,4 @@
-"""Writes a boundary bundle from planned requests and the tensors that the reference model gave."""
+"""Writes a boundary dump from planned requests and the tensors that the reference model gave."""
 
 import re
 import shutil
@@ -14,8 +14,8 @@ from s1rt.export.frozen.cua_boundary.format import (
     PROCESSOR_CONFIG,
     SCHEMA,
     BoundaryManifest,
-    Entry,
     ModelDtype,
+    QuestionRecord,
     TensorRecord,
     stored_dtype,
 )
@@ -24,9 +24,9 @@ from s1rt.export.storage.outputs import staged_output
 from s1rt.runtime.bundle.formats import MANIFEST
 from s1rt.runtime.errors import BundleError, require
 from s1rt.runtime.families.cua.plan import CuaPlan, PlacedImage, Prompt
-from s1rt.runtime.families.cua.request import quoted
 from s1rt.runtime.files.digests import records_of
 from s1rt.runtime.files.text import Json, write_json
+from s1rt.runtime.requests.json_checks import quoted
 from s1rt.scoring.arrays import Array, Floats
 from s1rt.scoring.cua import answer_of, probabilities_of
 
@@ -79,7 +79,7 @@ def write_boundary(
     provenance: Provenance,
     dtype: ModelDtype = "float32",
 ) -> None:
-    """Replace `target`, if it is absent or an earlier boundary bundle, with one that passes `read_boundary`.
+    """Replace `target`, if it is absent or an earlier boundary dump, with one that passes `read_boundary`.
 
     `cases` may be a generator; it is not started if the target is refused.
     """
@@ -108,9 +108,9 @@ def write_boundary(
 
 def _write_case(
     folder: Path, case: BoundaryCase, letter_ids: Sequence[int], dtype: ModelDtype
-) -> Iterator[Entry]:
+) -> Iterator[QuestionRecord]:
     if (image := case.plan.image) is None:
-        raise BundleError("A boundary bundle holds screenshot requests. Use the multimodal adapter.")
+        raise BundleError("A boundary dump holds screenshot requests. Use the multimodal adapter.")
     screenshot, request = image.screenshot, f"inputs/{case.name}.json"
     if not _CASE_NAME.fullmatch(case.name) or (folder / request).exists():
         raise BundleError(
@@ -127,7 +127,7 @@ def _write_case(
         (folder / tensors_file).write_bytes(
             require("safetensors.numpy", "verify").save(tensors, {"schema": SCHEMA})
         )
-        yield Entry(
+        yield QuestionRecord(
             case=case.name,
             question=prompt.name,
             request=request,

@@ -6,11 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from s1rt.runtime.errors import BackendError
 from s1rt.runtime.families.cua.screenshot import Screenshot
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.images.patches import Patches, rotary_positions
-from s1rt.runtime.plan import Block, GraphCall, Image, OptionDecision, Tree
+from s1rt.runtime.plan import Block, GraphCall, Image, OptionDecision, Tree, require_finite
 from s1rt.scoring.arrays import Floats, Ints
 from s1rt.scoring.cua import answer_of, probabilities_of
 
@@ -59,7 +58,7 @@ class PlacedImage:
         return np.arange(self.start, self.start + len(self.patches.pixels), dtype=np.int32)
 
     def positions(self, length: int) -> Ints:
-        """[3, length] the rotary positions of a prompt's first tokens, which include the image."""
+        """Return the [3, length] rotary positions of a prompt's first tokens, which include the image."""
         return rotary_positions(length, self.start, self.patches.rows, self.patches.columns)
 
 
@@ -91,8 +90,7 @@ class CuaPlan:
         )
 
     def respond(self, logits: Sequence[Floats]) -> Json:
-        if not all(np.isfinite(each).all() for each in logits):
-            raise BackendError("The model gave logits that are not finite. Check it with `s1rt verify`.")
+        require_finite(logits)
         return {
             "model": f"{self.version}:{'text' if self.image is None else 'multimodal'}",
             "answers": {

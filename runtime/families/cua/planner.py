@@ -3,19 +3,22 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from s1rt.runtime.errors import BundleError, RequestError
-from s1rt.runtime.families.cua.config import CONFIG, CuaConfig, Vision
+from s1rt.runtime.families.cua.config import CONFIG, CuaConfig
 from s1rt.runtime.families.cua.plan import LETTERS_GRAPH, VISION_GRAPH, CuaPlan, PlacedImage, Prompt
 from s1rt.runtime.families.cua.prompt import IMAGE_PAD, LETTERS, prompt_parts, shared_parts
-from s1rt.runtime.families.cua.request import Request, parse_body, quoted, read_request
+from s1rt.runtime.families.cua.request import Request, parse_body, read_request
 from s1rt.runtime.families.cua.screenshot import Screenshot
 from s1rt.runtime.families.cua.tokens import PromptTokenizer
 from s1rt.runtime.files.text import Json, read_json
 from s1rt.runtime.images.patches import Patches
+from s1rt.runtime.images.vision import Vision
 from s1rt.runtime.plan import ModelCard
+from s1rt.runtime.requests.json_checks import quoted
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,8 @@ class CuaPlanner:
     tokenizer: PromptTokenizer
 
     @classmethod
-    def open(cls, folder: Path, graphs: Collection[str]) -> "CuaPlanner":
-        """From a bundle's model folder and the names of the bundle's graphs."""
+    def open(cls, folder: Path, graphs: Collection[str], **options: object) -> Self:
+        """Read the config and tokenizer in `folder`, and check that `graphs` has what the mode needs."""
         config = read_json(folder / CONFIG, CuaConfig, BundleError)
         if (config.mode == "text") != (config.vision is None):
             raise BundleError(f"In {folder / CONFIG}, mode and vision disagree. Compile the bundle again.")
@@ -53,7 +56,7 @@ class CuaPlanner:
         return self.config.max_body_bytes
 
     def parse_body(self, raw: bytes) -> Json:
-        """The value of an HTTP body, or a `RequestError` of status 413 or 400."""
+        """Parse an HTTP body, or raise a `RequestError` of status 413 or 400."""
         return parse_body(raw, self.max_body_bytes)
 
     def plan(self, body: object) -> CuaPlan:
@@ -75,7 +78,7 @@ class CuaPlanner:
         return CuaPlan(prompts, image, self.config.version)
 
     def _prompts(self, request: Request, image_tokens: int) -> Iterator[Prompt]:
-        """The prompts with one placeholder for the image, if all of its tokens would fit."""
+        """Tokenise each prompt with one placeholder for the image. Refuse one that the image overfills."""
         shared = shared_parts(request.state if isinstance(request.state, str) else None)
         texts = [prompt_parts(shared, question) for question in request.questions]
         encoded = self.tokenizer.encode(texts, self.config.max_tokens - max(image_tokens - 1, 0))

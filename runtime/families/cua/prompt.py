@@ -19,7 +19,7 @@ _CLOSING = "\nAnswer with a single letter.<|im_end|>\n<|im_start|>assistant\n<th
 
 
 def shared_parts(state: str | None) -> tuple[str, str]:
-    """The text before the goal and the text after it, for a text state or, with None, for a screenshot."""
+    """Return the text before and after the goal, for a text state or, with None, for a screenshot."""
     if state is None:
         marked = f"{_OPENING}<|vision_start|>{IMAGE_PAD}<|vision_end|>"
         return marked, f"{_TASK}The current screenshot is attached.\n\n"
@@ -27,7 +27,7 @@ def shared_parts(state: str | None) -> tuple[str, str]:
 
 
 def prompt_parts(shared: tuple[str, str], question: Question) -> tuple[str, ...]:
-    """One question's prompt, cut only where a letter follows a line feed or an added token."""
+    """Write one question's prompt, in parts that meet where a letter follows a line feed or added token."""
     opening, screen = shared
     goal = f"Goal: {question.goal}\n\n" if question.goal else ""
     options = "".join(

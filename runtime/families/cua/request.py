@@ -1,7 +1,6 @@
 """Checks a Cua-S1 request, in the order and with the statuses of the reference workers."""
 
 import json
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.cua.config import PUBLISHED_NAME, CuaConfig
 from s1rt.runtime.families.cua.screenshot import Screenshot
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.requests.json_checks import MAX_DEPTH, json_fault
+from s1rt.runtime.requests.json_checks import MAX_DEPTH, json_object, parse_unique_keys, quoted
 
 MAX_OPTIONS = 26
 
@@ -40,7 +39,7 @@ class Request:
 def parse_body(raw: bytes, max_bytes: int) -> Json:
     _check_size(len(raw), max_bytes)
     try:
-        return _json_object(json.loads(raw.decode(), object_pairs_hook=_without_repeats))
+        return json_object(parse_unique_keys(raw.decode(), _repeated_key))
     except RecursionError as cause:
         raise RequestError(400, f"Objects and arrays may be nested at most {MAX_DEPTH} deep.") from cause
     except ValueError as cause:
@@ -50,7 +49,7 @@ def parse_body(raw: bytes, max_bytes: int) -> Json:
 
 
 def read_request(body: object, config: CuaConfig) -> Request:
-    fields = _json_object(body)
+    fields = json_object(body)
     # The library holds a value to the limit that its most compact JSON would meet over HTTP.
     _check_size(
         len(json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()), config.max_body_bytes
@@ -58,11 +57,6 @@ def read_request(body: object, config: CuaConfig) -> Request:
     if fields.get("model") not in (config.name, PUBLISHED_NAME):
         raise RequestError(422, f"model must be {quoted(config.name)}.")
     return _text_request(fields) if config.mode == "text" else _multimodal_request(fields, config)
-
-
-def quoted(name: str) -> str:
-    """A name from a request, made safe and short enough for a message."""
-    return json.dumps(name if len(name) <= 64 else f"{name[:64]}...", ensure_ascii=False)
 
 
 def _text_request(fields: Json) -> Request:
@@ -159,18 +153,5 @@ def _check_size(size: int, limit: int) -> None:
         raise RequestError(413, f"The body has {size} bytes; the limit is {limit}.")
 
 
-def _json_object(body: object) -> Json:
-    if not isinstance(body, dict):
-        raise RequestError(400, "The body must be a JSON object.")
-    if fault := json_fault(body):
-        where = quoted(".".join(map(str, fault.path))) if fault.path else "the top level"
-        raise RequestError(400, f"At {where}: {fault.message}.")
-    return body
-
-
-def _without_repeats(pairs: list[tuple[str, object]]) -> Json:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise RequestError(400, f"An object repeats the key {key[:64]!a}.")
-    return fields
+def _repeated_key(key: str) -> RequestError:
+    return RequestError(400, f"An object repeats the key {key}.")

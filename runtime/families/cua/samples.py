@@ -25,7 +25,7 @@ _ITEMS = ("Invoice", "Receipt", "Report", "Draft", "Contact", "Folder", "Reminde
 
 
 def samples(mode: Mode, planner: CuaPlanner) -> dict[str, Json]:
-    """Requests by name. Each mode starts with those of the mode before it."""
+    """Return the requests by name. Each mode starts with those of the mode before it."""
     config = planner.config
     dialog = _screenshot(config, 320, 200) if config.vision else _DIALOG
     requests = {"dialog": _request(dialog, next=_choice("Keep the changes.", save="Save", cancel="Cancel"))}
@@ -81,7 +81,7 @@ def _length(planner: CuaPlanner, request: Json) -> int:
 
 
 def _of_length(planner: CuaPlanner, state: object, length: int) -> Json:
-    """A request whose prompt has exactly `length` tokens: rows of a list, then digits at a token each."""
+    """Make a prompt of exactly `length` tokens, from rows of a list and then digits at a token each."""
 
     def filled(count: int) -> Json | None:
         rows = "".join(f"{_row(number)}\n" for number in range(count)) + "0"
@@ -99,7 +99,7 @@ def _of_length(planner: CuaPlanner, state: object, length: int) -> Json:
 
 
 def _screenshot(config: CuaConfig, width: int, height: int, format: str = "png") -> Json:
-    """A window with a shaded title bar, rows of marks like text, and buttons.
+    """Draw a window with a shaded title bar, rows of marks like text, and buttons.
 
     It is drawn with integers and no font, so that the pixels are the same everywhere.
     """

@@ -5,10 +5,9 @@ from typing import Annotated, Literal, TypeAlias
 from msgspec import Meta, Struct
 
 from s1rt.runtime.families.cua.request import MAX_IMAGE_QUESTIONS, MAX_OPTIONS, MAX_TEXT_QUESTIONS
+from s1rt.runtime.families.schemas import Name, Probability, Usage
 
 Content: TypeAlias = str | dict[str, object] | list[object]
-Name: TypeAlias = Annotated[str, Meta(description="The served name, or jev-latest.")]
-Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 
 
 class Question(Struct):
@@ -42,16 +41,7 @@ class Answer(Struct, forbid_unknown_fields=True):
     confidence: Probability
 
 
-class Usage(Struct):
-    input_tokens: int
-    output_tokens: int
-
-
 class Response(Struct, forbid_unknown_fields=True):
     model: str
     answers: dict[str, Answer]
     usage: Usage
-
-
-class Error(Struct):
-    detail: str

@@ -70,7 +70,7 @@ class Screenshot:
             raise _refused(f"has {len(self.file)} bytes; the limit is {config.max_image_bytes}. Compress it")
 
     def decode(self) -> Planes:
-        """The RGB planes. Alpha is dropped; orientation and colour profiles are ignored."""
+        """Decode the RGB planes. Alpha is dropped; orientation and colour profiles are ignored."""
         with _opened(self.file, self.format) as image:
             return np.stack([np.asarray(band) for band in image.convert("RGB").split()])
 
@@ -114,7 +114,7 @@ def _open_png(file: bytes) -> ImageFile.ImageFile:
 
 
 def _png_chunks(file: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """The type and all the bytes of each chunk: length, type, data, checksum."""
+    """Yield the type and all the bytes of each chunk: length, type, data, checksum."""
     if not file.startswith(_PNG_SIGNATURE):
         raise ValueError("it lacks the PNG signature")
     start, kind = len(_PNG_SIGNATURE), b""

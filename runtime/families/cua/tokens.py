@@ -1,4 +1,4 @@
-"""Encodes prompts with the checkpoint's tokenizer, doing the text that they share once."""
+"""Encodes prompts with the checkpoint's tokenizer. Text that several prompts share is encoded once."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,8 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
 from s1rt.runtime.errors import BundleError
-from s1rt.runtime.files.text import read_settings, read_text
+from s1rt.runtime.files.text import read_settings
+from s1rt.runtime.files.tokenizer import read_tokenizer
 from s1rt.scoring.arrays import Doubles, Ints
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -44,13 +45,7 @@ class _Settings:
 class PromptTokenizer:
     def __init__(self, folder: Path) -> None:
         self._path, settings = (folder / name for name in TOKENIZER_FILES)
-        text = read_text(self._path, BundleError)
-        try:
-            self._tokenizer = Tokenizer.from_str(text)
-        except Exception as cause:  # tokenizers raises nothing narrower
-            raise BundleError(f"{self._path} is not a tokenizer: {cause}.") from cause
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = read_tokenizer(self._path, BundleError)
         for id, token in sorted(read_settings(settings, _Settings, BundleError).added_tokens_decoder.items()):
             self._tokenizer.add_tokens([AddedToken(**msgspec.to_builtins(token))])
             if (given := self.id_of(token.content)) != id:
@@ -67,7 +62,7 @@ class PromptTokenizer:
         return id
 
     def encode(self, prompts: Iterable[Sequence[str]], limit: int) -> Iterator[Ints | None]:
-        """The ids of each prompt, given as parts; None for a prompt of more than `limit` tokens.
+        """Yield the ids of each prompt, given as parts; None for a prompt of more than `limit` tokens.
 
         Parts must meet where a letter follows a line feed or an added token. No token of Qwen's spans such a
         place, so a part that several prompts have is encoded once. Other tokenizers get whole prompts.
@@ -86,7 +81,7 @@ class PromptTokenizer:
             yield ids if len(ids) <= limit else None
 
     def _far_exceeds(self, text: str, limit: int) -> bool:
-        """Whether a floor on the number of tokens, which is quick to find, already refuses the text."""
+        """Tell, without tokenising, whether a lower bound on the text's tokens is far over the limit."""
         if len(text) <= 8 * limit:
             return False
         normal = text if text.isascii() else self._tokenizer.normalizer.normalize_str(text)
@@ -96,7 +91,7 @@ class PromptTokenizer:
 
     @cached_property
     def _least_shares(self) -> Doubles:
-        """[256] the least part of a token that each byte can be: 1 / the longest token that has it."""
+        """[256] the smallest fraction of a token that each byte can be: 1 / the longest token with it."""
         visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
         hidden = sorted(set(range(256)) - set(visible))
         # A byte-level vocabulary spells visible bytes as themselves, and the others from U+0100 on.

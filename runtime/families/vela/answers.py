@@ -11,7 +11,7 @@ from s1rt.runtime.plan import MarkedSpan, OptionDecision, SpanDecision
 from s1rt.scoring.arrays import Doubles, Floats, Ints
 from s1rt.scoring.probabilities import sigmoid, softmax
 from s1rt.scoring.vela.calibration import SpanThreshold
-from s1rt.scoring.vela.spans import Span, decode_spans
+from s1rt.scoring.vela.spans import ScoredSpan, decode_spans
 from s1rt.scoring.vela.windows import merge_windows
 
 
@@ -22,7 +22,7 @@ class OptionAnswer:
     """Divided by the temperature, with the abstain entry's last if it was shown."""
     probabilities: dict[str, float]
     threshold: float | None
-    """A set's."""
+    """None unless the question is a set."""
 
     @property
     def best(self) -> str:
@@ -64,7 +64,7 @@ class Words:
     units: Ints
 
     def between(self, start: int, end: int) -> slice:
-        """Those whose first token is in this range."""
+        """Select the words whose first token is in this range."""
         return slice(*self.first_tokens.searchsorted(np.array((start, end), np.int32)).tolist())
 
     def __getitem__(self, kept: slice) -> "Words":
@@ -91,12 +91,12 @@ class SpanScorer:
         logits /= self.route.temperature
         probabilities = sigmoid(logits)
 
-        def decode(threshold: float) -> list[Span]:
+        def decode(threshold: float) -> list[ScoredSpan]:
             return decode_spans(words.text, words.ranges, words.units, probabilities, threshold)
 
         threshold = self.route.threshold
         if len(words):
-            threshold = threshold.settled(lambda probe: len(decode(probe)))
+            threshold = threshold.after_sparse_rule(lambda probe: len(decode(probe)))
         return SpanAnswer(self, logits, probabilities, threshold, decode(threshold.value))
 
 
@@ -107,7 +107,7 @@ class SpanAnswer:
     """[words, labels], divided by the temperature."""
     probabilities: Doubles
     threshold: SpanThreshold
-    spans: list[Span]
+    spans: list[ScoredSpan]
 
     @property
     def question(self) -> Question:

@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Mapping
 
 from s1rt.runtime.errors import RequestError
-from s1rt.runtime.families.api import ALIAS, Schemas
+from s1rt.runtime.families.api import ALIAS, Api, Schemas
+from s1rt.runtime.families.schemas import example
 from s1rt.runtime.families.vela import schemas
 from s1rt.runtime.families.vela.planner import VelaPlanner
 from s1rt.runtime.families.vela.refusals import invalid, too_long
@@ -15,44 +15,41 @@ from s1rt.runtime.plan import Plan
 from s1rt.runtime.requests.json_checks import MAX_DEPTH
 
 
-class VelaApi:
+class VelaApi(Api[VelaPlanner]):
     port = 8001
-    max_body_bytes = 16 * 2**20
 
     def __init__(self, planner: VelaPlanner, name: str | None) -> None:
-        self._planner = planner
-        self.name = (os.environ.get("VELA2_MODEL_NAME") or planner.name) if name is None else name
+        super().__init__(planner, (os.environ.get("VELA2_MODEL_NAME") or None) if name is None else name)
         self.api_key = os.environ.get("VELA2_API_KEY") or None
-        self.health: Json = {"status": "ok"}
-        self.schemas = Schemas(schemas.Request, schemas.Response, schemas.Error, schemas.example(self.name))
 
-    def check_headers(self, headers: Mapping[str, str]) -> None:
-        """Any body is read as JSON, whatever type it claims."""
+    @property
+    def schemas(self) -> Schemas:
+        return Schemas(schemas.Request, schemas.Response, schemas.Error, example(self.name))
+
+    def parse(self, raw: bytes) -> Json:
+        """Read a body, and refuse a bad one in the words of FastAPI, as the published server does."""
+        try:
+            body = json.loads(raw) if raw else None
+        except json.JSONDecodeError as error:
+            raise invalid((error.pos,), "JSON decode error", "json_invalid") from error
+        except ValueError as error:  # not Unicode, or an integer of thousands of digits
+            raise invalid((), "JSON decode error", "json_invalid") from error
+        except RecursionError as error:
+            raise invalid((), f"objects and arrays may be nested at most {MAX_DEPTH} deep") from error
+        if body is None:
+            raise invalid((), "Field required", "missing")
+        if not isinstance(body, dict):
+            raise invalid((), "Input should be a valid dictionary", "dict_type")
+        return {key: value for key, value in body.items() if key in BODY_KEYS}
 
     def plan(self, raw: bytes) -> Plan:
-        body = {key: value for key, value in _parse(raw).items() if key in BODY_KEYS}
+        """Plan a request that names the served model. Its response repeats that name."""
+        body = self.parse(raw)
         if body.get("model") == ALIAS:
             body["model"] = self.name
-        return self._planner.plan(body, self.name)
+        return self.planner.plan(body, self.name)
 
     def error_body(self, error: RequestError) -> Json:
         if error.status == 413 and isinstance(error.detail, str):
             error = too_long((), error.detail)
         return {"detail": error.detail}
-
-
-def _parse(raw: bytes) -> Json:
-    """With the locations and types of FastAPI's own errors, which the published server gives."""
-    try:
-        body = json.loads(raw) if raw else None
-    except json.JSONDecodeError as error:
-        raise invalid((error.pos,), "JSON decode error", "json_invalid") from error
-    except ValueError as error:  # not Unicode, or an integer of thousands of digits
-        raise invalid((), "JSON decode error", "json_invalid") from error
-    except RecursionError as error:
-        raise invalid((), f"objects and arrays may be nested at most {MAX_DEPTH} deep") from error
-    if body is None:
-        raise invalid((), "Field required", "missing")
-    if not isinstance(body, dict):
-        raise invalid((), "Input should be a valid dictionary", "dict_type")
-    return body

@@ -1,4 +1,4 @@
-"""Decides how many tokens of each part fit the model's window beside the questions of one row.
+"""Decides how many tokens of each part fit the context length beside the questions of one row.
 
 The sums overestimate a little. They are the published runtime's, as the place of a cut decides the answer.
 """
@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from s1rt.runtime.errors import RequestError
-from s1rt.runtime.families.vela.prompt import Prompt, QuestionTokens
+from s1rt.runtime.families.vela.prompt import PromptEncoder, QuestionTokens
 from s1rt.runtime.families.vela.refusals import too_long
 
 _SMALLEST_LIMIT = 64
@@ -16,7 +16,7 @@ _ROW_COST = 3
 
 @dataclass(frozen=True)
 class Demand:
-    """What the questions of a row ask of the window."""
+    """How much of the context the questions of a row need, and which parts they ask about."""
 
     targets: frozenset[str] = frozenset()
     cost: int = 0
@@ -28,15 +28,15 @@ class Demand:
         return Demand(self.targets.union(targets), self.cost + len(tokens) + 1 + tokens.entries)
 
     def with_span(self, tokens: QuestionTokens, role: str, *, repeats: bool) -> "Demand":
-        """A row's span question is its last."""
+        """Add a row's span question, which must come after its other questions."""
         labels = int(tokens.edges[-1] - tokens.edges[0])
         cost = self.cost + labels + tokens.entries
         return Demand(self.targets | {role}, cost, len(tokens) - labels, role if repeats else None)
 
 
 @dataclass(frozen=True)
-class Budget:
-    prompt: Prompt
+class ContextBudget:
+    prompt: PromptEncoder
     max_length: int
 
     def check(self, demand: Demand) -> None:
@@ -45,7 +45,7 @@ class Budget:
             raise self._refusal()
 
     def fit(self, lengths: Mapping[str, int], demand: Demand) -> dict[str, int]:
-        """The tokens that each part keeps."""
+        """Return the tokens that each part keeps."""
         overhead = len(self.prompt.start) + sum(map(self.prompt.frame_tokens, lengths)) + demand.overhead
         if demand.repeated:
             overhead += len(self.prompt.repeat) + self.prompt.frame_tokens(demand.repeated)

@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from tokenizers import Tokenizer
 
-from s1rt.runtime.errors import CheckpointError
-from s1rt.runtime.files.text import Json, convert_settings, read_settings, read_text
+from s1rt.runtime.files.text import Json, convert_settings, read_settings
 from s1rt.scoring.vela.calibration import Calibration
 
 CONFIG = "config.json"
@@ -59,8 +57,12 @@ def _blocks_in_use(calibration: Json) -> Json:
     blocks = {key: block for key, block in calibration.items() if block}
     if "pii_length_rule" in blocks:
         blocks.pop("pii_buckets", None)
-    gate = blocks.get("pii_sparse_gate")
-    if isinstance(gate, dict) and isinstance(most_spans := gate.get("K", -1), int | float) and most_spans < 0:
+    sparse = blocks.get("pii_sparse_gate")
+    if (
+        isinstance(sparse, dict)
+        and isinstance(most_spans := sparse.get("K", -1), int | float)
+        and most_spans < 0
+    ):
         del blocks["pii_sparse_gate"]
     if isinstance(thresholds := calibration.get("thresholds"), dict):
         blocks["thresholds"] = {
@@ -69,15 +71,3 @@ def _blocks_in_use(calibration: Json) -> Json:
             if key.startswith(("set:", "span:")) and key != "span:pii"  # PII has its own rules
         }
     return blocks
-
-
-def read_tokenizer(folder: Path) -> Tokenizer:
-    path = folder / TOKENIZER
-    text = read_text(path, CheckpointError)
-    try:
-        tokenizer: Tokenizer = Tokenizer.from_str(text)
-    except Exception as cause:  # tokenizers raises nothing narrower
-        raise CheckpointError(f"{path} is not a valid tokenizer: {cause}.") from cause
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer

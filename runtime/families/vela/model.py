@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class VelaModel(Model[VelaPlanner]):
-    """Every method raises `RequestError` for arguments that it cannot use."""
+    """A loaded Vela model. Every method raises `RequestError` for arguments that it cannot use."""
 
     @overload
     def predict(self, req: Json) -> Json: ...
@@ -38,7 +38,7 @@ class VelaModel(Model[VelaPlanner]):
     @overload
     def predict_generic(self, rows: Sequence[Json]) -> list[Json]: ...
     def predict_generic(self, rows: Json | Sequence[Json]) -> Json | list[Json]:
-        """`predict` for rows whose parts have a `role` and whose questions have an `over`."""
+        """Answer as `predict` does, for rows whose parts have a `role` and whose questions have an `over`."""
         if isinstance(rows, (list, tuple)):
             return self._predict(rows, GENERIC)
         return self._predict([rows], GENERIC)[0]
@@ -54,7 +54,7 @@ class VelaModel(Model[VelaPlanner]):
         abstain: bool = True,
         context: str | None = None,
     ) -> Json:
-        """The label, or with `multi_label` the labels, for one task or for each of several named tasks."""
+        """Choose the label, or with `multi_label` the labels, for one task or for several named tasks."""
         require_json(labels, ("labels",))
         named = isinstance(labels, dict) and not all(
             isinstance(value, str | None) for value in labels.values()
@@ -91,7 +91,7 @@ class VelaModel(Model[VelaPlanner]):
         question: str | None = None,
         head: str | None = None,
     ) -> Json:
-        """The spans of each label. PII types without descriptions are asked in the trained wording."""
+        """Find the spans of each label. PII types without descriptions are asked in the trained wording."""
         require_json(labels, ("labels",))
         if isinstance(labels, (list, tuple)) and all(isinstance(name, str) for name in labels):
             labels = dict.fromkeys(labels)
@@ -116,7 +116,7 @@ class VelaModel(Model[VelaPlanner]):
     def detect_hallucination(
         self, context: str, answer: str, question: str | None = None, threshold: float | None = None
     ) -> Json:
-        """The spans of `answer` that `context` does not support. `question` is what the user asked."""
+        """Find the spans of `answer` that `context` does not support. `question` is what the user asked."""
         schema = _required(self.planner.calibration.halu_schema, "halu_schema")
         if not isinstance(question, str | None):
             raise invalid(("question",), "question must be a string")
@@ -132,7 +132,7 @@ class VelaModel(Model[VelaPlanner]):
         }
 
     def score_relevance(self, query: str, document: str) -> Json:
-        """How well `document` answers `query`."""
+        """Score how well `document` answers `query`."""
         schema = _required(self.planner.calibration.relevance_schema, "relevance_schema")
         parts = {"user": query, "context": document}
         asked = {"id": "relevance", "type": "score", "text": schema.text, "levels": schema.levels}

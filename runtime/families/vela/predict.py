@@ -15,8 +15,9 @@ from s1rt.runtime.families.vela.request import (
     checked_threshold,
     text_of,
 )
-from s1rt.runtime.families.vela.rows import Layout
+from s1rt.runtime.families.vela.rows import RequestLayout
 from s1rt.runtime.files.text import Json
+from s1rt.runtime.plan import require_finite
 from s1rt.scoring.arrays import Floats
 from s1rt.scoring.probabilities import expectation, softmax
 
@@ -142,8 +143,8 @@ def _read_values(values: object, names: list[str], location: Location) -> tuple[
     return tuple(map(float, values))
 
 
-def write_result(layout: Layout, logits: Sequence[Floats]) -> Json:
-    layout.check(logits)
+def write_result(layout: RequestLayout, logits: Sequence[Floats]) -> Json:
+    require_finite(logits)
     windows = max(scorer.windows if isinstance(scorer, SpanScorer) else 0 for scorer in layout.scorers)
     meta: Json = {"tokens": layout.part_tokens, "windows": windows, "sequences": layout.rows}
     if layout.truncated:

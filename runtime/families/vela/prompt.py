@@ -48,7 +48,7 @@ class QuestionTokens:
         return len(self.opening) + len(self.ending)
 
 
-class Prompt:
+class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._cached = lru_cache(_CACHED_PIECES)(self.encode)
@@ -61,11 +61,11 @@ class Prompt:
         return np.concatenate([self._encode_slice(piece) for piece in _slices(text)])
 
     def exceeds(self, text: str, tokens: int) -> bool:
-        """Whether the text has more than so many tokens. Reads no further than it must."""
+        """Tell whether the text has more than so many tokens, reading no further than needed."""
         return any(total > tokens for total in accumulate(map(len, map(self._encode_slice, _slices(text)))))
 
     def encode_with_ranges(self, text: str) -> tuple[Ints, Ints]:
-        """The ids, and the [tokens, 2] ranges of `text` that they stand for."""
+        """Return the ids, and the [tokens, 2] ranges of `text` that they stand for."""
         (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
         return np.array(encoding.ids, np.int32), as_ranges(encoding.offsets)
 
@@ -74,7 +74,7 @@ class Prompt:
         return np.concatenate((self.start, *segments))
 
     def frame_tokens(self, role: str) -> int:
-        """The tokens around a part."""
+        """Count the tokens of the tags around a part."""
         return len(self.open[role]) + len(self.close)
 
     def question(self, question: Question, entries: Mapping[str, str | None]) -> QuestionTokens:
@@ -93,7 +93,7 @@ class Prompt:
         return QuestionTokens(np.concatenate(pieces), edges, self._cached(_ENDINGS[question.task]))
 
     def span_block(self, question: QuestionTokens, role: str, target: Ints) -> tuple[Ints, int]:
-        """A block that repeats the target after the labels, and the index at which that copy starts."""
+        """Build a block that repeats the target after the labels. Also return where that copy starts."""
         before = (question.opening, self.repeat, self.open[role])
         return np.concatenate((*before, target, self.close, question.ending)), sum(map(len, before))
 
@@ -104,9 +104,10 @@ class Prompt:
 
 
 def _slices(text: str) -> Iterator[str]:
-    """Cut before a space that follows a word, where Qwen's tokenizer always starts a new token.
+    """Cut a long text before a space that follows a word, where Qwen's tokenizer always starts a token.
 
-    Text without one is cut anywhere. That lies far past the window, and may move the count of lost tokens.
+    Text without one is cut anywhere. That is far past the context length, so it can change only the count
+    of lost tokens.
     """
     start = 0
     while (end := start + SLICE_CHARACTERS) < len(text):

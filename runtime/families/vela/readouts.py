@@ -27,7 +27,7 @@ class OptionReadout:
         ]
 
     def logits(self, outputs: Sequence[Floats]) -> Floats:
-        """[entries]"""
+        """Return the [entries] logits."""
         return outputs[0]
 
 
@@ -69,7 +69,7 @@ class SpanReadout:
         ]
 
     def logits(self, outputs: Sequence[Floats]) -> Floats:
-        """[words, labels]"""
+        """Return the [words, labels] logits, repeating those of words that share a first token."""
         word_rows = np.unique(self.words)
         distinct = np.concatenate(outputs).reshape(len(word_rows), len(self.label_ranges))
         return distinct[word_rows.searchsorted(self.words)]

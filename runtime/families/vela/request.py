@@ -52,7 +52,7 @@ class Request:
 
 
 def text_of(value: object) -> str:
-    """A string as it is; anything else as canonical JSON.
+    """Return a string as it is, and anything else as canonical JSON.
 
     A caller's string goes through this before an f-string, which would show an enum member by its name.
     """

@@ -10,27 +10,40 @@ from s1rt.scoring.vela.calibration import Calibration, SpanThreshold, Uncalibrat
 
 _PII_TYPES = frozenset(
     {
-        *(
-            "AGE",
-            "CREDIT_CARD",
-            "DATE_TIME",
-            "DOMAIN_NAME",
-            "EMAIL_ADDRESS",
-            "GPE",
-            "IBAN_CODE",
-            "IP_ADDRESS",
-        ),
-        *("NRP", "ORGANIZATION", "PERSON", "PHONE_NUMBER", "STREET_ADDRESS", "TITLE", "US_DRIVER_LICENSE"),
-        *("US_SSN", "ZIP_CODE"),
+        "AGE",
+        "CREDIT_CARD",
+        "DATE_TIME",
+        "DOMAIN_NAME",
+        "EMAIL_ADDRESS",
+        "GPE",
+        "IBAN_CODE",
+        "IP_ADDRESS",
+        "NRP",
+        "ORGANIZATION",
+        "PERSON",
+        "PHONE_NUMBER",
+        "STREET_ADDRESS",
+        "TITLE",
+        "US_DRIVER_LICENSE",
+        "US_SSN",
+        "ZIP_CODE",
     }
 )
 _UNSUPPORTED = "unsupported"
 _ALIASES = frozenset(
     {
-        *(_UNSUPPORTED, "unsupportedclaim", "unsupportedspan", "notsupported"),
-        *("hallucinated", "hallucination", "hallucinatedspan", "fabricated", "fabrication"),
+        _UNSUPPORTED,
+        "unsupportedclaim",
+        "unsupportedspan",
+        "notsupported",
+        "hallucinated",
+        "hallucination",
+        "hallucinatedspan",
+        "fabricated",
+        "fabrication",
     }
 )
+"""Labels that mean the trained hallucination label, in lower case and without separators."""
 _SEPARATORS = re.compile(r"[\s_-]+")
 
 

@@ -1,8 +1,9 @@
 """Lays a request out as trees of tokens.
 
-A row is what the model's window must hold: all parts, and either the questions about options with the first
-span question, or one further span question, or one window. Rows decide where text is cut and what usage is
-reported. Less is run: rows with equal prefixes share a tree, and blocks that nothing reads are left out.
+A row is one sequence of the published runtime, and must fit the context length. It holds all parts, and
+either the questions about options with the first span question, or one further span question, or one window
+of a long span target. Rows decide where text is cut and what usage is reported. Fewer tokens are computed
+than reported: rows with equal prefixes share a tree, and blocks that nothing reads are left out.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from s1rt.runtime.errors import BackendError, RequestError
+from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.answers import Answer, OptionScorer, Scorer, SpanScorer, Words
-from s1rt.runtime.families.vela.budget import Budget, Demand
+from s1rt.runtime.families.vela.budget import ContextBudget, Demand
 from s1rt.runtime.families.vela.prompt import SLICE_CHARACTERS, QuestionTokens
 from s1rt.runtime.families.vela.readouts import AXIS_LIMITS, OptionReadout, SpanReadout
 from s1rt.runtime.families.vela.refusals import (
@@ -29,11 +30,11 @@ from s1rt.runtime.plan import Block, Readout, Tree
 from s1rt.scoring.arrays import Floats, Ints
 from s1rt.scoring.vela.calibration import Calibration, UncalibratedError
 from s1rt.scoring.vela.windows import WINDOW_ABOVE, plan_windows
-from s1rt.scoring.vela.words import first_tokens, split_words, units_of
+from s1rt.scoring.vela.words import align_words, split_words, units_of
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class RequestLayout:
     trees: tuple[Tree, ...]
     scorers: tuple[Scorer, ...]
     """One per question, in the request's order."""
@@ -42,7 +43,7 @@ class Layout:
     """For each part that was cut, the most tokens of it that any one question did not see."""
     input_tokens: int
     rows: int
-    """Not counting windows."""
+    """The number of rows, not counting those of windows."""
 
     @property
     def blocks(self) -> list[Block]:
@@ -51,14 +52,6 @@ class Layout:
     def answers(self, logits: Sequence[Floats]) -> list[Answer]:
         by_name = {block.name: values for block, values in zip(self.blocks, logits, strict=True)}
         return [scorer.answer(by_name) for scorer in self.scorers]
-
-    def check(self, logits: Sequence[Floats]) -> None:
-        """NaN is above no threshold, so a broken pass would otherwise read as a clean text."""
-        for block, values in zip(self.blocks, logits, strict=True):
-            if not np.isfinite(values).all():
-                raise BackendError(
-                    f"The logits for {block.name!r} are not finite. Run `s1rt verify` on the bundle."
-                )
 
 
 class _Forest:
@@ -105,7 +98,9 @@ class _SpanQuestion:
 class LayoutBuilder:
     """Lays out one request."""
 
-    def __init__(self, request: Request, budget: Budget, calibration: Calibration, routing: Routing) -> None:
+    def __init__(
+        self, request: Request, budget: ContextBudget, calibration: Calibration, routing: Routing
+    ) -> None:
         _check_sizes(request)
         self._request = request
         self._budget = budget
@@ -120,7 +115,7 @@ class LayoutBuilder:
         self._parts: dict[str, Ints] = {}
         self._words: dict[str, Words] = {}
 
-    def build(self) -> Layout:
+    def build(self) -> RequestLayout:
         questions = self._request.questions
         spans = [question for question in questions if question.task == "span"]
         options, demand = [], Demand()
@@ -135,7 +130,7 @@ class LayoutBuilder:
         self._add_row(options, demand, spans[0] if spans else None)
         for question in spans[1:]:
             self._add_row([], Demand(), question)
-        return Layout(
+        return RequestLayout(
             trees=self._forest.trees(),
             scorers=tuple(self._scorers[question.id] for question in questions),
             part_tokens={role: len(ids) for role, ids in self._parts.items()},
@@ -150,9 +145,9 @@ class LayoutBuilder:
                 self._parts[role] = self._prompt.encode(text)
                 continue
             if len(text) > SLICE_CHARACTERS and self._prompt.exceeds(text, MAX_TOKENS):
-                raise _too_many_tokens()  # as its windows would, after much more work
+                raise _too_many_tokens()  # its windows would fail too, but after much more work
             self._parts[role], token_ranges = self._prompt.encode_with_ranges(text)
-            ranges, firsts = first_tokens(split_words(text), token_ranges)
+            ranges, firsts = align_words(split_words(text), token_ranges)
             self._words[role] = Words(text, ranges, firsts, units_of(text, ranges))
 
     def _add_row(
@@ -168,7 +163,7 @@ class LayoutBuilder:
         for option in options:
             self._add_options(row, *option)
         if span and windowed:
-            self._input_tokens += len(span.tokens)  # a block that is counted, and that the windows replace
+            self._input_tokens += len(span.tokens)  # usage counts this block, though windows replace it
             self._add_windows(span)
         elif span:
             blocks = self._add_span(row, span, span.question.id, 0)
@@ -230,7 +225,7 @@ class LayoutBuilder:
         self._input_tokens += len(ids)
         scored = words.between(start, start + len(target))
         if scored.start == scored.stop:
-            self._forest.charge(len(ids))  # not run, but planning it was work too
+            self._forest.charge(len(ids))  # it is not run, but the limit also bounds the work of planning
             return {}
         edges = span.tokens.edges + len(row.prefix)
         readout = SpanReadout(

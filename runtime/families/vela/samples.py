@@ -36,7 +36,7 @@ _LOW_THRESHOLD = 0.05
 
 
 def samples(mode: Mode, planner: VelaPlanner) -> dict[str, Json]:
-    """Requests by name. The first is short, and serves as the known answer."""
+    """Return the requests by name. The first is short, and serves as the known answer."""
     found = {"choice": _body(planner, _COMPLAINT, team=_TEAM)}
     if mode == "fast":
         return found
@@ -105,7 +105,7 @@ def _audit(planner: VelaPlanner) -> dict[str, Json]:
 
 
 def _chunk_edge(planner: VelaPlanner, length: int) -> Json:
-    """A request whose prefix and whose block both have `length` tokens, modulo the chunk."""
+    """Make a request whose prefix and whose block both have `length` tokens, modulo the chunk."""
 
     def body(state: int, instructions: int) -> Json:
         question = _TEAM | {"instructions": _TEAM["instructions"] + _FILLER * instructions}
@@ -123,7 +123,7 @@ def _chunk_edge(planner: VelaPlanner, length: int) -> Json:
 
 
 def _prose(planner: VelaPlanner, tokens: int) -> str:
-    """Text of `tokens` tokens, give or take one. Numbered sentences keep it from repeating itself."""
+    """Write `tokens` tokens of text, give or take one. Numbered sentences keep it from repeating itself."""
     sentences = islice(cycle(_PROSE.split(". ")), tokens // 4 + 1)
     text = " ".join(f"{number}: {sentence}." for number, sentence in enumerate(sentences, 1))
     _, ranges = planner.prompt.encode_with_ranges(text)

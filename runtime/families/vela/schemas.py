@@ -4,13 +4,19 @@ from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
+from s1rt.runtime.families.schemas import (
+    ChoiceAnswer,
+    Content,
+    Name,
+    NoulAnswer,
+    Probability,
+    ScoreAnswer,
+    Usage,
+)
 from s1rt.runtime.families.vela.refusals import MAX_QUESTIONS
+from s1rt.runtime.families.vela.request import Head
 from s1rt.runtime.families.vela.system_one_request import MAX_ENTRIES, MAX_LEVELS
-from s1rt.runtime.files.text import Json
 
-Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
-Content: TypeAlias = Annotated[object, Meta(description="Text, or JSON that the model reads as text.")]
-Head: TypeAlias = Literal["router", "broad"]
 Labels: TypeAlias = Annotated[dict[str, Content], Meta(min_length=1, max_length=MAX_ENTRIES)]
 
 
@@ -53,29 +59,12 @@ class SpanQuestion(_Question, tag="span"):
 
 
 class Request(Struct):
-    model: Annotated[str, Meta(description="The served name, or jev-latest.")]
+    model: Name
     state: str | dict[str, object] | list[object]
     questions: Annotated[
         dict[str, NoulQuestion | ChoiceQuestion | ScoreQuestion | SetQuestion | SpanQuestion],
         Meta(min_length=1, max_length=MAX_QUESTIONS),
     ]
-
-
-class NoulAnswer(Struct, tag_field="type", tag="noul"):
-    noul: Probability
-
-
-class ChoiceAnswer(Struct, tag_field="type", tag="choice"):
-    choice: str
-    confidence: Probability
-    probabilities: dict[str, Probability]
-
-
-class ScoreAnswer(Struct, tag_field="type", tag="score"):
-    score: Annotated[float, Meta(description="The expected index of the level.")]
-    confidence: Probability
-    legend: dict[str, Content]
-    probabilities: dict[str, Probability]
 
 
 class Span(Struct):
@@ -91,11 +80,6 @@ class Span(Struct):
 class Selection(Struct):
     selected: list[str]
     probabilities: dict[str, Probability]
-
-
-class Usage(Struct):
-    input_tokens: int
-    output_tokens: int
 
 
 class Response(Struct, forbid_unknown_fields=True):
@@ -119,14 +103,3 @@ class Error(Struct):
     """`detail` is a list for the statuses 413 and 422, and a message otherwise."""
 
     detail: list[Fault] | str
-
-
-def example(model: str) -> Json:
-    team = {"billing": "charges and refunds", "shipping": "parcels"}
-    return {
-        "model": model,
-        "state": "My card was charged twice.",
-        "questions": {
-            "team": {"type": "choice", "instructions": "Who should handle this?", "criteria": team}
-        },
-    }

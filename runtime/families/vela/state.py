@@ -28,7 +28,7 @@ class State:
     fields: dict[str, Field]
 
     def role_of(self, name: str) -> str | None:
-        """The part that a field name, a role or a known key stands for."""
+        """Return the part that a field name, a role or a known key stands for."""
         role = self.fields[name].role if name in self.fields else _KNOWN_KEYS.get(name)
         return role if role in self.parts else None
 

@@ -32,7 +32,7 @@ _YES = "Yes. The statement or question is satisfied."
 
 
 def read_body(body: object, served_name: str | None) -> tuple[str, Request]:
-    """The model that the body names, and its request."""
+    """Return the model that the body names, and its request."""
     if not isinstance(body, dict):
         raise invalid((), "the request body must be a JSON object")
     require_json(body)

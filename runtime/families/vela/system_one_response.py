@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from s1rt.runtime.families.vela.answers import OptionAnswer, SpanAnswer
-from s1rt.runtime.families.vela.rows import Layout
+from s1rt.runtime.families.vela.rows import RequestLayout
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.plan import Decision, Tree
+from s1rt.runtime.plan import Decision, Tree, require_finite
 from s1rt.scoring.arrays import Floats
 from s1rt.scoring.probabilities import choice_confidence, expectation, score_confidence
 from s1rt.scoring.vela.calibration import NoulCalibration
@@ -16,7 +16,7 @@ from s1rt.scoring.vela.spans import clip_spans
 @dataclass(frozen=True, eq=False)
 class VelaPlan:
     model: str
-    layout: Layout
+    layout: RequestLayout
     noul_calibration: NoulCalibration | None
 
     @property
@@ -27,7 +27,7 @@ class VelaPlan:
         return [answer.decision() for answer in self.layout.answers(logits)]
 
     def respond(self, logits: Sequence[Floats]) -> Json:
-        self.layout.check(logits)
+        require_finite(logits)
         answers: Json = {}
         extras: dict[str, Json] = {"spans": {}, "span_heads": {}, "sets": {}, "thresholds": {}}
         for answer in self.layout.answers(logits):

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from s1rt import S1rtError
-from s1rt.runtime.batch.output import Job, Output
+from s1rt.runtime.batch.output import OutputFile, RunDigests
 
-JOB = Job("model", "questions", "input")
+DIGESTS = RunDigests("model", "questions", "input")
 LINES = [b'{"row":1,"error":{"message":"bad","line":4}}\n', b'{"row":2,"id":"a"}\n', b'{"row":3,"id":"b"}\n']
 
 
@@ -15,9 +15,9 @@ def path(tmp_path):
     return tmp_path / "out.jsonl"
 
 
-def finish(path, job=JOB, overwrite=False):
+def finish(path, digests=DIGESTS, overwrite=False):
     """The number of rows that were already there."""
-    with Output.open(path, job, overwrite) as output:
+    with OutputFile.open(path, digests, overwrite) as output:
         done = output.tally.rows
         for line in LINES[done:]:
             output.write(line)
@@ -42,7 +42,7 @@ def test_rows_that_a_power_cut_kept_from_the_journal_are_done_again(path):
 
 @pytest.mark.parametrize("part", ["model", "questions", "input"])
 def test_another_job_is_not_resumed(path, part):
-    other = replace(JOB, **{part: "other"})
+    other = replace(DIGESTS, **{part: "other"})
     with pytest.raises(S1rtError, match=f"other {part}"):
         finish(path, other)
     assert finish(path, other, overwrite=True) == 0
@@ -68,11 +68,11 @@ def test_a_file_in_the_journals_place_is_left_alone(tmp_path):
 
 
 def test_overwriting_destroys_nothing_before_the_first_answer(path):
-    with Output.open(path, replace(JOB, model="other"), overwrite=True):
+    with OutputFile.open(path, replace(DIGESTS, model="other"), overwrite=True):
         pass
     assert finish(path) == 3
 
 
 def test_a_second_run_on_the_same_output_is_refused(path):
-    with Output.open(path, JOB, overwrite=False), pytest.raises(S1rtError, match="Another run"):
+    with OutputFile.open(path, DIGESTS, overwrite=False), pytest.raises(S1rtError, match="Another run"):
         finish(path, overwrite=True)

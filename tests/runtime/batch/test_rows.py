@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from s1rt import S1rtError
 from s1rt.runtime.batch import text_file
-from s1rt.runtime.batch.rows import Rows
+from s1rt.runtime.batch.rows import InputRows
 from tests.support.batches import QUESTIONS
 
 CLEAN = 'id,text\n007,"Café; closed, again"\n008,"Two\n""lines"""\n'
@@ -27,7 +27,7 @@ def read(tmp_path, caplog, monkeypatch):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return [
             (row.number, row.id, row.request if isinstance(row.request, str) else row.request["state"])
-            for row in Rows.open(path, questions, **options)
+            for row in InputRows.open(path, questions, **options)
         ]
 
     return read
@@ -78,7 +78,7 @@ def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, texts, delimi
     csv.writer(content, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(content.getvalue().encode())
-    assert [row.request["state"] for row in Rows.open(path, QUESTIONS)] == texts
+    assert [row.request["state"] for row in InputRows.open(path, QUESTIONS)] == texts
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_a_cell_may_be_longer_than_pythons_default_limit(read):
 
 def test_a_file_that_changes_while_it_is_read_stops_the_run(tmp_path):
     (path := tmp_path / "in.csv").write_text(CLEAN)
-    rows = iter(Rows.open(path, QUESTIONS))
+    rows = iter(InputRows.open(path, QUESTIONS))
     next(rows)
     path.write_text(CLEAN + "009,More\n")
     with pytest.raises(S1rtError, match="changed during the run"):
@@ -217,7 +217,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     (path := tmp_path / "in.csv").write_text("id,text\n" + f"1,{'a' * 2000}\n" * 4000)
     tracemalloc.start()
     try:
-        assert sum(1 for _ in Rows.open(path, QUESTIONS)) == 4000
+        assert sum(1 for _ in InputRows.open(path, QUESTIONS)) == 4000
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
     finally:
         tracemalloc.stop()

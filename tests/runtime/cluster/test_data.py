@@ -6,7 +6,7 @@ import pytest
 
 import s1rt
 from s1rt.runtime.batch.model_choice import ModelChoice
-from s1rt.runtime.batch.rows import Rows
+from s1rt.runtime.batch.rows import InputRows
 from s1rt.runtime.batch.run import run_batch
 from s1rt.runtime.cluster.data import Answerer, RayCluster, _Parcel
 from tests.support import batches
@@ -30,7 +30,9 @@ def test_a_batch_resumes_on_two_actors_and_outlives_the_node_of_one(
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        run_batch(ModelChoice(vela_bundle.folder, "cpu"), Rows.open(source), output, on_progress=interrupt)
+        run_batch(
+            ModelChoice(vela_bundle.folder, "cpu"), InputRows.open(source), output, on_progress=interrupt
+        )
     with batches.start(vela_bundle.folder, source, "-o", output, "--ray", cluster.address) as run:
         batches.wait_for(lambda: len(answerers()) == 2 or run.poll() is not None)
         batches.wait_for_rows(run, output, 6)
@@ -53,7 +55,7 @@ def test_a_failing_backend_sends_back_its_failure_and_no_bad_rows(vela_bundle, t
     choice = ModelChoice(vela_bundle.folder, "cpu")
     actor = Answerer(choice, choice.digest())
     actor._model.close()
-    rows = Rows.open(batches.write_requests(tmp_path / "in.jsonl", 3))
+    rows = InputRows.open(batches.write_requests(tmp_path / "in.jsonl", 3))
     reply = _Parcel.of(actor(_Parcel([pickle.dumps(row) for row in rows]).packed()))
     assert reply.contents == []
     assert isinstance(reply.failure, s1rt.BackendError)
@@ -68,7 +70,7 @@ def test_a_failing_backend_sends_back_its_failure_and_no_bad_rows(vela_bundle, t
     ],
 )
 def test_an_address_without_a_cluster_is_refused(address, message, vela_bundle, tmp_path):
-    rows = Rows.open(batches.write_requests(tmp_path / "in.jsonl", 1))
+    rows = InputRows.open(batches.write_requests(tmp_path / "in.jsonl", 1))
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         runner = RayCluster(address.format(deaf.getsockname()[1]))

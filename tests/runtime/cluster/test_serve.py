@@ -78,8 +78,14 @@ def test_a_replica_fails_its_health_check_with_its_model(vela_bundle):
         ({}, "missing.*backend"),
         ({"backend": "cpu", "replicas": "0"}, ">= 1"),
         ({"backend": "cpu", "replica": 2}, "unknown"),
+        ({"backend": "cpu", "overflow": "ignore"}, "ignore.*overflow"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(s1rt.S1rtError, match=message):
         build({"bundle": "bundle", **arguments})
+
+
+def test_a_familys_options_reach_the_replica_as_their_own_types():
+    application = build({"bundle": "b", "backend": "cpu", "overflow": "error", "noul_calibration": "false"})
+    assert application._bound_deployment.init_kwargs == {"overflow": "error", "noul_calibration": False}

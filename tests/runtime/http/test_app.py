@@ -1,6 +1,7 @@
 import contextlib
 import json
 import select
+import threading
 
 import pytest
 from fastapi import FastAPI
@@ -49,6 +50,16 @@ def test_shutdown_closes_a_model_only_if_the_app_loaded_it(vela_bundle, vela_mod
         with serving(app), serving(s1rt.create_app(vela_model)):
             assert gpu.allocated_bytes
         assert not gpu.allocated_bytes and vela_model.healthy
+
+
+def test_shutdown_ends_the_apps_threads_and_it_can_be_served_again(vela_model):
+    app = s1rt.create_app(vela_model)
+    for _ in range(2):
+        before = set(threading.enumerate())
+        with serving(app) as client:
+            assert client.post(ROUTE, json=request_for(vela_model)).is_success
+            workers = [each for each in set(threading.enumerate()) - before if "s1rt-http" in each.name]
+        assert workers and not any(each.is_alive() for each in workers)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +111,7 @@ def test_overload_is_a_429_before_the_body_is_read_and_probes_still_answer(reque
         assert metric(client, "s1rt_tokens_total") == model.counters.tokens
 
 
-def test_stalled_uploads_keep_nobody_out_until_their_bytes_fill_the_allowance(vela_model, monkeypatch):
+def test_stalled_uploads_keep_nobody_out_until_their_bytes_fill_the_quota(vela_model, monkeypatch):
     monkeypatch.setattr(VelaApi, "max_body_bytes", 1000)
     body = request_for(vela_model)
     with serving(s1rt.create_app(vela_model)) as client:

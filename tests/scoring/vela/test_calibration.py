@@ -1,6 +1,6 @@
 import pytest
 
-from s1rt.scoring.vela.calibration import Anchor, Calibration, LengthRule, NoulCalibration, SparseGate
+from s1rt.scoring.vela.calibration import Anchor, Calibration, LengthRule, NoulCalibration, SparseRule
 
 RULE = LengthRule((Anchor(10, 0.4), Anchor(1000, 0.1)))
 
@@ -18,14 +18,14 @@ def test_the_length_rule_is_straight_on_logarithmic_axes_and_flat_outside(tokens
 @pytest.mark.parametrize(
     ("gate", "spans", "value", "rule"),
     [
-        (SparseGate(3, 0.6), 3, 0.6, "pii:length+sparse"),
-        (SparseGate(3, 0.6), 4, 0.2, "pii:length"),
-        (SparseGate(-1, 0.6), 0, 0.2, "pii:length"),
-        (SparseGate(3, 0.1), 0, 0.2, "pii:length"),
+        (SparseRule(3, 0.6), 3, 0.6, "pii:length+sparse"),
+        (SparseRule(3, 0.6), 4, 0.2, "pii:length"),
+        (SparseRule(-1, 0.6), 0, 0.2, "pii:length"),
+        (SparseRule(3, 0.1), 0, 0.2, "pii:length"),
     ],
 )
 def test_the_gate_raises_the_threshold_of_texts_with_few_spans(gate, spans, value, rule):
-    settled = pii_threshold(gate).settled({0.5: spans}.__getitem__)
+    settled = pii_threshold(gate).after_sparse_rule({0.5: spans}.__getitem__)
     assert (settled.value, settled.rule) == (pytest.approx(value), rule)
 
 

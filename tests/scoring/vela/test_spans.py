@@ -1,6 +1,6 @@
 import numpy as np
 
-from s1rt.scoring.vela.spans import Span, clip_spans, decode_spans
+from s1rt.scoring.vela.spans import ScoredSpan, clip_spans, decode_spans
 from s1rt.scoring.vela.words import split_words, units_of
 from tests.support.vela_cases import FIXTURES, assert_same, read
 
@@ -28,7 +28,7 @@ def test_an_unlabelled_word_separates_two_spans():
 
 
 def test_offsets_count_code_points():
-    assert decode("\U0001f600\u00e9 Bob", [0, 0, 1]) == [Span(3, 6, 0, 1.0)]
+    assert decode("\U0001f600\u00e9 Bob", [0, 0, 1]) == [ScoredSpan(3, 6, 0, 1.0)]
 
 
 def test_a_probability_must_pass_the_threshold_in_float32():
@@ -41,9 +41,9 @@ def test_labels_that_saturate_in_float32_tie_and_the_first_wins():
 
 def test_a_unit_votes_and_fills_and_its_mean_may_fall_below_the_threshold():
     probabilities = [[0.875, 0], [0, 0], [0, 0.625], [0, 0], [0, 0.625]]
-    assert decode("1.2.3", probabilities) == [Span(0, 5, 1, 0.25)]
+    assert decode("1.2.3", probabilities) == [ScoredSpan(0, 5, 1, 0.25)]
 
 
 def test_clipping_trims_again_and_drops_what_lies_outside():
-    spans = [Span(0, 3, 0, 0.9), Span(4, 15, 1, 0.8), Span(16, 20, 0, 0.7)]
-    assert clip_spans("one two (three) four", spans, 7, 15) == [Span(9, 14, 1, 0.8)]
+    spans = [ScoredSpan(0, 3, 0, 0.9), ScoredSpan(4, 15, 1, 0.8), ScoredSpan(16, 20, 0, 0.7)]
+    assert clip_spans("one two (three) four", spans, 7, 15) == [ScoredSpan(9, 14, 1, 0.8)]

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from s1rt.scoring.vela.words import as_ranges, first_tokens, split_units, split_words, units_of
+from s1rt.scoring.vela.words import align_words, as_ranges, split_units, split_words, units_of
 from tests.support.vela_cases import FIXTURES, read
 
 VECTORS = read(FIXTURES / "vectors" / "words_and_decode.json")["vectors"]
@@ -18,12 +18,12 @@ def test_words_and_units_equal_every_vector():
 
 def test_first_tokens_equal_every_vector():
     for vector in VECTORS:
-        kept, firsts = first_tokens(as_ranges(vector["words"]), as_ranges(vector["token_offsets"]))
+        kept, firsts = align_words(as_ranges(vector["words"]), as_ranges(vector["token_offsets"]))
         assert (kept.tolist(), firsts.tolist()) == (vector["kept_words"], vector["first_tokens"])
 
 
 def test_a_token_with_an_empty_range_starts_no_word():
-    kept, firsts = first_tokens(as_ranges([(0, 2), (3, 4), (5, 6)]), as_ranges([(1, 1), (0, 2), (4, 6)]))
+    kept, firsts = align_words(as_ranges([(0, 2), (3, 4), (5, 6)]), as_ranges([(1, 1), (0, 2), (4, 6)]))
     assert (kept.tolist(), firsts.tolist()) == ([[0, 2], [5, 6]], [1, 2])
 
 

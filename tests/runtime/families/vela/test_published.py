@@ -57,7 +57,7 @@ def test_the_index_lists_the_tensors_that_the_config_implies(size):
 )
 def test_the_calibration_gives_its_pii_threshold(size, spans, value, rule):
     threshold = read_calibration(RELEASE / size).router_threshold("pii", ["PERSON"], 100)
-    settled = threshold.settled(lambda probe: spans)
+    settled = threshold.after_sparse_rule(lambda probe: spans)
     assert (settled.value, settled.rule) == (pytest.approx(value), rule)
 
 

@@ -3,8 +3,9 @@ import json
 import numpy as np
 import pytest
 
+from s1rt.export.families.cua.config import read_cua_config
 from s1rt.runtime.errors import CheckpointError
-from s1rt.runtime.families.cua.config import CuaConfig, largest_image
+from s1rt.runtime.families.cua.config import largest_image
 from tests.support.cua_cases import BASE, planner_for
 
 
@@ -28,14 +29,14 @@ def base_with(folder, processor=(), text=(), tower=(), encoding="utf-8"):
     ],
 )
 def test_the_other_limits_follow_max_pixels(max_pixels, limits):
-    c = CuaConfig.from_checkpoint(BASE, "multimodal", max_pixels)
+    c = read_cua_config(BASE, "multimodal", max_pixels)
     assert (c.max_side, c.max_image_bytes, c.max_body_bytes, c.max_image_tokens, c.max_tokens) == limits
 
 
 def test_text_mode_needs_no_processor_and_stays_inside_the_window(tmp_path):
     (base_with(tmp_path, text={"max_position_embeddings": 900}) / "preprocessor_config.json").unlink()
-    assert CuaConfig.from_checkpoint(tmp_path, "text").max_tokens == 900
-    assert CuaConfig.from_checkpoint(BASE, "text").max_tokens == 16_384
+    assert read_cua_config(tmp_path, "text").max_tokens == 900
+    assert read_cua_config(BASE, "text").max_tokens == 16_384
 
 
 @pytest.mark.parametrize(
@@ -48,13 +49,13 @@ def test_sides_round_to_even_multiples_and_small_images_are_enlarged(size, resiz
 
 
 def test_images_over_the_processors_area_are_shrunk(tmp_path):
-    vision = CuaConfig.from_checkpoint(base_with(tmp_path, {"max_pixels": 200_000}), "multimodal").vision
+    vision = read_cua_config(base_with(tmp_path, {"max_pixels": 200_000}), "multimodal").vision
     assert vision.token_grid(1000, 500).tolist() == [9, 19]
 
 
 @pytest.mark.parametrize("max_pixels", [1, 3000, 70_000])
 def test_max_image_tokens_is_the_most_over_all_accepted_sizes(max_pixels):
-    config = CuaConfig.from_checkpoint(BASE, "multimodal", max_pixels)
+    config = read_cua_config(BASE, "multimodal", max_pixels)
     w, h = np.indices((config.max_side, config.max_side)) + 1
     accepted = (w * h <= max_pixels) & (np.maximum(w, h) <= 200 * np.minimum(w, h))
     assert config.vision.token_grid(w[accepted], h[accepted]).prod(axis=0).max() == config.max_image_tokens
@@ -63,7 +64,7 @@ def test_max_image_tokens_is_the_most_over_all_accepted_sizes(max_pixels):
 
 
 def test_configs_saved_as_utf16_give_the_same_result(tmp_path):
-    config = CuaConfig.from_checkpoint(base_with(tmp_path, encoding="utf-16"), "multimodal")
+    config = read_cua_config(base_with(tmp_path, encoding="utf-16"), "multimodal")
     assert config == planner_for("multimodal").config
 
 
@@ -82,7 +83,7 @@ def test_configs_saved_as_utf16_give_the_same_result(tmp_path):
 )
 def test_settings_that_are_not_implemented_are_named(tmp_path, changes, cause):
     with pytest.raises(CheckpointError, match=cause):
-        CuaConfig.from_checkpoint(base_with(tmp_path, **changes), "multimodal")
+        read_cua_config(base_with(tmp_path, **changes), "multimodal")
 
 
 @pytest.mark.parametrize(
@@ -90,4 +91,4 @@ def test_settings_that_are_not_implemented_are_named(tmp_path, changes, cause):
 )
 def test_a_senseless_max_pixels_is_refused(mode, max_pixels):
     with pytest.raises(CheckpointError, match="--max-pixels"):
-        CuaConfig.from_checkpoint(BASE, mode, max_pixels)
+        read_cua_config(BASE, mode, max_pixels)
