@@ -21,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from s1rt.engines.verify.answers import differences
+from s1rt.engines.verify.compare import differences
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.loading import open_planner

@@ -18,7 +18,8 @@ from s1rt.export.storage.outputs import staged_output
 from s1rt.export.storage.staging import require_disk, same_disk
 from s1rt.runtime.bundle.bundle import FROZEN, MODEL, Bundle
 from s1rt.runtime.bundle.manifest import FORMAT, Graph, Manifest
-from s1rt.runtime.execution.packing import branches_of
+from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.execution.packing import trimmed_blocks
 from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import FileRecord, records_of
 from s1rt.runtime.files.text import read_json, write_json
@@ -71,11 +72,10 @@ def _known_answer(checkpoint: Checkpoint, folder: Path) -> KnownAnswer:
     case, gates = frozen.cases[0], frozen.gates
     assert gates is not None
     trees = checkpoint.planner.plan(case.request).trees
-    heads = [gates.tensors[branch.head] for _, branches in branches_of(trees) for branch in branches]
+    heads = [gates.tensors[branch.head] for _, branches in trimmed_blocks(trees) for branch in branches]
     logits = np.concatenate([block.ravel() for block in case.logits]).tolist()
-    return KnownAnswer(
-        case.request, logits, max(gate.fp32 for gate in heads), max(gate.bf16 for gate in heads)
-    )
+    fp32, bf16 = (max(gate[each].worst for gate in heads) for each in (Precision.FP32, Precision.BF16))
+    return KnownAnswer(case.request, logits, fp32, bf16)
 
 
 def _require_disk(graphs: tuple[GraphSource, ...], staging: Path) -> None:

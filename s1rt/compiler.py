@@ -6,9 +6,10 @@ from pathlib import Path
 
 from s1rt.engines.build.build import build, profile_tokens, require_builder
 from s1rt.engines.qualification import carry_qualification
+from s1rt.engines.reports.folder import prepare_report_folder, write_report
 from s1rt.engines.verify.results import Check, Verification
 from s1rt.engines.verify.targets import require_device
-from s1rt.engines.verify.verifier import Options, verify
+from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.exporter import export
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.storage.outputs import staged_output
@@ -43,8 +44,8 @@ def compile(
     """
     output, timeline = Path(output), timeline or Timeline()
     # Whatever would stop a later step should stop us now, not after minutes of exporting.
-    options = Options(backend, mode, report=Path(report) if report else None)
-    options.prepare(output)
+    if report:
+        prepare_report_folder(Path(report), output)
     require_builder(gpu, tensorrt)
     require_device(backend)
     with staged_output(output, FORMAT) as staging:
@@ -62,4 +63,7 @@ def compile(
         built = build(exported, gpu=gpu, max_tokens=max_tokens, flavour=tensorrt, timeline=timeline)
         carry_qualification(output, built)
     timeline.listener = lambda activity: None  # from here on, the checks show the progress
-    return verify(output, options, timeline, on_check)
+    verification = verify(output, VerifyOptions(backend, mode), timeline, on_check)
+    if report:
+        write_report(verification, Path(report))
+    return verification

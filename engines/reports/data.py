@@ -1,5 +1,7 @@
 """A verification as JSON."""
 
+from dataclasses import fields
+
 import msgspec
 
 from s1rt.engines.verify.results import Verification
@@ -10,13 +12,17 @@ FORMAT = "s1rt-report"
 
 FORMAT_VERSION = 1
 
+_ARRAYS = ("compared", "twin_inputs")
+"""The fields that go into Polygraphy's files instead."""
+
 
 def as_json(verification: Verification) -> Json:
-    """Every field of the verification, after the verdict."""
+    """Convert a verification to JSON: the verdict, and then its fields."""
+    names = [field.name for field in fields(verification) if field.name not in _ARRAYS]
     return {
         "format": FORMAT,
         "version": FORMAT_VERSION,
         "passed": verification.passed,
         "first_failure": msgspec.to_builtins(verification.first_failure),
-        **msgspec.to_builtins(verification),
+        **{name: msgspec.to_builtins(getattr(verification, name)) for name in names},
     }

@@ -11,17 +11,20 @@ from s1rt.engines.reports.data import FORMAT, as_json
 from s1rt.engines.reports.junit import as_junit
 from s1rt.engines.reports.markdown import as_markdown
 from s1rt.engines.reports.page import as_page
+from s1rt.engines.reports.polygraphy_files import POLYGRAPHY, write_polygraphy_files
 from s1rt.engines.verify.results import Verification
-from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.errors import BundleError, S1rtError
 from s1rt.runtime.files.atomic import write_atomically
 
 _PAGE, _JSON, _JUNIT, _SUMMARY = "report.html", "report.json", "junit.xml", "summary.md"
-POLYGRAPHY, _NOTICE = "polygraphy", "README.txt"
+_NOTICE = "README.txt"
 _SIGNATURE = f'"{FORMAT}"'
 
 
-def prepare_report_folder(folder: Path) -> None:
+def prepare_report_folder(folder: Path, bundle: Path) -> None:
     """Make `folder` ready, and clear an earlier report, so that its verdict cannot outlive a crash."""
+    if folder.resolve().is_relative_to(bundle.resolve()):
+        raise BundleError(f"{folder} lies inside the bundle. Write the report elsewhere.")
     paths = [folder / name for name in (_PAGE, _JSON, _JUNIT, _SUMMARY, POLYGRAPHY)]
     with _writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -40,8 +43,10 @@ def prepare_report_folder(folder: Path) -> None:
         _sign(folder / POLYGRAPHY)
 
 
-def write_report(verification: Verification, folder: Path, polygraphy_commands: Sequence[str]) -> None:
-    """`polygraphy_commands` repeat the comparison, when they are run inside `folder`."""
+def write_report(verification: Verification, folder: Path) -> None:
+    """Write every file of a report, into a folder that `prepare_report_folder` made ready."""
+    with _writing_to(folder):
+        polygraphy_commands = write_polygraphy_files(verification, folder)
     texts = {
         _PAGE: as_page(verification, polygraphy_commands),
         _SUMMARY: as_markdown(verification),

@@ -8,7 +8,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from s1rt.engines.reports import charts, wording
 from s1rt.engines.reports.data import FORMAT
 from s1rt.engines.reports.excerpts import excerpt
-from s1rt.engines.verify.results import Verification
+from s1rt.engines.verify.results import Evidence, Verification
 
 MOST_CHANGES = 100
 
@@ -32,6 +32,7 @@ def as_page(verification: Verification, polygraphy_commands: Sequence[str]) -> s
     )
     page = templates.get_template("page.html.jinja").render(
         format=FORMAT,
+        Evidence=Evidence,
         run=verification,
         verdict=wording.verdict(verification),
         gpu_evidence=wording.gpu_evidence(verification),

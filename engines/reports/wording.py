@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from s1rt.engines.verify.results import Check, Measure, Target, Verification
+from s1rt.engines.verify.results import Check, Evidence, Measure, Target, Verification
 
 Status = Literal["passed", "failed", "skipped"]
 
@@ -53,7 +53,7 @@ def verdict(verification: Verification) -> str:
 
 def gpu_evidence(verification: Verification) -> str:
     """What is known of the engines on a GPU. Only the record counts: other targets run there too."""
-    ran = any(each.checks for each in outcomes(verification) if each.target.evidence == "run on a GPU")
+    ran = any(each.checks for each in outcomes(verification) if each.target.evidence is Evidence.GPU)
     sentences = [] if ran else ["Nothing ran on a GPU in this verification."]
     if record := verification.qualification:
         lead = "These engines" if ran and verification.passed else "Earlier, these engines"

@@ -1,12 +1,11 @@
 """Runs the engine graphs, and their FP32 twins, on the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
-from onnx import NodeProto, TensorProto
-from onnx.helper import make_node
 
 from s1rt.runtime.backends.contract import Program
 from s1rt.runtime.backends.ort.cpu import CpuBackend, cpu_session
@@ -23,10 +22,13 @@ _MOVE_DATA = ("Gather", "Squeeze", "Transpose", "Unsqueeze")
 """The operators that ONNX Runtime's CPU provider has in BF16."""
 
 _LONG = {"tokens": 4096, "image_tokens": 512}
+"""Above these sizes, attention is computed in `_PARTS` parts."""
 _PARTS = 16
 
 
 class TwinBackend(CpuBackend):
+    """Runs the engine graphs' FP32 twins."""
+
     variant: Variant = "fp32"
 
     def __init__(self, bundle: Bundle) -> None:
@@ -36,71 +38,88 @@ class TwinBackend(CpuBackend):
     def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
         long = any(sizes.get(axis, 0) > size for sizes in axes for axis, size in _LONG.items())
         if long != self._long:
-            self.close()
+            self.unload()
             self._long = long
         return super()._run(program, axes)
 
     def _open(self, graph: str) -> "InferenceSession":
         path = self._folder / self.graphs[graph].path
-        model = read_graph(path.read_bytes(), graph)
-        nodes = list(_with_bf16_by_rounding(model.graph))
+        model = read_graph(path, graph)
+        _emulate_bf16(model.graph)
         if self._long:
-            nodes = [new for node in nodes for new in _with_attention_in_parts(node)]
-        del model.graph.node[:], model.graph.value_info[:]
-        model.graph.node.extend(nodes)
-        return cpu_session(path, model.SerializeToString(), self._weights(graph))
+            _split_attention(model.graph)
+        for value in (value for node in model.graph for value in node.outputs if not value.is_graph_output()):
+            value.type = value.shape = None  # ONNX Runtime infers them for the edited graph
+        return cpu_session(path, ir.to_proto(model).SerializeToString(), self._weights(graph))
 
 
-class RoundingBackend(TwinBackend):
+class Bf16Emulation(TwinBackend):
+    """Runs the BF16 engine graphs, rounding wherever an engine would."""
+
     variant = "bf16"
     precision = Precision.BF16
 
 
-def read_graph(content: bytes, name: str) -> onnx.ModelProto:
+def read_graph(path: Path, name: str) -> ir.Model:
+    """Read a graph without its weights."""
     try:
-        return onnx.load_from_string(content)
-    except DecodeError as error:
+        return ir.load(path, format="protobuf")
+    except (DecodeError, ir.serde.SerdeError) as error:
         raise BackendError(f"Graph {name} is not an ONNX file. Export it again.") from error
 
 
-def _with_bf16_by_rounding(graph: onnx.GraphProto) -> Iterator[NodeProto]:
-    """BF16 tensors stay BF16, but arithmetic on them is done in FP32 and rounded, as tensor cores do."""
-    narrow = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.BFLOAT16}
-    for original in graph.node:
-        node = NodeProto()
-        node.CopyFrom(original)
-        result = node.output[0]
-        if node.op_type == "Cast":
-            is_narrow = onnx.helper.get_node_attr_value(node, "to") == TensorProto.BFLOAT16
-        else:
-            is_narrow = not narrow.isdisjoint(node.input)
-        if is_narrow:
-            narrow.add(result)
-        if not is_narrow or node.op_type in ("Cast", *_MOVE_DATA):
-            yield node
+def is_cast_to_bf16(node: ir.Node) -> bool:
+    return node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.BFLOAT16
+
+
+def _emulate_bf16(graph: ir.Graph) -> None:
+    """Do all arithmetic on BF16 tensors in FP32 and round the result, as tensor cores do."""
+    bf16 = {name for name, weight in graph.initializers.items() if weight.dtype == ir.DataType.BFLOAT16}
+    for node in list(graph):
+        on_bf16 = {i: value for i, value in enumerate(node.inputs) if value and value.name in bf16}
+        if not (is_cast_to_bf16(node) if node.op_type == "Cast" else on_bf16):
             continue
-        for index, name in enumerate(node.input):
-            if name in narrow:
-                node.input[index] = f"{result}/input{index}"
-                yield make_node("Cast", [name], [node.input[index]], to=TensorProto.FLOAT)
-        node.output[0] = f"{result}/unrounded"
-        yield node
-        yield make_node("Cast", [node.output[0]], [result], to=TensorProto.BFLOAT16)
+        result = str(node.outputs[0].name)
+        bf16.add(result)
+        if node.op_type in ("Cast", *_MOVE_DATA):
+            continue
+        casts = {i: _cast(value, ir.DataType.FLOAT, f"{result}/input{i}") for i, value in on_bf16.items()}
+        inputs = [casts[i].outputs[0] if i in casts else value for i, value in enumerate(node.inputs)]
+        in_fp32 = _copy(node, inputs, f"{result}/unrounded")
+        _replace(
+            graph, node, [*casts.values(), in_fp32, _cast(in_fp32.outputs[0], ir.DataType.BFLOAT16, result)]
+        )
 
 
-def _with_attention_in_parts(node: NodeProto) -> Iterator[NodeProto]:
-    """ONNX Runtime holds all of Attention's scores at once: 10 GB for 8 heads and 16,384 tokens."""
-    if node.op_type != "Attention":
-        yield node
-        return
-    (query, key, value, mask), result = node.input, node.output[0]
-    queries, masks, results = (
-        [f"{result}/{kind}{i}" for i in range(_PARTS)] for kind in ("q", "mask", "part")
-    )
-    yield make_node("Split", [query], queries, axis=2, num_outputs=_PARTS)
-    yield make_node("Split", [mask], masks, axis=2, num_outputs=_PARTS)
-    for some_queries, their_mask, part in zip(queries, masks, results, strict=True):
-        attention = make_node("Attention", [some_queries, key, value, their_mask], [part])
-        attention.attribute.extend(node.attribute)
-        yield attention
-    yield make_node("Concat", results, [result], axis=2)
+def _split_attention(graph: ir.Graph) -> None:
+    """Compute each Attention for a part of its queries at a time.
+
+    ONNX Runtime holds all of a node's scores at once: 10 GB for 8 heads and 16,384 tokens.
+    """
+    for node in [node for node in graph if node.op_type == "Attention"]:
+        (query, key, value, mask), result = node.inputs, node.outputs[0].name
+        queries, masks = _split(query, f"{result}/q"), _split(mask, f"{result}/mask")
+        parts = [
+            _copy(node, [queries.outputs[i], key, value, masks.outputs[i]], f"{result}/part{i}")
+            for i in range(_PARTS)
+        ]
+        joined = ir.node("Concat", [part.outputs[0] for part in parts], {"axis": 2})
+        _replace(graph, node, [queries, masks, *parts, joined])
+
+
+def _cast(value: ir.Value, dtype: ir.DataType, output: str) -> ir.Node:
+    return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[ir.Value(name=output)])
+
+
+def _split(value: ir.Value | None, prefix: str) -> ir.Node:
+    outputs = [ir.Value(name=f"{prefix}{i}") for i in range(_PARTS)]
+    return ir.node("Split", [value], {"axis": 2, "num_outputs": _PARTS}, outputs=outputs)
+
+
+def _copy(node: ir.Node, inputs: Sequence[ir.Value | None], output: str) -> ir.Node:
+    return ir.node(node.op_type, inputs, node.attributes, domain=node.domain, outputs=[ir.Value(name=output)])
+
+
+def _replace(graph: ir.Graph, old: ir.Node, new: Sequence[ir.Node]) -> None:
+    """Put `new` in the place of `old`. The last of them gives its output."""
+    ir.convenience.replace_nodes_and_values(graph, old, [old], new, old.outputs, new[-1].outputs)

@@ -1,24 +1,37 @@
 """What a verification found. The reports are made from this alone."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Literal
 
 from s1rt.engines.qualification import Qualification
 from s1rt.runtime.bundle.manifest import Build, Source
 from s1rt.runtime.plan import MarkedSpan
 from s1rt.runtime.progress import Activity
+from s1rt.scoring.arrays import Array
+
+_FAULTS_SHOWN = 3
 
 Subject = Literal["files", "structure", "states", "logits", "answers"]
 """What a check looks at. "states" are the outputs of the graphs before the heads, in running order."""
 
 
+class Evidence(StrEnum):
+    """How far a target's checks go, weakest first."""
+
+    BUILT = "built"
+    CPU = "checked on the CPU"
+    GPU = "run on a GPU"
+
+
 @dataclass(frozen=True)
 class Target:
-    """One thing that is held to the frozen tensors, such as the BF16 engine graphs on the CPU."""
+    """One thing that is compared with the frozen tensors, such as the BF16 engine graphs on the CPU."""
 
     name: str
     title: str
-    evidence: Literal["built", "checked on the CPU", "run on a GPU"]
+    evidence: Evidence
     skipped: str | None = None
     """Why it was not checked."""
 
@@ -26,10 +39,10 @@ class Target:
 @dataclass(frozen=True)
 class Measure:
     error: float
-    """Finite: values that are not fail a check before anything is measured."""
+    """Always finite: NaN or an infinity fails a check before anything is measured."""
     limit: float
     drift: float | None = None
-    """E, the reference's own BF16 drift, where the limit follows from it."""
+    """The reference's own BF16 drift, where the limit follows from it."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,17 @@ class Check:
     cached: bool = False
     """Whether the outputs that were compared come from an earlier run."""
 
+    @classmethod
+    def from_faults(
+        cls, target: str, subject: Subject, place: str, faults: Iterable[str], cached: bool = False
+    ) -> "Check":
+        """Make a check that passes if there are no `faults`. Each is a sentence; the first few are shown."""
+        found = list(faults)
+        more = [f"There are {len(found) - _FAULTS_SHOWN} more."] if len(found) > _FAULTS_SHOWN else []
+        return cls(
+            target, subject, place, not found, " ".join([*found[:_FAULTS_SHOWN], *more]), cached=cached
+        )
+
 
 @dataclass(frozen=True)
 class Change:
@@ -63,6 +87,50 @@ class Change:
     """For a span question, the text that the spans index by code point."""
     lost: tuple[MarkedSpan, ...] = ()
     gained: tuple[MarkedSpan, ...] = ()
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that the verdict does not cover."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The model that was verified, and the names of the cases that were used."""
+
+    model: str
+    cases: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a target ran on."""
+
+    target: str
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class ComparedArrays:
+    """Two flat arrays that Polygraphy compared, and the limit on their largest difference."""
+
+    target: str
+    name: str
+    expected: Array
+    actual: Array
+    limit: float
+
+
+@dataclass(frozen=True, eq=False)
+class GraphInputs:
+    graph: str
+    feed: Mapping[str, Array]
+
+
+Finding = Target | Check | Change | Note | Scope | Hardware | ComparedArrays | GraphInputs
+"""What checks yield as they run. `verify` sorts these into a `Verification`."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +156,10 @@ class Verification:
     first_result_seconds: float | None
     """From the start of verifying to the first comparison of computed values."""
     seconds: float
+    compared: tuple[ComparedArrays, ...] = ()
+    """With these, Polygraphy can repeat the comparison."""
+    twin_inputs: tuple[GraphInputs, ...] = ()
+    """What each FP32 twin was fed for the first case."""
 
     @property
     def passed(self) -> bool:

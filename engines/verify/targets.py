@@ -1,11 +1,12 @@
-"""What can be held to the frozen tensors, cheapest first, and which of it this machine can run."""
+"""What can be compared with the frozen tensors, cheapest first, and which of it this machine can run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from s1rt.engines.verify.emulation import RoundingBackend, TwinBackend
-from s1rt.engines.verify.results import Target
+from s1rt.engines.verify.emulation import Bf16Emulation, TwinBackend
+from s1rt.engines.verify.results import Evidence, Target
+from s1rt.engines.verify.run import RunGraph, run_on_cpu, run_on_device
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.ort.cpu import CpuBackend
@@ -18,44 +19,54 @@ from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.requests.samples import Mode
 
-BUNDLE = Target("bundle", "Files, and the ties between graphs and engines", "built")
-SCORING = Target("scoring", "Tokens, and scoring on the frozen logits", "checked on the CPU")
-HEADS = Target("heads", "Heads on the frozen hidden states", "checked on the CPU")
-CPU = Target("cpu", "CPU graphs", "checked on the CPU")
-TWINS = Target("fp32", "Engine graphs' FP32 twins", "checked on the CPU")
-ROUNDED = Target("bf16", "BF16 engine graphs, emulated by rounding", "checked on the CPU")
-CUDA = Target("cuda", "FP32 graphs on ONNX Runtime's CUDA provider", "run on a GPU")
-ENGINES = Target("tensorrt", "TensorRT engines", "run on a GPU")
+BUNDLE = Target("bundle", "Files, and the ties between graphs and engines", Evidence.BUILT)
+SCORING = Target("scoring", "Tokens, and scoring on the frozen logits", Evidence.CPU)
+HEADS = Target("heads", "Heads on the frozen hidden states", Evidence.CPU)
+CPU = Target("cpu", "CPU graphs", Evidence.CPU)
+FP32 = Target("fp32", "Engine graphs' FP32 twins", Evidence.CPU)
+BF16 = Target("bf16", "BF16 engine graphs, emulated by rounding", Evidence.CPU)
+CUDA = Target("cuda", "FP32 graphs on ONNX Runtime's CUDA provider", Evidence.GPU)
+ENGINES = Target("tensorrt", "TensorRT engines", Evidence.GPU)
 
-_STRATEGIES: dict[Specialisation, str] = {"none": "general kernels only", "eager": "specialised kernels only"}
+_STRATEGIES: dict[Specialisation, Target] = {
+    "none": Target("tensorrt-none", "TensorRT engines, general kernels only", Evidence.GPU),
+    "eager": Target("tensorrt-eager", "TensorRT engines, specialised kernels only", Evidence.GPU),
+}
 """A running service passes from the first to the second, so an audit checks both."""
+
+ENGINE_TARGETS = frozenset(target.name for target in (ENGINES, *_STRATEGIES.values()))
+"""The names of the targets that run the real engines, and so decide the GPU qualification."""
 
 
 @dataclass(frozen=True)
-class Runner:
+class TargetBackend:
+    """A target that runs the whole model: how to load it, and how to run one of its graphs."""
+
     target: Target
-    start: Callable[[Bundle], Backend]
+    load: Callable[[Bundle], Backend]
+    run: RunGraph
 
 
-def runners(bundle: Bundle, choice: BackendChoice, mode: Mode) -> list[Runner]:
-    """Those that cannot run are listed too, with the reason. A backend that is asked for by name must run."""
+def backends_for(bundle: Bundle, choice: BackendChoice, mode: Mode) -> list[TargetBackend]:
+    """List the targets in running order. One that cannot run is marked skipped, unless `choice` names it."""
     if choice != "auto" and (reason := why_unavailable(bundle, choice)):
         raise BackendError(f"The {choice} backend cannot run {bundle.folder}. {reason}")
     found = [
-        Runner(replace(target, skipped=_why_lacking(bundle, backend)), backend)
-        for target, backend in ((CPU, CpuBackend), (TWINS, TwinBackend), (ROUNDED, RoundingBackend))
+        TargetBackend(replace(target, skipped=_why_lacking(bundle, backend)), backend, run_on_cpu)
+        for target, backend in ((CPU, CpuBackend), (FP32, TwinBackend), (BF16, Bf16Emulation))
     ]
     if choice == "cuda":
-        found.append(Runner(CUDA, CudaBackend))
+        found.append(TargetBackend(CUDA, CudaBackend, run_on_device))
     reason = (
         why_unavailable(bundle, "tensorrt") if choice in ("auto", "tensorrt") else f"--backend is {choice}."
     )
-    found.append(Runner(replace(ENGINES, skipped=reason), TensorRtBackend))
+    found.append(TargetBackend(replace(ENGINES, skipped=reason), TensorRtBackend, run_on_device))
     if mode == "audit" and not reason:
-        for strategy, kernels in _STRATEGIES.items():
-            target = Target(f"{ENGINES.name}-{strategy}", f"{ENGINES.title}, {kernels}", ENGINES.evidence)
-            found.append(Runner(target, partial(TensorRtBackend, specialisation=strategy)))
-    if all(runner.target.skipped for runner in found):
+        for strategy, target in _STRATEGIES.items():
+            found.append(
+                TargetBackend(target, partial(TensorRtBackend, specialisation=strategy), run_on_device)
+            )
+    if all(each.target.skipped for each in found):
         raise BackendError(f"Nothing in {bundle.folder} can run here. Verify the full bundle. {reason}")
     return found
 

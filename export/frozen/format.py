@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from s1rt.export.frozen.gates import Gates
+from s1rt.export.frozen.gates import Gate, GateByPrecision, Gates
 from s1rt.runtime.bundle.formats import MANIFEST, check_header
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BundleError, require
 from s1rt.runtime.files.digests import FileRecord, damaged_files, records_of
 from s1rt.runtime.files.text import Json, read_json, write_json
@@ -71,8 +72,7 @@ class Frozen:
     folder: Path
     files: Mapping[str, FileRecord]
     cases: Sequence[FrozenCase]
-    exact: bool = True
-    """Whether the reference ran in FP32."""
+    reference_precision: Precision = Precision.FP32
     gates: Gates | None = None
     source_digest: str | None = None
     """Other projects' formats have neither gates nor our digest."""
@@ -83,19 +83,19 @@ def token_ids_of(trees: Iterable[Tree]) -> Ints:
     return np.concatenate([np.empty(0, np.int32), *parts], dtype=np.int32)
 
 
-def first_tokens(trees: Iterable[Tree]) -> list[tuple[int, int]]:
-    """For each block, the numbers of its prefix's first token and of its own."""
-    firsts, count = [], 0
+def block_starts(trees: Iterable[Tree]) -> list[tuple[int, int]]:
+    """List, for each block, the numbers of its prefix's first token and of its own."""
+    starts, count = [], 0
     for tree in trees:
         prefix, count = count, count + len(tree.prefix)
         for block in tree.blocks:
-            firsts.append((prefix, count))
+            starts.append((prefix, count))
             count += len(block.ids)
-    return firsts
+    return starts
 
 
-def spread(tokens: Ints, cases: int) -> Ints:
-    """Those of a case's tokens that are recorded before the last stage: fewer, the more cases there are."""
+def sample_tokens(tokens: Ints, cases: int) -> Ints:
+    """Choose evenly spaced tokens of a case to record: fewer, the more cases there are."""
     kept = min(len(tokens), _MOST_KEPT, max(_FEWEST_KEPT, _KEPT_IN_ALL // cases))
     return tokens[np.linspace(0, len(tokens) - 1, kept).round().astype(np.intp)]
 
@@ -105,6 +105,55 @@ class _Exchange:
     request: Json
     response: Json | None
     blocks: int
+
+
+@dataclass(frozen=True)
+class _StoredGate:
+    """One output's gates, as gates.json has them."""
+
+    fp32: float
+    bf16: float
+    drift: float
+    bf16_mean: float | None = None
+
+    @classmethod
+    def of(cls, gates: GateByPrecision) -> "_StoredGate":
+        fp32, bf16 = gates[Precision.FP32], gates[Precision.BF16]
+        assert bf16.reference_drift is not None
+        return cls(fp32.worst, bf16.worst, bf16.reference_drift, bf16.mean)
+
+    def gates(self) -> GateByPrecision:
+        return {Precision.FP32: Gate(self.fp32), Precision.BF16: Gate(self.bf16, self.bf16_mean, self.drift)}
+
+
+@dataclass(frozen=True)
+class _StoredGates:
+    """The content of gates.json."""
+
+    tensors: dict[str, _StoredGate]
+    heads_alone: dict[str, float]
+    answers: dict[str, _StoredGate]
+    scoring: float = 1e-6
+    margin: float = 0.05
+
+    @classmethod
+    def of(cls, gates: Gates) -> "_StoredGates":
+        return cls(
+            {name: _StoredGate.of(each) for name, each in gates.tensors.items()},
+            {name: gate.worst for name, gate in gates.heads_alone.items()},
+            {kind: _StoredGate.of(each) for kind, each in gates.answers.items()},
+            gates.scoring,
+            gates.margins[Precision.BF16],
+        )
+
+    def gates(self) -> Gates:
+        return Gates(
+            {name: stored.gates() for name, stored in self.tensors.items()},
+            {name: Gate(limit) for name, limit in self.heads_alone.items()},
+            {kind: stored.gates() for kind, stored in self.answers.items()},
+            self.scoring,
+            {Precision.BF16: self.margin},
+        )
 
 
 def write_frozen(
@@ -122,7 +171,7 @@ def write_frozen(
             require("safetensors.numpy", "export").save(contiguous)
         )
         write_json(folder / f"{number}.json", _Exchange(case.request, case.response, len(case.logits)))
-    write_json(folder / _GATES, gates)
+    write_json(folder / _GATES, _StoredGates.of(gates))
     manifest = FrozenManifest(FORMAT, FORMAT_VERSION, source_digest, tools, tuple(c.name for c in cases))
     write_json(folder / MANIFEST, replace(manifest, files=records_of(folder)))
 
@@ -139,7 +188,7 @@ def read_native(folder: Path) -> Frozen:
     if damage := unlisted + damaged_files(folder, manifest.files):
         raise DamagedError(f"{folder} is damaged: {'; '.join(damage)}. Freeze it again.")
     cases = [_read_case(folder, number, name) for number, name in enumerate(manifest.cases)]
-    gates = read_json(folder / _GATES, Gates, DamagedError)
+    gates = read_json(folder / _GATES, _StoredGates, DamagedError).gates()
     return Frozen(folder, manifest.files, cases, gates=gates, source_digest=manifest.source_digest)
 
 

@@ -1,13 +1,15 @@
 """How far a result may lie from the frozen one. Gates are fixed when the tensors are frozen.
 
-Each follows from E, the drift of the reference itself when it runs in BF16. E measures how much this
-model amplifies rounding on these requests.
+Each follows from the reference drift: how far the reference itself moves when it runs in BF16. That measures
+how much this model amplifies rounding on these requests.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import S1rtError
 from s1rt.scoring.arrays import Floats
 
@@ -15,65 +17,140 @@ ROTARY = "rotary"
 """The name of the input graph's cosines and sines, which are compared apart from its embeddings."""
 
 _FP32_SHARE = 1 / 200
-"""The part of E that FP32 may use. Its rounding is 65,536 times finer, but it adds up in other orders."""
+"""FP32's part of the reference drift. Its rounding is 65,536 times finer, but it sums in other orders."""
+
+_SUMMED_PROBABILITIES = 10
+"""A response's numbers are sums of at most this many probabilities, such as a score over its levels."""
 
 
 @dataclass(frozen=True)
 class Gate:
-    fp32: float
-    bf16: float
-    drift: float
-    """E."""
-    bf16_mean: float | None = None
+    """The errors that one output may have in one precision."""
+
+    worst: float
+    mean: float | None = None
     """The largest of a million errors varies widely and needs slack. Their mean does not."""
-
-    @classmethod
-    def for_states(cls, drift: float, mean_drift: float) -> "Gate":
-        """On errors divided by `magnitudes`."""
-        return cls(1e-4 + _FP32_SHARE * drift, 0.01 + 2 * drift, drift, 0.001 + 2 * mean_drift)
-
-    @classmethod
-    def for_logits(cls, drift: float, mean_drift: float, largest: float) -> "Gate":
-        return cls(
-            2e-4 + 1e-5 * largest + _FP32_SHARE * drift, 0.04 + 3 * drift, drift, 0.01 + 2 * mean_drift
-        )
-
-    @classmethod
-    def for_probabilities(cls, drift: float) -> "Gate":
-        return cls(1e-4 + _FP32_SHARE * drift, 0.01 + 2 * drift, drift)
-
-    @classmethod
-    def for_words(cls, drift: float, mean_drift: float) -> "Gate":
-        """On logits over the temperature. The sigmoid's slope is at most 1/4, so 0.04 here is 0.01 there."""
-        return cls(4e-4 + _FP32_SHARE * drift, 0.04 + 2 * drift, drift, 0.01 + 2 * mean_drift)
+    reference_drift: float | None = None
+    """For reports, where it is what sets the gate."""
 
     def scaled(self, factor: float) -> "Gate":
-        return Gate(
-            self.fp32 * factor, self.bf16 * factor, self.drift, self.bf16_mean and self.bf16_mean * factor
-        )
+        return Gate(self.worst * factor, self.mean and self.mean * factor, self.reference_drift)
+
+
+GateByPrecision = Mapping[Precision, Gate]
+
+
+def gate_for_states(drift: float, mean_drift: float) -> GateByPrecision:
+    """Derive the gates on errors divided by `error_scale`."""
+    return {
+        Precision.FP32: Gate(1e-4 + _FP32_SHARE * drift),
+        Precision.BF16: Gate(0.01 + 2 * drift, 0.001 + 2 * mean_drift, drift),
+    }
+
+
+def gate_for_logits(drift: float, mean_drift: float, largest_logit: float) -> GateByPrecision:
+    return {
+        Precision.FP32: Gate(2e-4 + 1e-5 * largest_logit + _FP32_SHARE * drift),
+        Precision.BF16: Gate(0.04 + 3 * drift, 0.01 + 2 * mean_drift, drift),
+    }
+
+
+def gate_for_probabilities(drift: float) -> GateByPrecision:
+    return {
+        Precision.FP32: Gate(1e-4 + _FP32_SHARE * drift),
+        Precision.BF16: Gate(0.01 + 2 * drift, None, drift),
+    }
+
+
+def gate_for_words(drift: float, mean_drift: float) -> GateByPrecision:
+    """Derive the gates on logits over the temperature.
+
+    The sigmoid's slope is at most 1/4, so 0.04 in a logit is at most 0.01 in a probability.
+    """
+    return {
+        Precision.FP32: Gate(4e-4 + _FP32_SHARE * drift),
+        Precision.BF16: Gate(0.04 + 2 * drift, 0.01 + 2 * mean_drift, drift),
+    }
+
+
+def gate_for_head_alone(largest_logit: float) -> Gate:
+    return Gate(4e-5 + 1e-5 * largest_logit)
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """How close to the edge an outcome must have been, if it is to change."""
+
+    score: float
+    """How far each score may move."""
+    lead: float
+    """A choice that led by this much must stay."""
+
+
+@dataclass(frozen=True)
+class PrecisionGates:
+    """The gates that apply in one precision."""
+
+    tensors: Mapping[str, Gate]
+    answers: Mapping[str, Gate]
+    margin: float | None
+    """None if no outcome may change."""
+
+    def leeway(self, kind: str) -> Leeway | None:
+        """Look up how a question of this kind may change its outcome. None means that it may not."""
+        gate = self.answers.get(kind)
+        return None if self.margin is None or gate is None else Leeway(gate.worst, self.margin)
+
+    @property
+    def response_tolerance(self) -> float | None:
+        """For the numbers of a whole response. None if outcomes may change, as its structure then may too."""
+        if self.margin is not None:
+            return None
+        return _SUMMED_PROBABILITIES * max((gate.worst for gate in self.answers.values()), default=0)
 
 
 @dataclass(frozen=True)
 class Gates:
-    tensors: dict[str, Gate]
+    """All the gates of one set of frozen tensors."""
+
+    tensors: Mapping[str, GateByPrecision]
     """By graph name, and `ROTARY`."""
-    heads_alone: dict[str, float]
+    heads_alone: Mapping[str, Gate]
     """By graph name: for FP32 heads that are given the frozen hidden states."""
-    answers: dict[str, Gate]
+    answers: Mapping[str, GateByPrecision]
     """By question kind."""
     scoring: float = 1e-6
     """For answers that are computed from the frozen logits."""
-    margin: float = 0.05
-    """In BF16, a choice must stay the same if it leads by this much in FP32."""
+    margins: Mapping[Precision, float] = field(default_factory=lambda: {Precision.BF16: 0.05})
+    """A choice must stay if its frozen lead is this large. Where there is none, no outcome may change."""
+
+    def at(self, precision: Precision) -> PrecisionGates:
+        def chosen(gates: Mapping[str, GateByPrecision]) -> dict[str, Gate]:
+            return {name: each[precision] for name, each in gates.items() if precision in each}
+
+        return PrecisionGates(chosen(self.tensors), chosen(self.answers), self.margins.get(precision))
+
+    def for_heads_alone(self, reference_precision: Precision) -> PrecisionGates:
+        """Look up the gates on heads that get frozen states. The tight ones need an FP32 reference."""
+        gates = self.at(reference_precision)
+        return replace(gates, tensors=self.heads_alone) if reference_precision is Precision.FP32 else gates
 
     def scaled(self, factor: float) -> "Gates":
+        def all_scaled(gates: GateByPrecision) -> GateByPrecision:
+            return {precision: gate.scaled(factor) for precision, gate in gates.items()}
+
         return Gates(
-            {name: gate.scaled(factor) for name, gate in self.tensors.items()},
-            {name: limit * factor for name, limit in self.heads_alone.items()},
-            {kind: gate.scaled(factor) for kind, gate in self.answers.items()},
+            {name: all_scaled(gates) for name, gates in self.tensors.items()},
+            {name: gate.scaled(factor) for name, gate in self.heads_alone.items()},
+            {kind: all_scaled(gates) for kind, gates in self.answers.items()},
             self.scoring * factor,
-            self.margin * factor,
+            {precision: margin * factor for precision, margin in self.margins.items()},
         )
+
+
+def coarsest(*precisions: Precision) -> Precision:
+    """Choose the precision whose gates apply when results in these are compared: the last in `Precision`."""
+    return max(precisions, key=list(Precision).index)
 
 
 def require_tightening(factor: float) -> None:
@@ -81,12 +158,8 @@ def require_tightening(factor: float) -> None:
         raise S1rtError(f"Gates can only be tightened: give a factor above 0 and at most 1, not {factor}.")
 
 
-def heads_alone_limit(largest_logit: float) -> float:
-    return 4e-5 + 1e-5 * largest_logit
-
-
-def magnitudes(states: Floats) -> Floats:
-    """[tokens, channels]: what an error in each value is measured against.
+def error_scale(states: Floats) -> Floats:
+    """Compute what an error in each value is divided by, as [tokens, channels].
 
     That is the token's typical value, unless the value itself or its channel is larger. So the few
     channels that are a thousand times larger than the rest neither fail the gate nor hide other errors.

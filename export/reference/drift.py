@@ -5,7 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from s1rt.export.frozen.gates import ROTARY, Gate, Gates, heads_alone_limit
+from s1rt.export.frozen.gates import (
+    ROTARY,
+    GateByPrecision,
+    Gates,
+    gate_for_head_alone,
+    gate_for_logits,
+    gate_for_probabilities,
+    gate_for_states,
+    gate_for_words,
+)
 from s1rt.export.reference.run import States, TokenPath
 from s1rt.runtime.plan import Plan, SpanDecision
 from s1rt.scoring.arrays import Array, Floats
@@ -21,12 +30,16 @@ def gates_from(
     cases: Cases,
     logits: Mapping[TokenPath, States],
 ) -> Gates:
-    """`state_drifts` has each case's largest and mean drift in `graphs`, which are in running order."""
-    # The last stage has too few recorded tokens to show how far one can drift, so E never falls.
-    tensors, seen = {ROTARY: Gate.for_states(0, 0)}, [(0.0, 0.0)]
+    """Derive every gate from how far the reference's BF16 run lies from its FP32 run.
+
+    `state_drifts` has each case's largest and mean drift in `graphs`, which are in running order.
+    """
+    # A graph's drift is the largest seen there or in any earlier graph, because the last stage records too
+    # few tokens to show how far one can drift.
+    tensors, seen = {ROTARY: gate_for_states(0, 0)}, [(0.0, 0.0)]
     for graph in graphs:
         seen += [drifts[graph] for drifts in state_drifts if graph in drifts]
-        tensors[graph] = Gate.for_states(*np.max(seen, axis=0).tolist())
+        tensors[graph] = gate_for_states(*np.max(seen, axis=0).tolist())
 
     heads_alone, errors = {}, {}
     for head in dict.fromkeys(path.branch.head for path in logits):
@@ -34,18 +47,19 @@ def gates_from(
         by_block = [(pair.bf16 - pair.fp32).numpy().ravel() for pair in own]
         errors[head] = np.concatenate(by_block)
         largest = max(float(pair.fp32.abs().max()) for pair in own)
-        tensors[head] = Gate.for_logits(*_largest_and_mean(by_block), largest)
-        heads_alone[head] = heads_alone_limit(largest)
+        tensors[head] = gate_for_logits(*_largest_and_mean(by_block), largest)
+        heads_alone[head] = gate_for_head_alone(largest)
     return Gates(tensors, heads_alone, _answer_gates(cases, logits, errors))
 
 
 def _answer_gates(
     cases: Cases, logits: Mapping[TokenPath, States], errors: Mapping[str, Floats]
-) -> dict[str, Gate]:
-    """One question's drift is a matter of luck: twice it is often less than a correct engine's.
+) -> dict[str, GateByPrecision]:
+    """Derive the gates on each kind of question's scores.
 
-    So a kind with few questions is scored again, with errors drawn from those that the reference made on
-    the same head, until its drift rests on enough of them.
+    The drift of a few questions may be small by chance, and a gate of twice that would reject a correct
+    engine. So a kind with few questions is scored again, with errors drawn from those that the reference made
+    on the same head, until its drift rests on enough of them.
     """
     random = np.random.default_rng(0)
     drifts: dict[str, list[Array]] = defaultdict(list)
@@ -57,23 +71,25 @@ def _answer_gates(
 
     def measure(some: Cases, drifted: Callable[[TokenPath], Floats]) -> Iterator[tuple[str, Array]]:
         for plan, paths in some:
-            for before, after in zip(exact[id(plan)], plan.decisions([*map(drifted, paths)]), strict=True):
+            for before, after in zip(in_fp32[id(plan)], plan.decisions([*map(drifted, paths)]), strict=True):
                 yield before.kind, after.scores - before.scores
 
-    exact = {id(plan): plan.decisions([logits[path].fp32.numpy() for path in paths]) for plan, paths in cases}
+    in_fp32 = {
+        id(plan): plan.decisions([logits[path].fp32.numpy() for path in paths]) for plan, paths in cases
+    }
     for kind, drift in measure(cases, lambda path: logits[path].bf16.numpy()):
         drifts[kind].append(drift)
     words = drifts.pop(SpanDecision.kind, None)  # even one span question has many words
     while few := {kind for kind, seen in drifts.items() if len(seen) < _ENOUGH_QUESTIONS}:
-        wanted = [case for case in cases if any(decision.kind in few for decision in exact[id(case[0])])]
+        wanted = [case for case in cases if any(decision.kind in few for decision in in_fp32[id(case[0])])]
         for kind, drift in measure(wanted, redrawn):
             if kind in few:
                 drifts[kind].append(drift)
-    gates = {kind: Gate.for_probabilities(_largest_and_mean(seen)[0]) for kind, seen in drifts.items()}
-    return gates | ({SpanDecision.kind: Gate.for_words(*_largest_and_mean(words))} if words else {})
+    gates = {kind: gate_for_probabilities(_largest_and_mean(seen)[0]) for kind, seen in drifts.items()}
+    return gates | ({SpanDecision.kind: gate_for_words(*_largest_and_mean(words))} if words else {})
 
 
 def _largest_and_mean(errors: Sequence[Array]) -> tuple[float, float]:
-    """The largest error, and the largest of the arrays' mean errors."""
+    """Find the largest error, and the largest of the arrays' mean errors."""
     sizes = [np.abs(each) for each in errors if each.size]
     return max((float(s.max()) for s in sizes), default=0), max((float(s.mean()) for s in sizes), default=0)

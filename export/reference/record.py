@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from s1rt.export.families.contract import ExportableModel
-from s1rt.export.frozen.format import FrozenCase, Recording, first_tokens, spread, token_ids_of
-from s1rt.export.frozen.gates import ROTARY, Gates, magnitudes
+from s1rt.export.frozen.format import FrozenCase, Recording, block_starts, sample_tokens, token_ids_of
+from s1rt.export.frozen.gates import ROTARY, Gates, error_scale
 from s1rt.export.reference.drift import gates_from
 from s1rt.export.reference.run import ReferenceRun, States, TokenPath, paths_of
 from s1rt.runtime.errors import CheckpointError
@@ -31,7 +31,7 @@ class _Case:
         """The largest and the mean."""
         numbers = [
             np.r_[prefix : prefix + len(p.tree.prefix), block : block + len(p.branch.ids)].astype(np.int32)
-            for p, (prefix, block) in zip(self.paths, first_tokens(plan.trees), strict=True)
+            for p, (prefix, block) in zip(self.paths, block_starts(plan.trees), strict=True)
         ]
         # With the paths laid end to end, a prefix's tokens come many times. The first of each is kept.
         self.tokens, self._rows = np.unique(np.concatenate(numbers), return_index=True)
@@ -45,7 +45,7 @@ class _Case:
             raise CheckpointError(
                 f"The model overflows in {name} on request {self.name!r}. Check its weights."
             )
-        errors = np.abs(bf16 - fp32) / magnitudes(fp32)
+        errors = np.abs(bf16 - fp32) / error_scale(fp32)
         self.recordings[name] = Recording(fp32, tokens)
         self.drifts[name] = float(errors.max()), float(errors.mean())
 
@@ -73,7 +73,7 @@ def record(
 
 
 def _groups(cases: Sequence[_Case], most_tokens: int) -> list[list[_Case]]:
-    """Runs of cases whose states fit in memory together."""
+    """Group consecutive cases whose states fit in memory together."""
     groups: list[list[_Case]] = []
     room = 0
     for case in cases:
@@ -91,12 +91,16 @@ def _record(run: ReferenceRun, group: Sequence[_Case], case_count: int) -> dict[
     for graph, outputs in run.graphs():
         for case in group:
             if graph.role != "encoder":
-                tokens = case.read_tokens if graph.name == run.last_stage else spread(case.tokens, case_count)
+                tokens = (
+                    case.read_tokens
+                    if graph.name == run.last_stage
+                    else sample_tokens(case.tokens, case_count)
+                )
                 case.keep(graph.name, [outputs[path] for path in case.paths], tokens)
             elif by_tree := {path.tree: outputs[path] for path in case.paths if path in outputs}:
                 case.keep(graph.name, list(by_tree.values()), None)
     for case in group:
-        case.keep(ROTARY, [run.rotary(path) for path in case.paths], spread(case.tokens, case_count))
+        case.keep(ROTARY, [run.rotary(path) for path in case.paths], sample_tokens(case.tokens, case_count))
     return {path: run.logits(path, states) for path, states in outputs.items()}
 
 

@@ -110,6 +110,9 @@ class Backend(ABC):
     def warm_up(self) -> None:  # noqa: B027
         """Do now whatever would slow the first requests."""
 
+    def unload(self) -> None:  # noqa: B027
+        """Free the graphs that can be loaded again on demand. The backend stays usable."""
+
     @abstractmethod
     def close(self) -> None:
         """Release the graphs and all memory. Safe to call twice."""

@@ -37,15 +37,22 @@ def verify(
 ) -> None:
     """Compare a bundle's graphs and engines with frozen tensors. Exits 1 on a mismatch."""
     require_verifier()
-    from s1rt.engines.verify import verifier
+    from s1rt.engines.reports.folder import prepare_report_folder, write_report
+    from s1rt.engines.verify import verify as verifier
 
-    chosen = verifier.Options(backend, mode, frozen, report, require_gpu, tighten)
-    print_verdict(verifier.verify(bundle, chosen, Timeline(), check_printer()), report, as_json)
+    if report:
+        prepare_report_folder(report, bundle)
+    chosen = verifier.VerifyOptions(backend, mode, frozen, require_gpu, tighten)
+    verification = verifier.verify(bundle, chosen, Timeline(), check_printer())
+    if report:
+        write_report(verification, report)
+    print_verdict(verification, report, as_json)
 
 
 def require_verifier() -> None:
     onnx_runtime()
-    require("s1rt.engines.verify.verifier", "verify")
+    require("s1rt.engines.verify.verify", "verify")
+    require("s1rt.engines.reports.folder", "verify")
 
 
 def check_printer() -> Callable[["Check"], None]:

@@ -39,7 +39,7 @@ def test_compiling_again_keeps_the_qualification_and_a_refused_build_keeps_the_b
 
 
 def test_a_crash_is_not_taken_for_a_failed_check(s1rt, vela_bundle, monkeypatch):
-    monkeypatch.setattr("s1rt.engines.verify.verifier.verify", lambda *_: 1 / 0)
+    monkeypatch.setattr("s1rt.engines.verify.verify.verify", lambda *_: 1 / 0)
     outcome = s1rt("verify", vela_bundle.folder)
     assert outcome.status == 3 and "ZeroDivisionError" in outcome.err
 

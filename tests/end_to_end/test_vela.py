@@ -6,6 +6,7 @@ import pytest
 import s1rt
 from s1rt.export.frozen.read import read_frozen
 from s1rt.runtime.backends.contract import Program, Step
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.families.vela.readouts import AXIS_LIMITS, OptionReadout, SpanReadout
 from s1rt.runtime.plan import SpanDecision
 from tests.support import bundles
@@ -86,11 +87,15 @@ class TestInBf16:
             plan = planner_for().plan(case.request)
             pairs = zip(plan.decisions(runner.run(plan.trees)), plan.decisions(case.logits), strict=True)
             for actual, expected in pairs:
-                assert_close(actual.scores, expected.scores, frozen.gates.answers[expected.kind].bf16)
+                assert_close(
+                    actual.scores,
+                    expected.scores,
+                    frozen.gates.at(Precision.BF16).answers[expected.kind].worst,
+                )
                 kinds.add(expected.kind)
                 if not isinstance(expected, SpanDecision) and expected.threshold is None:
                     lead = expected.scores.max() - expected.scores[actual.scores.argmax()]
-                    assert lead < frozen.gates.margin
+                    assert lead < frozen.gates.margins[Precision.BF16]
         assert kinds == {"choice", "noul", "score", "set", "span"}
 
 

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from s1rt.engines.verify.emulation import RoundingBackend, TwinBackend
+from s1rt.engines.verify.emulation import Bf16Emulation, TwinBackend
 from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
 from s1rt.runtime.backends.tensorrt.device import Device
@@ -16,7 +16,7 @@ from tests.support.stand_in import stand_in_device
 _BACKENDS = {
     "cpu": CpuBackend,
     "twin": TwinBackend,
-    "rounded": RoundingBackend,
+    "rounded": Bf16Emulation,
     "stand-in": TensorRtBackend,
     "gpu": TensorRtBackend,
 }

@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from s1rt.engines.qualification import Qualification
-from s1rt.engines.verify.results import Change, Check, Measure, Target, Verification
+from s1rt.engines.verify.results import Change, Check, Evidence, Measure, Target, Verification
 from s1rt.runtime.bundle.manifest import Build, Engine, Profile, Source
 from s1rt.runtime.plan import MarkedSpan
 from s1rt.runtime.progress import Activity
 
 TARGETS = (
-    Target("bundle", "Files and engines", "built"),
-    Target("fp32", "FP32 twins", "checked on the CPU"),
-    Target("bf16", "BF16 engine graphs", "checked on the CPU"),
-    Target("tensorrt", "TensorRT engines", "run on a GPU", skipped="There is no GPU."),
+    Target("bundle", "Files and engines", Evidence.BUILT),
+    Target("fp32", "FP32 twins", Evidence.CPU),
+    Target("bf16", "BF16 engine graphs", Evidence.CPU),
+    Target("tensorrt", "TensorRT engines", Evidence.GPU, skipped="There is no GPU."),
 )
 BUILD = Build(
     "rtx4090",

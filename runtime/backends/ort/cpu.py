@@ -45,8 +45,11 @@ class CpuBackend(Backend):
         for graph in self.graphs:
             self._session(graph)
 
-    def close(self) -> None:
+    def unload(self) -> None:
         self._sessions.clear()
+
+    def close(self) -> None:
+        self.unload()
 
     def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
         values: dict[str, Array] = {}

@@ -4,7 +4,7 @@ import pytest
 
 from s1rt.engines.qualification import Qualification
 from s1rt.engines.reports.wording import gpu_evidence, number, outcomes, printable, verdict
-from s1rt.engines.verify.results import Check, Target
+from s1rt.engines.verify.results import Check, Evidence, Target
 from tests.support.verifications import TARGETS, failing, passing
 
 RECORD = Qualification("RTX 4090", "audit", "2026-01-01", {})
@@ -13,7 +13,7 @@ NO_RECORD = "The engines are built, and have no record of passing on a GPU."
 
 
 def on_a_gpu(name, passed, record):
-    targets = (*TARGETS[:-1], Target(name, name, "run on a GPU"))
+    targets = (*TARGETS[:-1], Target(name, name, Evidence.GPU))
     checks = (*passing().checks, Check(name, "states", "stage0", passed))
     return passing(targets=targets, checks=checks, qualification=record)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from s1rt.engines.verify.verifier import Options, verify
+from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.frozen import cua_boundary as boundary
 from s1rt.export.reference.freeze import freeze
@@ -49,7 +49,7 @@ def test_the_text_adapter_has_no_boundary(tmp_path):
 
 
 def test_it_passes(cua_image_bundle, frozen):
-    verification = verify(cua_image_bundle.folder, Options(frozen=frozen))
+    verification = verify(cua_image_bundle.folder, VerifyOptions(frozen=frozen))
     assert verification.passed
     measured = {check.place for check in verification.checks if check.target == "bf16" and check.worst}
     assert measured == {"vision", "input", "stage1", "letters", "choice questions"}
@@ -61,19 +61,19 @@ def test_one_changed_byte_fails(cua_image_bundle, frozen, tmp_path):
     content = bytearray(path.read_bytes())
     content[-1] ^= 1
     path.write_bytes(content)
-    verification = verify(cua_image_bundle.folder, Options(frozen=copy))
+    verification = verify(cua_image_bundle.folder, VerifyOptions(frozen=copy))
     assert not verification.passed and path.name in verification.first_failure.detail
 
 
 def test_a_bundle_with_the_other_adapter_fails(cua_text_bundle, frozen):
-    verification = verify(cua_text_bundle.folder, Options(frozen=frozen))
+    verification = verify(cua_text_bundle.folder, VerifyOptions(frozen=frozen))
     assert not verification.passed and verification.first_failure.place == "tokens"
 
 
 def test_the_tower_and_the_language_stages_are_judged_apart(cua_image_bundle, ours, tmp_path):
     bundle = copy_of(cua_image_bundle, tmp_path / "bundle")
     edit_weight(bundle, "vision", "merger.linear_fc2.weight", lambda weight: 1.05 * weight)
-    checks = verify(reseal(bundle.folder).folder, Options(frozen=ours)).checks
+    checks = verify(reseal(bundle.folder).folder, VerifyOptions(frozen=ours)).checks
     states = {
         check.place: check.passed for check in checks if (check.target, check.subject) == ("cpu", "states")
     }
@@ -96,8 +96,8 @@ def test_a_bf16_bundle_is_judged_by_our_own_bf16_gates(cua_image_bundle, ours, t
         tmp_path / "bf16", cases.values(), configs, planner.letter_ids, boundary.Provenance(), "bfloat16"
     )
 
-    verification = verify(cua_image_bundle.folder, Options(frozen=tmp_path / "bf16"))
-    own = verify(cua_image_bundle.folder, Options(mode="fast"))
+    verification = verify(cua_image_bundle.folder, VerifyOptions(frozen=tmp_path / "bf16"))
+    own = verify(cua_image_bundle.folder, VerifyOptions(mode="fast"))
     limits = ({(c.target, c.place): c.worst.limit for c in v.checks if c.worst} for v in (verification, own))
     assert verification.passed
     assert next(limits)["cpu", "choice questions"] == next(limits)["bf16", "choice questions"]

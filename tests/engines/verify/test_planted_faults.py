@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from s1rt.engines.verify.verifier import Options, verify
+from s1rt.engines.reports.folder import write_report
+from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.reference.freeze import freeze
 from s1rt.export.storage.bundles import write_manifest
@@ -27,7 +28,7 @@ from tests.support.tampering import (
 )
 from tests.support.vela_cases import load_case
 
-FAST = Options(mode="fast")
+FAST = VerifyOptions(mode="fast")
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def first(verification):
 
 
 def test_the_copy_passes_before_any_fault_is_planted(bundle):
-    assert verify(bundle.folder, Options()).passed
+    assert verify(bundle.folder, VerifyOptions()).passed
 
 
 def test_a_perturbed_weight_in_a_middle_stage(bundle, tmp_path):
@@ -60,7 +61,8 @@ def test_a_perturbed_weight_in_a_middle_stage(bundle, tmp_path):
         return weight
 
     edit_weight(bundle, "stage1", "layers.1.mlp.down_proj.weight", one_row_a_little_larger)
-    verification = failing(bundle, replace(FAST, report=tmp_path / "report"))
+    verification = failing(bundle)
+    write_report(verification, tmp_path / "report")
     assert first(verification) == ("cpu", "stage1")
     assert ("fp32", "stage1") in failures(verification)
     assert all(place != "stage0" for _, place in failures(verification))
@@ -90,7 +92,7 @@ def test_swapped_heads(bundle):
     router_bytes = router.read_bytes()
     router.write_bytes(broad.read_bytes())
     broad.write_bytes(router_bytes)
-    verification = failing(bundle, Options())
+    verification = failing(bundle, VerifyOptions())
     assert first(verification) == ("heads", "span_router")
     assert ("heads", "span_broad") in failures(verification)
     assert ("heads", "candidate") not in failures(verification)
@@ -136,7 +138,7 @@ def test_a_graph_without_its_output(bundle):
 def test_a_head_dropped_from_the_bundle(bundle):
     graphs = tuple(graph for graph in bundle.manifest.graphs if graph.name != "span_router")
     write_manifest(bundle.folder, replace(bundle.manifest, graphs=graphs))
-    assert "span_router" in failing(bundle, Options()).first_failure.detail
+    assert "span_router" in failing(bundle, VerifyOptions()).first_failure.detail
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -157,13 +159,13 @@ def test_gates_that_were_edited_after_freezing(bundle, tmp_path):
     frozen = shutil.copytree(bundle.folder / "frozen", tmp_path / "frozen")
     with edited_json(frozen / "gates.json") as gates:
         gates["scoring"] = 1.0
-    assert "gates.json" in verify(bundle.folder, Options(frozen=frozen)).first_failure.detail
+    assert "gates.json" in verify(bundle.folder, VerifyOptions(frozen=frozen)).first_failure.detail
 
 
 def test_no_cases(bundle):
     with edited_json(bundle.folder / "frozen/manifest.json") as manifest:
         manifest["cases"] = []
-    verification = failing(bundle, Options())
+    verification = failing(bundle, VerifyOptions())
     assert "no case" in verification.first_failure.detail
 
 
@@ -180,7 +182,7 @@ def windowed(cache, tmp_path_factory):
     folder = tmp_path_factory.mktemp("windowed")
     request = load_case("window_edge_2049").request
     freeze(open_checkpoint(str(bundles.VELA)), folder, requests={"windows": request})
-    return Options(frozen=folder)
+    return VerifyOptions(frozen=folder)
 
 
 def test_dropped_windows(vela_bundle, windowed, monkeypatch):
@@ -234,7 +236,7 @@ def test_frozen_tensors_from_another_checkpoint(vela_bundle, tmp_path):
     with checkpoints.edited_tensors(other / checkpoints.VELA_SHARD) as tensors:
         tensors["backbone.layers.1.linear_attn.dt_bias"] += 0.1
     freeze(open_checkpoint(str(other)), tmp_path / "frozen", mode="fast")
-    verification = verify(vela_bundle.folder, Options(frozen=tmp_path / "frozen"))
+    verification = verify(vela_bundle.folder, VerifyOptions(frozen=tmp_path / "frozen"))
     assert ("bundle", "frozen tensors") in failures(verification)
     assert first(verification) == ("cpu", "stage0")
 

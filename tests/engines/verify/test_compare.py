@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 from polygraphy.comparator import Comparator
 
-from s1rt.engines.verify.answers import change_of, differences
-from s1rt.engines.verify.comparing import Limits, Pair, compare, run_results
+from s1rt.engines.verify.compare import Pair, change_of, compare, differences, run_results
+from s1rt.export.frozen.gates import Gate, Leeway
 from s1rt.runtime.plan import MarkedSpan, OptionDecision, SpanDecision
 
 VALUES = np.random.default_rng(0).standard_normal((200, 16)).astype(np.float32)
+LEEWAY = Leeway(score=0.1, lead=0.05)
 
 
-def check(actual, expected=VALUES, limits=Limits(1e-3), subject="states"):  # noqa: B008
-    return compare("cpu", subject, "stage0", {"case": Pair(expected, actual)}, limits)[0]
+def check(actual, expected=VALUES, gate=Gate(1e-3), subject="states"):  # noqa: B008
+    return compare("cpu", subject, "stage0", {"case": Pair(expected, actual)}, gate)[0]
 
 
 def with_value(value, rows=0):
@@ -39,12 +40,12 @@ def test_polygraphy_alone_passes_a_missing_output():
     ],
 )
 def test_what_cannot_be_compared_fails_at_any_tolerance(actual, expected, cause):
-    result = check(actual, expected, Limits(np.inf))
+    result = check(actual, expected, Gate(np.inf))
     assert not result.passed and cause in result.detail
 
 
 def test_no_cases_fail():
-    assert not compare("cpu", "logits", "candidate", {}, Limits(1))[0].passed
+    assert not compare("cpu", "logits", "candidate", {}, Gate(1))[0].passed
 
 
 def test_one_value_beyond_the_gate_fails():
@@ -58,13 +59,13 @@ def test_a_huge_error_is_measured_as_a_finite_one():
 
 
 def test_bf16_lets_one_token_in_a_hundred_stray_but_no_more():
-    limits = Limits(0.1, mean=0.01)
-    assert check(with_value(5, rows=[0, 1]), limits=limits).passed
-    assert not check(with_value(5, rows=[0, 1, 2]), limits=limits).passed
+    gate = Gate(0.1, mean=0.01)
+    assert check(with_value(5, rows=[0, 1]), gate=gate).passed
+    assert not check(with_value(5, rows=[0, 1, 2]), gate=gate).passed
 
 
 def test_bf16_fails_a_small_error_in_every_value():
-    result = check(VALUES * np.float32(1.05), limits=Limits(0.1, mean=0.01))
+    result = check(VALUES * np.float32(1.05), gate=Gate(0.1, mean=0.01))
     assert not result.passed and "mean" in result.detail
 
 
@@ -89,18 +90,18 @@ def choice(first):
 
 
 @pytest.mark.parametrize(
-    ("lead", "slack", "allowed"), [(0.51, 0.1, True), (0.53, 0.1, False), (0.51, None, False)]
+    ("lead", "leeway", "allowed"), [(0.51, LEEWAY, True), (0.53, LEEWAY, False), (0.51, None, False)]
 )
-def test_a_choice_may_change_only_in_bf16_and_only_if_it_was_close(lead, slack, allowed):
-    assert change_of("t", "case", choice(lead), choice(0.6), slack, 0.05) is None
-    assert change_of("t", "case", choice(lead), choice(0.49), slack, 0.05).allowed is allowed
+def test_a_choice_may_change_only_in_bf16_and_only_if_it_was_close(lead, leeway, allowed):
+    assert change_of("t", "case", choice(lead), choice(0.6), leeway) is None
+    assert change_of("t", "case", choice(lead), choice(0.49), leeway).allowed is allowed
 
 
 @pytest.mark.parametrize(("logit", "allowed"), [(0.05, True), (2.0, False)])
 def test_a_changed_span_is_listed_and_allowed_only_near_its_threshold(logit, allowed):
     span = MarkedSpan(0, 5, "PERSON")
     before = SpanDecision("q", "Alice", np.array([[logit]]), 0.5, (span,))
-    change = change_of("t", "case", before, replace(before, logits=np.array([[-0.01]]), spans=()), 0.1, 0.05)
+    change = change_of("t", "case", before, replace(before, logits=np.array([[-0.01]]), spans=()), LEEWAY)
     assert (change.lost, change.gained, change.allowed) == ((span,), (), allowed)
 
 
@@ -109,7 +110,7 @@ def test_polygraphy_gets_the_one_wrong_value_of_an_output_too_large_to_keep(inde
     expected = np.random.default_rng(0).standard_normal(300_000).astype(np.float32)
     actual = expected.copy()
     actual[index] -= 1
-    result, (output,) = compare("cpu", "logits", "head", {"case": Pair(expected, actual)}, Limits(1e-3))
+    result, (output,) = compare("cpu", "logits", "head", {"case": Pair(expected, actual)}, Gate(1e-3))
     assert not result.passed
     assert len(output.actual) == 131_072
     assert np.abs(output.actual - output.expected).max() == pytest.approx(1)

@@ -12,9 +12,11 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from s1rt.engines.qualification import read_qualification
+from s1rt.engines.reports.folder import write_report
 from s1rt.engines.slim import slim
-from s1rt.engines.verify.emulation import RoundingBackend, TwinBackend
-from s1rt.engines.verify.verifier import Options, verify
+from s1rt.engines.verify.emulation import Bf16Emulation, TwinBackend
+from s1rt.engines.verify.results import Evidence
+from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.frozen.format import token_ids_of
 from s1rt.export.frozen.read import read_frozen
@@ -29,7 +31,7 @@ from tests.support import bundles, checkpoints
 from tests.support.stand_in import stand_in_device
 from tests.support.tampering import copy_of, edit_weight, edited_json, reseal
 
-FAST = Options(mode="fast")
+FAST = VerifyOptions(mode="fast")
 ON_GPU = replace(FAST, backend="tensorrt")
 HOSTILE = "<script>alert(1)</script> & <img src=x onerror=alert(2)>"
 
@@ -42,7 +44,7 @@ def test_fast_checks_one_case_and_says_what_that_leaves_out(vela_bundle):
 
 def test_standard_checks_every_kind_and_streams_the_cheapest_first(vela_bundle):
     heard = []
-    verification = verify(vela_bundle.folder, Options(), listener=heard.append)
+    verification = verify(vela_bundle.folder, VerifyOptions(), listener=heard.append)
     assert tuple(heard) == verification.checks
     kinds = {check.place for check in heard if check.target == "bf16" and check.subject == "answers"}
     assert kinds >= {f"{kind} questions" for kind in ("noul", "choice", "score", "set", "span")}
@@ -71,7 +73,7 @@ def small_window(cache, tmp_path_factory):
 def test_an_audit_has_the_long_cases_and_both_kernel_strategies(small_window, tmp_path):
     bundle = bundles.compiled(small_window, tmp_path / "bundle", mode="audit")
     with stand_in_device(bundle):
-        verification = verify(bundle.folder, Options(mode="audit"))
+        verification = verify(bundle.folder, VerifyOptions(mode="audit"))
     assert verification.passed and verification.notes == ()
     assert {"chunk_edge_64", "windows", "full_window"} <= set(verification.cases)
     packed = {check.target for check in verification.checks if "packed against alone" in check.place}
@@ -92,7 +94,7 @@ def test_an_audit_of_cases_that_are_not_frozen_says_so_and_still_finds_faults(sm
         return weight
 
     edit_weight(bundle, "input", "embed_tokens.weight", negated, variants=["bf16"])
-    verification = verify(reseal(bundle.folder).folder, Options(mode="audit"))
+    verification = verify(reseal(bundle.folder).folder, VerifyOptions(mode="audit"))
     assert (verification.first_failure.target, verification.first_failure.place) == ("bf16", "input")
     assert any("not frozen" in note and "full_window" in note for note in verification.notes)
     assert all(check.passed for check in verification.checks if check.target == "fp32")
@@ -123,7 +125,7 @@ def test_gates_can_be_tightened_but_not_loosened(vela_bundle):
 
 def test_without_a_gpu_nothing_claims_one(vela_bundle):
     verification = verify(vela_bundle.folder, replace(FAST, backend="cpu", require_gpu=True))
-    assert all(target.skipped for target in verification.targets if target.evidence == "run on a GPU")
+    assert all(target.skipped for target in verification.targets if target.evidence is Evidence.GPU)
     assert [check.place for check in verification.checks if not check.passed] == ["GPU qualification"]
 
 
@@ -174,7 +176,7 @@ def test_engines_that_do_not_load_fail_a_check(vela_bundle, tmp_path):
 
 def test_a_setting_of_the_serving_host_does_not_reach_the_verdict(vela_bundle, monkeypatch):
     monkeypatch.setenv("VELA2_NOUL_CALIBRATION", "on")
-    assert verify(vela_bundle.folder, Options()).passed
+    assert verify(vela_bundle.folder, VerifyOptions()).passed
 
 
 def test_many_requests_are_frozen_in_groups_with_the_same_result(vela_bundle, tmp_path, monkeypatch):
@@ -189,8 +191,9 @@ def test_own_requests_are_gated_and_their_text_stays_text(vela_bundle, tmp_path)
     question = {"type": "span", "criteria": {HOSTILE: None}, "threshold": 1}
     request = {"model": "m", "state": f"Mail {HOSTILE}", "questions": {HOSTILE: question}}
     freeze(open_checkpoint(str(bundles.VELA)), tmp_path / "frozen", requests={HOSTILE: request})
-    options = Options(frozen=tmp_path / "frozen", report=tmp_path / "report", tighten=1e-6)
+    options = VerifyOptions(frozen=tmp_path / "frozen", tighten=1e-6)
     verification = verify(vela_bundle.folder, options)
+    write_report(verification, tmp_path / "report")
     assert HOSTILE in verification.first_failure.detail
     assert any("No case has a positive span" in note for note in verification.notes)
     for name in ("report.html", "junit.xml"):
@@ -209,7 +212,9 @@ def test_the_reports_polygraphy_commands_repeat_the_verdict(three_stages, tmp_pa
     bundle, report = copy_of(three_stages, tmp_path / "bundle"), tmp_path / "report"
     if not intact:
         edit_weight(bundle, "stage1", "layers.0.mlp.down_proj.weight", np.negative)
-    assert verify(reseal(bundle.folder).folder, replace(FAST, report=report)).passed == intact
+    verification = verify(reseal(bundle.folder).folder, FAST)
+    assert verification.passed == intact
+    write_report(verification, report)
     lines = (report / "polygraphy/README.txt").read_text("utf-8").splitlines()
     commands = [line for line in lines if line.startswith("polygraphy ")]
     assert len(commands) == 4
@@ -219,7 +224,7 @@ def test_the_reports_polygraphy_commands_repeat_the_verdict(three_stages, tmp_pa
 
 
 def test_polygraphy_runs_a_twin_on_the_reports_inputs(vela_bundle, tmp_path):
-    verify(vela_bundle.folder, replace(FAST, report=tmp_path))
+    write_report(verify(vela_bundle.folder, FAST), tmp_path)
     twin = shlex.quote(str(vela_bundle.folder / "graphs/stage0.fp32.onnx"))
     run = run_in(tmp_path, f"polygraphy run {twin} --onnxrt --load-inputs polygraphy/stage0.inputs.json")
     assert run.returncode == 0, run.stdout
@@ -228,7 +233,7 @@ def test_polygraphy_runs_a_twin_on_the_reports_inputs(vela_bundle, tmp_path):
 def test_the_emulation_rounds_as_the_bf16_graph_itself_does(vela_bundle, tmp_path):
     """onnx.reference runs the engine graph unchanged, but only at this size."""
     bundle = copy_of(vela_bundle, tmp_path / "bundle")  # onnx refuses hard links
-    rounding, twin = RoundingBackend(bundle), TwinBackend(bundle)
+    rounding, twin = Bf16Emulation(bundle), TwinBackend(bundle)
     body = {"model": "m", "state": "The parcel never came.", "questions": {"q": {"type": "noul"}}}
     pieces = split(open_planner(bundle).plan(body).trees, Size.capacity(twin.limits))
     embed, stage = Pass(pieces, bundle.manifest, twin.graphs).program.steps[:2]

@@ -1,0 +1,13 @@
+import json
+from pathlib import Path
+
+from s1rt.export.frozen.format import write_frozen
+from s1rt.export.frozen.read import read_frozen
+
+RELEASED = Path(__file__).parents[3] / "fixtures/format-1/frozen"
+
+
+def test_released_gates_are_written_as_they_were_read(tmp_path):
+    write_frozen(tmp_path, [], read_frozen(RELEASED).gates, "digest", {})
+    written, released = (json.loads((folder / "gates.json").read_bytes()) for folder in (tmp_path, RELEASED))
+    assert written == released
