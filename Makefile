@@ -3,7 +3,7 @@ BIN := .venv/bin
 EXTRAS := cpu,rtx,ray,export,verify,serve,dev
 SOURCES := scoring runtime export engines
 
-.PHONY: install demo test lint types
+.PHONY: install demo test quick lint types
 
 install: .venv/installed
 
@@ -21,6 +21,9 @@ demo: install
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
+
+quick: install
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 lint: install types
 	$(BIN)/ruff check .

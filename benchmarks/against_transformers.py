@@ -30,7 +30,7 @@ from s1rt.runtime.backends.host import thread_count
 from s1rt.runtime.benchmark.floor import Floor
 from s1rt.runtime.benchmark.measuring import seconds_of
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.execution.packing import branches_of
+from s1rt.runtime.execution.packing import trimmed_blocks
 from s1rt.runtime.files.text import Json, read_json
 from s1rt.runtime.plan import Tree
 from s1rt.scoring.arrays import Ints
@@ -54,7 +54,7 @@ class Stock:
     def run(self, trees: Sequence[Tree]) -> list[torch.Tensor]:
         """The last hidden state of each block."""
         states = []
-        for tree, branches in branches_of(trees):
+        for tree, branches in trimmed_blocks(trees):
             if len(branches) == 1:  # one call is faster than two
                 states.append(self._last_state([tree.prefix, branches[0].ids], None))
                 continue

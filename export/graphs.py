@@ -31,21 +31,23 @@ def graph_key(source: GraphSource) -> object:
 def write_graph(source: GraphSource, folder: Path) -> None:
     """Write NAME.VARIANT.onnx and the weights, and NAME.json, which is the graph's entry in the manifest."""
     traced = trace(source.module)
-    narrow = {name for node in traced for name in stored_weights_of(node)}
-    exact: dict[str, ir.TensorProtocol] = {}
-    rounded: dict[str, ir.TensorProtocol] = {}
+    large = {name for node in traced for name in stored_weights_of(node)}
+    fp32_weights: dict[str, ir.TensorProtocol] = {}
+    bf16_weights: dict[str, ir.TensorProtocol] = {}
     for name, weight in source.weights.items():
-        if name in narrow and not weight.is_bf16:
-            exact[name] = _append(folder / f"{source.name}.fp32.bin", name, weight, torch.float32)
-            rounded[name] = _append(folder / f"{source.name}.bf16.bin", name, weight, torch.bfloat16)
+        if name in large and not weight.is_bf16:
+            fp32_weights[name] = _append(folder / f"{source.name}.fp32.bin", name, weight, torch.float32)
+            bf16_weights[name] = _append(folder / f"{source.name}.bf16.bin", name, weight, torch.bfloat16)
         else:
             dtype = torch.bfloat16 if weight.is_bf16 else torch.float32
-            exact[name] = rounded[name] = _append(folder / f"{source.name}.bin", name, weight, dtype)
+            fp32_weights[name] = bf16_weights[name] = _append(
+                folder / f"{source.name}.bin", name, weight, dtype
+            )
 
     lowerings: dict[Variant, tuple[Lowering, Mapping[str, ir.TensorProtocol]]] = {
-        "cpu": (CpuLowering(), exact),
-        "fp32": (EngineLowering(ir.DataType.FLOAT), exact),
-        "bf16": (EngineLowering(ir.DataType.BFLOAT16), rounded),
+        "cpu": (CpuLowering(), fp32_weights),
+        "fp32": (EngineLowering(ir.DataType.FLOAT), fp32_weights),
+        "bf16": (EngineLowering(ir.DataType.BFLOAT16), bf16_weights),
     }
     variants = {}
     for variant, (lowering, weights) in lowerings.items():

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from s1rt.engines.build import worker
 from s1rt.engines.build.gpus import Card, card_named
-from s1rt.engines.build.memory import Budget, memory_summary
-from s1rt.engines.build.worker import BuilderProcess, Footprint, Job, Options, ShapeRange
+from s1rt.engines.build.memory import MemoryBudget, memory_summary
+from s1rt.engines.build.worker import BuilderOptions, BuilderProcess, BuildJob, Footprint, ShapeRange
 from s1rt.export.storage.bundles import require_writable, rewritten, write_manifest
-from s1rt.export.storage.cache import Entry, cached, is_cached
+from s1rt.export.storage.cache import CacheEntry, cached, is_cached
 from s1rt.export.storage.staging import link_or_copy, require_disk, same_disk
 from s1rt.runtime.backends.tensorrt import library as tensorrt_library
 from s1rt.runtime.backends.tensorrt.device import Device
-from s1rt.runtime.backends.tensorrt.library import Library, library_for
+from s1rt.runtime.backends.tensorrt.library import Library, Rtx, library_for
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Build, Engine, GraphFile, Profile, TensorRtEdition
 from s1rt.runtime.bundle.shapes import CHUNK, SHORT_TOKENS, axis_limits, shape_at
@@ -39,13 +39,13 @@ class _Recipe:
     """All that an engine depends on: its key in the cache."""
 
     graph_digest: str
-    options: Options
+    options: BuilderOptions
     builder: str
 
 
 @dataclass(frozen=True)
 class _Built:
-    entry: Entry
+    entry: CacheEntry
     footprint: Footprint
 
 
@@ -61,9 +61,8 @@ def build(
 
     A build that fails leaves the bundle as it was, and the finished engines in the cache.
     """
-    bundle = Bundle(
-        bundle.folder.resolve(), bundle.manifest
-    )  # "." would not survive the folder's replacement
+    # The folder is replaced at the end, after which a relative path such as "." would lead nowhere.
+    bundle = Bundle(bundle.folder.resolve(), bundle.manifest)
     card = card_named(gpu)
     limits = {
         n: axis_limits(bundle.manifest, n)
@@ -75,7 +74,9 @@ def build(
     recipes = {
         name: _Recipe(
             bundle.graph_digest(graph),
-            Options(flavour, card.capability, tuple(_ranges(graph, sizes) for sizes in limits.values())),
+            BuilderOptions(
+                flavour, card.capability, tuple(_ranges(graph, sizes) for sizes in limits.values())
+            ),
             builder,
         )
         for name, graph in bundle.graphs("bf16").items()
@@ -127,7 +128,7 @@ def _ranges(graph: GraphFile, limits: Mapping[str, int]) -> dict[str, ShapeRange
 def _builder_identity(library: Library, card: Card) -> str:
     """Covers the library, our code that drives it, and the GPU if that takes part."""
     sources = [inspect.getsource(module) for module in (worker, tensorrt_library)]
-    return digest_of(library.version, sources, library.builds_without_gpu or _local_gpu(library, card))
+    return digest_of(library.version, sources, isinstance(library, Rtx) or _local_gpu(library, card))
 
 
 def _local_gpu(library: Library, card: Card) -> str:
@@ -156,7 +157,7 @@ def _weight_bytes(bundle: Bundle, graph: GraphFile) -> int:
     return sum(bundle.manifest.files[name].size for name in graph.weights)
 
 
-def _budget(bundle: Bundle, lengths: Sequence[int], built: Mapping[str, _Built]) -> Budget:
+def _budget(bundle: Bundle, lengths: Sequence[int], built: Mapping[str, _Built]) -> MemoryBudget:
     """Engines that are still to come count with their weight files, and no activations."""
     weights = sum(
         built[name].footprint.weight_bytes if name in built else _weight_bytes(bundle, graph)
@@ -166,7 +167,7 @@ def _budget(bundle: Bundle, lengths: Sequence[int], built: Mapping[str, _Built])
         tokens: max((one.footprint.activation_bytes[index] for one in built.values()), default=0)
         for index, tokens in enumerate(lengths)
     }
-    return Budget(bundle.manifest, weights, activations)
+    return MemoryBudget(bundle.manifest, weights, activations)
 
 
 def _engines(
@@ -200,7 +201,7 @@ def _engine(
     def make(folder: Path) -> None:
         bundle.check((graph.path, *graph.weights))
         paths = bytes(bundle.folder / graph.path), bytes(folder / _ENGINE)
-        job = Job(*paths, recipe.graph_digest, recipe.options)
+        job = BuildJob(*paths, recipe.graph_digest, recipe.options)
         write_json(folder / _FOOTPRINT, process.build(name, job))
 
     with timeline.activity(f"build {name}") as activity:
@@ -214,7 +215,7 @@ def _engine(
     return _Built(entry, footprint)
 
 
-def _with_engines(bundle: Bundle, record: Build, entries: Mapping[str, Entry]) -> Bundle:
+def _with_engines(bundle: Bundle, record: Build, entries: Mapping[str, CacheEntry]) -> Bundle:
     """The bundle with the engines of `entries`, by their paths in it. If it has them, it is left alone."""
     old = set(bundle.files_under(ENGINES))
     kept = {name: file for name, file in bundle.manifest.files.items() if name not in old}
@@ -233,7 +234,7 @@ def _with_engines(bundle: Bundle, record: Build, entries: Mapping[str, Entry]) -
     return Bundle(bundle.folder, manifest)
 
 
-def _holds(bundle: Bundle, entries: Mapping[str, Entry]) -> bool:
+def _holds(bundle: Bundle, entries: Mapping[str, CacheEntry]) -> bool:
     try:
         # The cache has just checked its files, and so the links to them.
         bundle.check(

@@ -14,7 +14,7 @@ RESERVE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     """The memory of a build. While engines are still to come, it is the least that they will need."""
 
     manifest: Manifest

@@ -1,6 +1,6 @@
 """Runs TensorRT's builder in a child process, as it can crash and does not return the memory that it used.
 
-The parent writes one `Job` a line to the child's stdin, and reads one `_Reply` a line from its stdout.
+The parent writes one `BuildJob` a line to the child's stdin, and reads one `_Reply` a line from its stdout.
 `multiprocessing` would import the caller's main module again, and so repeat a script that compiles.
 """
 
@@ -41,7 +41,7 @@ class ShapeRange:
 
 
 @dataclass(frozen=True)
-class Options:
+class BuilderOptions:
     flavour: TensorRtEdition
     capability: int
     profiles: tuple[dict[str, ShapeRange], ...]
@@ -49,13 +49,13 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Job:
+class BuildJob:
     graph_path: bytes
     """As the file system has it. TensorRT would take a string for UTF-8, whatever the locale."""
     engine_path: bytes
     label: str
     """Becomes the engine's name, which stands in its file as plain text."""
-    options: Options
+    options: BuilderOptions
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class BuilderProcess:
         self._child: _Child | None = None
         self._built_bytes = 0
 
-    def build(self, name: str, job: Job) -> Footprint:
+    def build(self, name: str, job: BuildJob) -> Footprint:
         self._child = self._child or _Child()
         reply = self._child.ask(job)
         if reply.footprint is None:
@@ -109,7 +109,7 @@ class _Child:
             start_new_session=True,
         )
 
-    def ask(self, job: Job) -> _Reply:
+    def ask(self, job: BuildJob) -> _Reply:
         jobs, replies = self._process.stdin, self._process.stdout
         assert jobs and replies
         with contextlib.suppress(BrokenPipeError):
@@ -134,7 +134,7 @@ class _Child:
         return f"the builder crashed ({cause}). {last_words}".strip()
 
 
-def _send(pipe: IO[bytes], message: Job | _Reply) -> None:
+def _send(pipe: IO[bytes], message: BuildJob | _Reply) -> None:
     pipe.write(encode_json(message) + b"\n")
     pipe.flush()
 
@@ -147,7 +147,7 @@ def _serve(parent: int) -> None:
     os.dup2(2, 1)  # what native code prints must not pass for a reply
     logs: dict[TensorRtEdition, Log] = {}  # TensorRT keeps using the first logger that it is given
     for line in sys.stdin.buffer:
-        job = msgspec.json.decode(line, type=Job)
+        job = msgspec.json.decode(line, type=BuildJob)
         try:
             library = library_for(job.options.flavour, BuildError)
             log = logs.setdefault(job.options.flavour, Log(library, "INFO"))
@@ -157,7 +157,7 @@ def _serve(parent: int) -> None:
         _send(replies, reply)
 
 
-def _build(library: Library, log: Log, job: Job) -> Footprint:
+def _build(library: Library, log: Log, job: BuildJob) -> Footprint:
     api = library.api
     builder = api.Builder(log.logger)
     # Where the flag is gone, every network is strongly typed.
@@ -181,11 +181,12 @@ def _build(library: Library, log: Log, job: Job) -> Footprint:
     return footprint
 
 
-def _config(library: Library, log: Log, builder: trt.Builder, options: Options) -> trt.IBuilderConfig:
+def _config(library: Library, log: Log, builder: trt.Builder, options: BuilderOptions) -> trt.IBuilderConfig:
     config = builder.create_builder_config()
     config.clear_flag(library.api.BuilderFlag.TF32)  # it would round the FP32 products to 10 bits
     config.max_aux_streams = 0  # concurrent branches could not share their buffers
-    library.set_target_gpu(config, options.capability)
+    if options.flavour == "rtx":  # classic TensorRT builds for the GPU that is present
+        _set_target_gpu(library, config, options.capability)
     for ranges in options.profiles:
         profile = builder.create_optimization_profile()
         for name, shapes in ranges.items():
@@ -193,6 +194,14 @@ def _config(library: Library, log: Log, builder: trt.Builder, options: Options) 
         if config.add_optimization_profile(profile) < 0:
             raise BuildError(log.explained(f"{library.title} refused its profile"))
     return config
+
+
+def _set_target_gpu(library: Library, config: trt.IBuilderConfig, capability: int) -> None:
+    # Otherwise an engine may allocate as it runs, which the logged activation memory leaves out.
+    config.set_flag(library.api.BuilderFlag.REQUIRE_USER_ALLOCATION)
+    config.num_compute_capabilities = 1
+    if not config.set_compute_capability(getattr(library.api.ComputeCapability, f"SM{capability}"), 0):
+        raise BuildError(f"{library.title} {library.version} cannot target SM{capability}.")
 
 
 def _read_log(text: str, profiles: int) -> Footprint:

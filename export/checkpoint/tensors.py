@@ -83,7 +83,7 @@ class Stored(Weight):
 
 
 @dataclass(eq=False)
-class Rows(Weight):
+class SelectedRows(Weight):
     """Some rows of a table."""
 
     table: Weight

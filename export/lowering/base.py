@@ -83,12 +83,12 @@ class Lowering(ABC):
         log_decay: Value,
         beta: Value,
         *,
-        exact: int,
+        keep_fp32: int,
         **sizes: int,
     ) -> Value:
         """Projection, causal convolution, SiLU, L2 norms and the gated delta rule, along each token's path.
 
-        rows and weight are as in `project`, but stay FP32 if `exact`; taps [channels, 1, width];
+        rows and weight are as in `project`, but stay FP32 if `keep_fp32`; taps [channels, 1, width];
         log_decay and beta [tokens, value heads]; the result is [tokens, value heads, value size].
         """
 
@@ -180,7 +180,7 @@ class Lowering(ABC):
 
 def stored_weights_of(node: ir.Node) -> list[str]:
     """The matrices or the table that follow a traced node's first input, which engines may hold in BF16."""
-    if node.domain != DOMAIN or node.attributes.get_int("exact"):
+    if node.domain != DOMAIN or node.attributes.get_int("keep_fp32"):
         return []
     return [str(weight.name) for weight in node.inputs[1:][: _STORED_WEIGHTS.get(node.op_type, 0)] if weight]
 

@@ -7,8 +7,8 @@ Per chunk and head, let g be the cumulative log-decay, and D[i, j] = exp(g[i] - 
 
 both the next state and the chunk's output are affine in S, the state at its start:
 
-    ⎡next S⎤   ⎛⎡exp(g[last]) I⎤   ⎡K̃ᵀ⎤  ⎞     ⎡K̃ᵀ⎤
-    ⎣output⎦ = ⎝⎣     Q eᵍ     ⎦ - ⎣P ⎦ W⎠ S + ⎣P ⎦ U
+    ⎡next S⎤                   ⎡exp(g[last]) I⎤   ⎡K̃ᵀ⎤          ⎡K̃ᵀ⎤
+    ⎣output⎦ = M S + N,    M = ⎣     Q eᵍ     ⎦ - ⎣P ⎦ W,   N = ⎣P ⎦ U
 
 Only that one product with S is sequential. All else runs for every chunk at once, on tensors of the
 shape [chunks, key heads, value heads per key head, rows, columns].
@@ -49,12 +49,12 @@ def chunked_delta_rule(
     u, w = op.MatMul(x, v), op.MatMul(op.Mul(x, transposed(op.Exp(g))), k)
 
     identity = lowering.constant(np.eye(size.key_size, dtype=np.float32))
-    carried = op.Concat(op.Mul(op.Exp(g_last), identity), op.Mul(q, op.Exp(g)), axis=3)
-    k_decayed = op.Mul(k_t, transposed(op.Exp(op.Sub(g_last, g))))
-    written = op.Concat(k_decayed, op.Mul(op.MatMul(q, k_t), decay), axis=3)
+    decay_q = op.Concat(op.Mul(op.Exp(g_last), identity), op.Mul(q, op.Exp(g)), axis=3)
+    k_tilde = op.Mul(k_t, transposed(op.Exp(op.Sub(g_last, g))))
+    k_p = op.Concat(k_tilde, op.Mul(op.MatMul(q, k_t), decay), axis=3)
     # With one left factor for both, TensorRT-RTX 1.7 would join the two products and then copy them apart.
-    slopes = op.Add(carried, op.MatMul(op.Neg(written), w))
-    return _scan(lowering, slopes, op.MatMul(written, u), size)
+    m = op.Add(decay_q, op.MatMul(op.Neg(k_p), w))
+    return _scan(lowering, m, op.MatMul(k_p, u), size)
 
 
 def _inverse(lowering: Lowering, a: Value, blocks: int, size: int) -> Value:
@@ -97,20 +97,20 @@ def _small_inverse(lowering: Lowering, a: Value, size: int) -> Value:
     return x
 
 
-def _scan(lowering: Lowering, slopes: Value, offsets: Value, size: DeltaSizes) -> Value:
-    """TensorRT makes two kernels of each step: the product, and one that adds and selects."""
+def _scan(lowering: Lowering, m: Value, n: Value, size: DeltaSizes) -> Value:
+    """Apply M S + N chunk by chunk. TensorRT makes two kernels of each step."""
     heads, rows = size.value_heads, size.key_size + CHUNK
-    slope, offset = (heads, rows, size.key_size), (heads, rows, size.value_size)
+    m_shape, n_shape = (heads, rows, size.key_size), (heads, rows, size.value_size)
     state = (heads, size.key_size, size.value_size)
 
     def step(op: OpBuilder, running: Value, saved: Value, *chunk: Value) -> list[Value]:
-        slope, offset, goes_on, forks, saves = chunk
+        m_chunk, n_chunk, goes_on, forks, saves = chunk
         start = op.Where(goes_on, running, op.Where(forks, saved, 0.0))
-        both = op.Add(op.MatMul(slope, start), offset)
+        both = op.Add(op.MatMul(m_chunk, start), n_chunk)
         end = _columns(op, both, 0, size.key_size)
         return [end, op.Where(saves, end, saved), _columns(op, both, size.key_size, rows)]
 
-    inputs = {"running": state, "saved": state, "slope": slope, "offset": offset}
+    inputs = {"running": state, "saved": state, "m": m_shape, "n": n_shape}
     outputs = {"end": state, "now_saved": state, "output": (heads, CHUNK, size.value_size)}
     switches = [ir.val(name, BOOL, (1,)) for name in ("goes_on", "forks", "saves")]
     body = lowering.body(
@@ -121,8 +121,8 @@ def _scan(lowering: Lowering, slopes: Value, offsets: Value, size: DeltaSizes) -
     op, flags = lowering.op, lowering.table("chunk_flags", "chunks", 2)
     resume, save = _columns(op, flags, 0, 1), _columns(op, flags, 1, 2)
     scanned = [
-        op.Reshape(slopes, [-1, *slope]),
-        op.Reshape(offsets, [-1, *offset]),
+        op.Reshape(m, [-1, *m_shape]),
+        op.Reshape(n, [-1, *n_shape]),
         op.Equal(resume, Resume.RUNNING.value),
         op.Equal(resume, Resume.SAVED.value),
         op.Equal(save, 1),

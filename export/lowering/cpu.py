@@ -1,7 +1,7 @@
 """Lowers to ONNX Runtime's fused CPU operators.
 
-The mixers loop over the pass, so that no work goes on padding or on pairs of tokens that cannot see each
-other. The widest products run inside loops too, where their results stay in the cache.
+The convolution, the delta rule and attention loop over the pass, so that no work goes on padding or on pairs
+of tokens that cannot see each other. The widest products loop too, so their results stay in the cache.
 """
 
 from collections.abc import Callable, Sequence
@@ -59,7 +59,7 @@ class CpuLowering(Lowering):
         log_decay: Value,
         beta: Value,
         *,
-        exact: int,
+        keep_fp32: int,
         **sizes: int,
     ) -> Value:
         size = DeltaSizes(**sizes)
@@ -69,9 +69,9 @@ class CpuLowering(Lowering):
         owners = [column // size.value_size for column in range(0, size.values, width)]
         gates = [self.op.Unsqueeze(self.op.Gather(x, owners, axis=1), [0]) for x in (log_decay, beta)]
         zero = self.zeros(1, len(owners), size.key_size, width)
-        wide = self.op.Cast(weight, to=FLOAT)
+        matrix_fp32 = self.op.Cast(weight, to=FLOAT)
         parts = [
-            (self.op.Slice(wide, [first], [last]), self.op.Slice(taps, [first], [last]), last - first)
+            (self.op.Slice(matrix_fp32, [first], [last]), self.op.Slice(taps, [first], [last]), last - first)
             for first, last in pairwise(size.edges)
         ]
         tiles = self.table("tiles", "tiles", 4)
@@ -88,8 +88,8 @@ class CpuLowering(Lowering):
             )
             resumed = self._either(op, op.Equal(resume, Resume.SAVED.value), saved, zero)
             output, end = op.LinearAttention(
-                _unit(op, query, size),
-                _unit(op, key, size),
+                _l2_normalise(op, query, size),
+                _l2_normalise(op, key, size),
                 op.Reshape(value, [1, -1, size.values]),
                 self._either(op, op.Equal(resume, Resume.RUNNING.value), running, resumed),
                 *(op.Slice(gate, start, stop, [1]) for gate in gates),
@@ -191,7 +191,7 @@ def _silu(op: OpBuilder, x: Value) -> Value:
     return activated
 
 
-def _unit(op: OpBuilder, flat: Value, size: DeltaSizes) -> Value:
+def _l2_normalise(op: OpBuilder, flat: Value, size: DeltaSizes) -> Value:
     """[1, tokens, keys]. x / sqrt(sum(x²) + ε) is an RMS norm with another scale and ε."""
     scale = [size.key_size**-0.5] * size.key_size
     heads = op.RMSNormalization(

@@ -11,21 +11,21 @@ from s1rt.runtime.bundle.shapes import CHUNK
 
 
 class EngineLowering(Lowering):
-    """With `narrow` as FLOAT it gives the engine graph's twin: the same nodes, but no cast rounds."""
+    """Computes large products in `compute_dtype`. FLOAT gives the FP32 twin: the same nodes, unrounded."""
 
-    def __init__(self, narrow: ir.DataType) -> None:
+    def __init__(self, compute_dtype: ir.DataType) -> None:
         super().__init__()
-        self._narrow_type = narrow
-        self._narrowed: dict[Value, Value] = {}
+        self._compute_dtype = compute_dtype
+        self._cast_values: dict[Value, Value] = {}
 
     def project(self, rows: Value, weight: Value) -> Value:
-        return self._wide(self._narrow_product(rows, weight))
+        return self._to_fp32(self._product(rows, weight))
 
     def gated_mlp(self, rows: Value, gate: Value, up: Value, down: Value) -> Value:
         return self.project(self.op.Mul(self._silu(self.project(rows, gate)), self.project(rows, up)), down)
 
     def look_up(self, indices: Value, table: Value) -> Value:
-        return self._wide(self.op.Gather(table, indices))
+        return self._to_fp32(self.op.Gather(table, indices))
 
     def delta_rule(
         self,
@@ -35,14 +35,14 @@ class EngineLowering(Lowering):
         log_decay: Value,
         beta: Value,
         *,
-        exact: int,
+        keep_fp32: int,
         **sizes: int,
     ) -> Value:
         op, size = self.op, DeltaSizes(**sizes)
         slots = self.table("chunk_slots", "chunks", CHUNK)
         tokens = op.Max(op.Sub(slots, 1), 0)
-        # It stays narrow until gathered: half the bytes to write, and to read once per tap.
-        qkv = op.Gemm(rows, weight, transB=1) if exact else self._narrow_product(rows, weight)
+        # The projection stays BF16 until it is gathered, which halves the bytes that each tap reads.
+        qkv = op.Gemm(rows, weight, transB=1) if keep_fp32 else self._product(rows, weight)
         mixed = self._silu(self._convolve(qkv, taps, tokens, size.conv_width))
 
         def by_head(chunks: Value, group: int, width: int) -> Value:
@@ -56,8 +56,8 @@ class EngineLowering(Lowering):
         filled = op.Unsqueeze(op.Greater(slots, 0), [2])
         output = chunked_delta_rule(
             self,
-            op.Mul(self._unit(by_head(query, 1, size.key_size)), size.key_size**-0.5),
-            self._unit(by_head(key, 1, size.key_size)),
+            op.Mul(self._l2_normalise(by_head(query, 1, size.key_size)), size.key_size**-0.5),
+            self._l2_normalise(by_head(key, 1, size.key_size)),
             by_head(value, size.group, size.value_size),
             by_head(op.Where(filled, op.Gather(log_decay, tokens), 0.0), size.group, 1),
             by_head(op.Where(filled, op.Gather(beta, tokens), 0.0), size.group, 1),
@@ -85,9 +85,10 @@ class EngineLowering(Lowering):
     def _attend(self, query: Value, key: Value, value: Value, mask: Value) -> Value:
         op = self.op
         by_head = [
-            op.Unsqueeze(op.Transpose(self._narrow(x), perm=[1, 0, 2]), [0]) for x in (query, key, value)
+            op.Unsqueeze(op.Transpose(self._to_compute_dtype(x), perm=[1, 0, 2]), [0])
+            for x in (query, key, value)
         ]
-        return self._wide(op.Transpose(op.Squeeze(op.Attention(*by_head, mask), [0]), perm=[1, 0, 2]))
+        return self._to_fp32(op.Transpose(op.Squeeze(op.Attention(*by_head, mask), [0]), perm=[1, 0, 2]))
 
     @cached_property
     def _tree_mask(self) -> Value:
@@ -109,7 +110,7 @@ class EngineLowering(Lowering):
 
         def weighted(rows: Value, tap: int) -> Value:
             weights = op.Reshape(op.Slice(taps, [tap], [tap + 1], [2]), [1, 1, -1])
-            product: Value = op.Mul(self._wide(op.Gather(qkv, rows)), weights)
+            product: Value = op.Mul(self._to_fp32(op.Gather(qkv, rows)), weights)
             return product
 
         total = weighted(tokens, width - 1)
@@ -123,20 +124,20 @@ class EngineLowering(Lowering):
         activated: Value = self.op.Mul(x, self.op.Sigmoid(x))
         return activated
 
-    def _unit(self, rows: Value) -> Value:
+    def _l2_normalise(self, rows: Value) -> Value:
         op = self.op
         unit: Value = op.Div(rows, op.Sqrt(op.Add(op.ReduceSum(op.Mul(rows, rows), [-1]), L2_EPSILON)))
         return unit
 
-    def _narrow_product(self, rows: Value, weight: Value) -> Value:
-        product: Value = self.op.Gemm(self._narrow(rows), self._narrow(weight), transB=1)
+    def _product(self, rows: Value, weight: Value) -> Value:
+        product: Value = self.op.Gemm(self._to_compute_dtype(rows), self._to_compute_dtype(weight), transB=1)
         return product
 
-    def _narrow(self, value: Value) -> Value:
-        if value not in self._narrowed:
-            self._narrowed[value] = self.op.Cast(value, to=self._narrow_type)
-        return self._narrowed[value]
+    def _to_compute_dtype(self, value: Value) -> Value:
+        if value not in self._cast_values:
+            self._cast_values[value] = self.op.Cast(value, to=self._compute_dtype)
+        return self._cast_values[value]
 
-    def _wide(self, value: Value) -> Value:
+    def _to_fp32(self, value: Value) -> Value:
         wide: Value = self.op.Cast(value, to=FLOAT)
         return wide

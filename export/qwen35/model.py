@@ -108,7 +108,7 @@ class DeltaNet(nn.Module):
             self.conv1d.weight,
             -self.A_log.exp() * F.softplus(self.in_proj_a(h) + self.dt_bias),
             self.in_proj_b(h).sigmoid(),
-            exact=self.first,  # every later layer amplifies the first one's errors
+            keep_fp32=self.first,  # every later layer amplifies the first one's errors
             key_heads=self.config.linear_num_key_heads,
             key_size=self.config.linear_key_head_dim,
             value_size=self.config.linear_value_head_dim,

@@ -23,7 +23,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
     Qwen3_5TextRotaryEmbedding,
 )
 
-from s1rt.export.checkpoint.tensors import Rows, Weight
+from s1rt.export.checkpoint.tensors import SelectedRows, Weight
 from s1rt.export.qwen35.lora import LoraConfig, Merged, Update
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import GraphCall, Readout
@@ -84,9 +84,9 @@ class Reference(ABC):
 
     def embed(self, token_ids: Tensor) -> Tensor:
         distinct, inverse = torch.unique(token_ids, return_inverse=True)
-        return Rows(self.tensors[f"{self._prefix}embed_tokens.weight"], tuple(distinct.tolist())).read()[
-            inverse
-        ]
+        return SelectedRows(
+            self.tensors[f"{self._prefix}embed_tokens.weight"], tuple(distinct.tolist())
+        ).read()[inverse]
 
     def rotary(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """[1, tokens, rotated channels] cosines and sines, for [3, tokens] positions."""

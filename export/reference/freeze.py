@@ -6,7 +6,7 @@ from pathlib import Path
 
 from s1rt.export.families.open import Checkpoint
 from s1rt.export.frozen.format import FORMAT, write_frozen
-from s1rt.export.storage.cache import Entry, cached, tool_versions
+from s1rt.export.storage.cache import CacheEntry, cached, tool_versions
 from s1rt.export.storage.keys import TOOLS, code_key, runtime_key
 from s1rt.export.storage.outputs import staged_output
 from s1rt.runtime.errors import S1rtError
@@ -48,7 +48,7 @@ def freeze(
             frozen_entry(checkpoint, requests, timeline).link_into(staging, ".")
 
 
-def frozen_entry(checkpoint: Checkpoint, requests: Mapping[str, Json], timeline: Timeline) -> Entry:
+def frozen_entry(checkpoint: Checkpoint, requests: Mapping[str, Json], timeline: Timeline) -> CacheEntry:
     """The cache's folder of frozen tensors for these requests."""
     model, source = checkpoint.model, checkpoint.source
 

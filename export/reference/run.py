@@ -22,7 +22,7 @@ from s1rt.export.storage.cache import cached
 from s1rt.export.storage.keys import code_key
 from s1rt.export.storage.staging import require_disk
 from s1rt.runtime.backends.host import thread_count
-from s1rt.runtime.execution.packing import TrimmedBlock, branches_of
+from s1rt.runtime.execution.packing import TrimmedBlock, trimmed_blocks
 from s1rt.runtime.files.digests import array_digest, digest_of
 from s1rt.runtime.plan import GraphCall, Tree
 from s1rt.runtime.progress import Timeline
@@ -58,7 +58,7 @@ class TokenPath:
 
 
 def paths_of(trees: Sequence[Tree]) -> list[TokenPath]:
-    return [TokenPath(tree, branch) for tree, branches in branches_of(trees) for branch in branches]
+    return [TokenPath(tree, branch) for tree, branches in trimmed_blocks(trees) for branch in branches]
 
 
 class ReferenceRun:

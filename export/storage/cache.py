@@ -19,7 +19,7 @@ _INDEX = "entry.json"
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     files: dict[str, FileRecord]
     cached: bool
@@ -32,7 +32,7 @@ class Entry:
         return {f"{under}/{name}": record for name, record in self.files.items()}
 
 
-def cached(kind: str, key: object, make: Callable[[Path], None]) -> Entry:
+def cached(kind: str, key: object, make: Callable[[Path], None]) -> CacheEntry:
     """The files for `key`. If the cache lacks them, or holds them damaged, `make` writes them to a folder."""
     folder = _entry_folder(kind, key)
     if present := os.access(folder, os.F_OK):  # Path.exists raises if we may not look
@@ -42,12 +42,12 @@ def cached(kind: str, key: object, make: Callable[[Path], None]) -> Entry:
             if not damaged_files(folder, files):
                 with contextlib.suppress(OSError):  # another user's entry serves as well
                     os.utime(folder)  # so that unused entries can be found by age
-                return Entry(folder, files, cached=True)
+                return CacheEntry(folder, files, cached=True)
     # Of two runs at once, the first to finish wins: it is already using its files, and engines differ.
     with staged_folder(folder, replace=present) as staging:
         make(staging)
         write_json(staging / _INDEX, records_of(staging))
-    return Entry(folder, _listed(folder), cached=False)
+    return CacheEntry(folder, _listed(folder), cached=False)
 
 
 def is_cached(kind: str, key: object) -> bool:

@@ -63,14 +63,14 @@ def delta_rule(
     log_decay: Tensor,
     beta: Tensor,
     *,
-    exact: bool,
+    keep_fp32: bool,
     key_heads: int,
     key_size: int,
     value_size: int,
 ) -> Tensor:
     heads = beta.shape[1]
     sizes = {"key_heads": key_heads, "key_size": key_size, "value_heads": heads, "value_size": value_size}
-    sizes |= {"conv_width": taps.shape[-1], "exact": int(exact)}
+    sizes |= {"conv_width": taps.shape[-1], "keep_fp32": int(keep_fp32)}
     return _node(
         "delta_rule", (rows, weight, taps, log_decay, beta), (rows.shape[0], heads, value_size), sizes
     )

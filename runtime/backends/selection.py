@@ -9,12 +9,16 @@ from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.backends.ort.cuda import CudaBackend
 from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
 from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.manifest import Variant
 from s1rt.runtime.errors import BackendError, BundleError, DeviceLostError, S1rtError
 
 _log = logging.getLogger("s1rt")
 
 
 class BackendClass(Protocol):
+    @property
+    def variant(self) -> Variant: ...
+
     def __call__(self, bundle: Bundle) -> Backend: ...
 
     def files(self, bundle: Bundle) -> list[str]:
@@ -36,6 +40,8 @@ def backend_class(name: str) -> BackendClass:
 def why_unavailable(bundle: Bundle, name: str) -> str | None:
     """Why a backend cannot run this bundle on this machine; None if it can."""
     chosen = backend_class(name)
+    if lacking := bundle.lacking(chosen.variant):
+        return f"The graph {lacking[0]} has no {chosen.variant} variant. Export the bundle again."
     try:
         chosen.check_available(bundle)
         if missing := set(chosen.files(bundle)) - bundle.manifest.files.keys():

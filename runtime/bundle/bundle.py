@@ -57,6 +57,10 @@ class Bundle:
         """The graphs that have this variant, in running order."""
         return {g.name: g.variants[variant] for g in self.manifest.graphs if variant in g.variants}
 
+    def lacking(self, variant: Variant) -> list[str]:
+        """Name the graphs that a pass needs, but that do not have this variant."""
+        return [graph.name for graph in self.manifest.graphs if variant not in graph.variants]
+
     def graph_files(self, variant: Variant) -> list[str]:
         return [name for graph in self.graphs(variant).values() for name in (graph.path, *graph.weights)]
 

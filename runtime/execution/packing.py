@@ -75,21 +75,21 @@ def row_count(call: GraphCall) -> int:
     return len(next(iter(call.rows.values())))
 
 
-def branches_of(trees: Sequence[Tree]) -> Iterator[tuple[Tree, list[TrimmedBlock]]]:
+def trimmed_blocks(trees: Sequence[Tree]) -> Iterator[tuple[Tree, list[TrimmedBlock]]]:
     first = 0
     for tree in trees:
-        yield tree, [_branch(first + i, block, tree) for i, block in enumerate(tree.blocks)]
+        yield tree, [_trimmed(first + i, block, tree) for i, block in enumerate(tree.blocks)]
         first += len(tree.blocks)
 
 
 def computed_tokens(trees: Sequence[Tree]) -> int:
-    return sum(len(tree.prefix) + sum(len(each.ids) for each in own) for tree, own in branches_of(trees))
+    return sum(len(tree.prefix) + sum(len(each.ids) for each in own) for tree, own in trimmed_blocks(trees))
 
 
 def split(trees: Sequence[Tree], capacity: Size) -> list[Piece]:
     """One piece per tree, or several that repeat the prefix if the tree is too large for one pass."""
     pieces = []
-    for tree, branches in branches_of(trees):
+    for tree, branches in trimmed_blocks(trees):
         prefix = Size(len(tree.prefix), chunks_in(len(tree.prefix)), images=int(tree.image is not None))
         taken: list[TrimmedBlock] = []
         size = prefix
@@ -113,7 +113,7 @@ def split(trees: Sequence[Tree], capacity: Size) -> list[Piece]:
     return pieces
 
 
-def _branch(index: int, block: Block, tree: Tree) -> TrimmedBlock:
+def _trimmed(index: int, block: Block, tree: Tree) -> TrimmedBlock:
     calls = block.readout.calls()
     if not tree.causal:
         return TrimmedBlock(index, block, calls, block.ids)

@@ -156,6 +156,6 @@ class IndexTables:
 
 
 def _runs(prefix: Segment, blocks: Sequence[Segment]) -> list[Segment]:
-    """The segments that the mixers work on. A prefix with only one block to serve runs on into it."""
+    """Return a tree's segments. A prefix with only one block is joined to it, since no state need fork."""
     filled = [block for block in blocks if block.stop > block.start]
     return [replace(prefix, stop=filled[0].stop)] if len(filled) == 1 else [prefix, *filled]

@@ -115,7 +115,7 @@ def _write_graph(folder, name, variant, text, weight) -> GraphFile:
     (folder / "graphs").mkdir(parents=True, exist_ok=True)
     onnx.save(model, folder / path, save_as_external_data=True, location=weights, size_threshold=512)
     inputs = tuple(map(_spec, model.graph.input))
-    return GraphFile(path, (f"graphs/{weights}",), inputs, (_spec(model.graph.output[0]),))
+    return GraphFile(path, (f"graphs/{weights}",), inputs, tuple(map(_spec, model.graph.output)))
 
 
 def _spec(value) -> TensorSpec:

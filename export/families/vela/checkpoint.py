@@ -22,7 +22,7 @@ from s1rt.export.checkpoint.tensors import (
     tensors_in,
 )
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
-from s1rt.export.families.vela.heads import CandidateHead, SpanHead
+from s1rt.export.families.vela.heads import SPAN_HEADS, CandidateHead, SpanHead
 from s1rt.export.qwen35.config import BackboneConfig, backbone_config
 from s1rt.export.qwen35.lora import read_adapter
 from s1rt.export.qwen35.parts import backbone_graphs, backbone_record, tokenizer_file
@@ -35,8 +35,6 @@ if TYPE_CHECKING:
     from s1rt.export.qwen35.reference import Reference
 
 BACKBONE = "backbone."
-SPAN_HEADS = {"span_router": "span2.", "span_broad": "span_broad."}
-"""The prefix of each span head's tensors, by its graph's name."""
 
 _BROAD_FILE = "broad_head.safetensors"
 _NAMINGS = ({"": ""}, {"": BACKBONE})

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from s1rt.export.tracing.ops import Traceable, floats, ints
 
+SPAN_HEADS = {"span_router": "span2.", "span_broad": "span_broad."}
+"""The prefix of each span head's tensors, by its graph's name."""
+
 
 class CandidateHead(Traceable):
     """Scores each entry of a choice, score or set question against the question's last token."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s1rt.export.families.vela.checkpoint import SPAN_HEADS
+from s1rt.export.families.vela.heads import SPAN_HEADS
 from s1rt.export.qwen35.reference import Reference
 from s1rt.runtime.families.vela.readouts import OptionReadout, SpanReadout
 from s1rt.runtime.plan import Readout

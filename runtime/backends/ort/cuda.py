@@ -14,7 +14,7 @@ from s1rt.runtime.backends.contract import Backend, Program, blank_pass
 from s1rt.runtime.backends.cuda_errors import FATAL_ERRORS
 from s1rt.runtime.backends.ort.session import failing_as_backend_error, onnx_runtime, open_session
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.manifest import GraphFile, Manifest
+from s1rt.runtime.bundle.manifest import GraphFile, Manifest, Variant
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.bundle.shapes import CHUNK, axis_limits
 from s1rt.runtime.errors import BackendError, DeviceLostError
@@ -61,6 +61,7 @@ class CudaBackend(Backend):
 
     name = "cuda"
     precision = Precision.FP32
+    variant: Variant = "fp32"
 
     def __init__(self, bundle: Bundle) -> None:
         self._ort = require_cuda()

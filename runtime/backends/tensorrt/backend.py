@@ -22,7 +22,7 @@ from s1rt.runtime.backends.tensorrt.memory import (
 )
 from s1rt.runtime.backends.tensorrt.transfers import Transfers
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.manifest import Build
+from s1rt.runtime.bundle.manifest import Build, Variant
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.bundle.shapes import usual_sizes
 from s1rt.runtime.errors import BackendError, StorageError
@@ -43,6 +43,7 @@ class _Workspace:
 class TensorRtBackend(Backend):
     name = "tensorrt"
     precision = Precision.BF16
+    variant: Variant = "bf16"
 
     @staticmethod
     def files(bundle: Bundle) -> list[str]:

@@ -17,7 +17,7 @@ _OUT_OF_MEMORY, _OLD_DRIVER, _NO_DEVICE = 2, 35, 100
 
 
 @dataclass(frozen=True, eq=False)
-class Pinned:
+class HostBuffer:
     """Page-locked host memory, which the GPU copies from and to without blocking the host."""
 
     address: int
@@ -63,20 +63,20 @@ class Device:
         self._owned[int(address)] = "cudaFree"
         return int(address)
 
-    def pin(self, size: int) -> Pinned:
+    def pin(self, size: int) -> HostBuffer:
         (address,) = self._call("cudaHostAlloc", size, self._cuda.cudaHostAllocDefault)
         self._owned[address] = "cudaFreeHost"
-        return Pinned(address, np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)))
+        return HostBuffer(address, np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)))
 
     def free(self, address: int) -> None:
         self._call(self._owned[address], address)
         del self._owned[address]
 
-    def upload(self, target: int, source: Pinned, size: int) -> None:
+    def upload(self, target: int, source: HostBuffer, size: int) -> None:
         kind = self._cuda.cudaMemcpyKind.cudaMemcpyHostToDevice
         self._call("cudaMemcpyAsync", target, source.address, size, kind, self.stream)
 
-    def download(self, target: Pinned, source: int, size: int) -> None:
+    def download(self, target: HostBuffer, source: int, size: int) -> None:
         kind = self._cuda.cudaMemcpyKind.cudaMemcpyDeviceToHost
         self._call("cudaMemcpyAsync", target.address, source, size, kind, self.stream)
 

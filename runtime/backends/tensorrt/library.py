@@ -9,7 +9,7 @@ from mmap import mmap
 from typing import TYPE_CHECKING, Literal
 
 from s1rt.runtime.bundle.manifest import TensorRtEdition
-from s1rt.runtime.errors import BuildError, S1rtError, require
+from s1rt.runtime.errors import S1rtError, require
 
 if TYPE_CHECKING:
     import tensorrt_rtx as trt
@@ -34,15 +34,10 @@ class Library(ABC):
     title: str
     module: str
     extra: str
-    builds_without_gpu: bool
 
     def __init__(self) -> None:
         self.api = require(self.module, self.extra)
         self.version: str = self.api.__version__
-
-    @abstractmethod
-    def set_target_gpu(self, config: trt.IBuilderConfig, capability: int) -> None:
-        """Make a build target GPUs of this compute capability."""
 
     @abstractmethod
     def why_unloadable(self, runtime: trt.Runtime, engine: mmap) -> str | None:
@@ -66,14 +61,6 @@ class Library(ABC):
 
 class Rtx(Library):
     title, module, extra = "TensorRT-RTX", "tensorrt_rtx", "rtx"
-    builds_without_gpu = True
-
-    def set_target_gpu(self, config: trt.IBuilderConfig, capability: int) -> None:
-        # Otherwise an engine may allocate as it runs, which the logged activation memory leaves out.
-        config.set_flag(self.api.BuilderFlag.REQUIRE_USER_ALLOCATION)
-        config.num_compute_capabilities = 1
-        if not config.set_compute_capability(getattr(self.api.ComputeCapability, f"SM{capability}"), 0):
-            raise BuildError(f"{self.title} {self.version} cannot target SM{capability}.")
 
     def why_unloadable(self, runtime: trt.Runtime, engine: mmap) -> str | None:
         validity, bits = runtime.get_engine_validity(engine)
@@ -107,10 +94,6 @@ class Classic(Library):
     """Chooses its kernels by timing them on the GPU that is present, and stores them in the engine."""
 
     title, module, extra = "TensorRT", "tensorrt", "tensorrt"
-    builds_without_gpu = False
-
-    def set_target_gpu(self, config: trt.IBuilderConfig, capability: int) -> None:
-        pass
 
     def why_unloadable(self, runtime: trt.Runtime, engine: mmap) -> None:
         return None

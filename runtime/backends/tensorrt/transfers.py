@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from s1rt.runtime.backends.tensorrt.device import Device, Pinned
+from s1rt.runtime.backends.tensorrt.device import Device, HostBuffer
 from s1rt.runtime.backends.tensorrt.memory import MemoryMap, Place
 from s1rt.scoring.arrays import Array, Floats
 
@@ -19,7 +19,7 @@ class _StagingBuffer:
         self.size = size
         self.address = device.allocate(size, "a pass's inputs and results")
         try:
-            self.host: Pinned = device.pin(size)
+            self.host: HostBuffer = device.pin(size)
         except BaseException:
             device.free(self.address)
             raise

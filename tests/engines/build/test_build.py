@@ -11,6 +11,7 @@ import tensorrt_rtx
 
 from s1rt.engines.build import memory as budget
 from s1rt.engines.build.build import build
+from s1rt.engines.build.gpus import CARDS
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import QUALIFICATION
 from s1rt.runtime.bundle.shapes import axis_limits
@@ -54,8 +55,8 @@ def rebuilt(bundle, **options):
 
 
 def give_the_card(monkeypatch, room):
-    card = dataclasses.replace(budget.CARDS["rtx4090"], memory_bytes=budget.RESERVE_BYTES + room)
-    monkeypatch.setitem(budget.CARDS, "rtx4090", card)
+    card = dataclasses.replace(CARDS["rtx4090"], memory_bytes=budget.RESERVE_BYTES + room)
+    monkeypatch.setitem(CARDS, "rtx4090", card)
 
 
 def assert_whole(bundle):

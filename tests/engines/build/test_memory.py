@@ -3,7 +3,7 @@ import re
 import pytest
 
 from s1rt.engines.build.gpus import card_named
-from s1rt.engines.build.memory import Budget
+from s1rt.engines.build.memory import MemoryBudget
 from s1rt.runtime.errors import BuildError
 from tests.support.stand_in_toy import HIDDEN, toy_bundle
 
@@ -17,7 +17,7 @@ def manifest(tmp_path_factory):
 
 
 def test_the_total_is_weights_activations_and_two_slots_of_hidden_states(manifest):
-    budget = Budget(manifest, 16 * GB, {2048: GB, 16_384: 8 * GB})
+    budget = MemoryBudget(manifest, 16 * GB, {2048: GB, 16_384: 8 * GB})
     assert budget.device_bytes(16_384) == 24 * GB + 2 * 16_384 * HIDDEN * 4
     budget.require_fit(CARD)
 
@@ -25,7 +25,9 @@ def test_the_total_is_weights_activations_and_two_slots_of_hidden_states(manifes
 @pytest.mark.parametrize("power", [1, 2])
 def test_the_suggested_length_fits_whether_activations_are_linear_or_quadratic(manifest, power):
     def budget(tokens):
-        return Budget(manifest, 16 * GB, {n: int(16 * GB * (n / 16_384) ** power) for n in (2048, tokens)})
+        return MemoryBudget(
+            manifest, 16 * GB, {n: int(16 * GB * (n / 16_384) ** power) for n in (2048, tokens)}
+        )
 
     with pytest.raises(BuildError, match=r"at least 32\.0 GB .* RTX 4090 has room for 24\.7 GB") as caught:
         budget(16_384).require_fit(CARD)
@@ -36,12 +38,12 @@ def test_the_suggested_length_fits_whether_activations_are_linear_or_quadratic(m
 
 def test_below_the_shortest_profile_the_suggestion_is_no_promise(manifest):
     with pytest.raises(BuildError, match="Try --max-tokens 320 or less"):
-        Budget(manifest, 24 * GB, {2048: 4 * GB}).require_fit(CARD)
+        MemoryBudget(manifest, 24 * GB, {2048: 4 * GB}).require_fit(CARD)
 
 
 def test_no_length_is_suggested_when_the_weights_alone_are_too_large(manifest):
     with pytest.raises(BuildError, match="No --max-tokens would fit"):
-        Budget(manifest, 25 * GB, {2048: 0, 16_384: 0}).require_fit(CARD)
+        MemoryBudget(manifest, 25 * GB, {2048: 0, 16_384: 0}).require_fit(CARD)
 
 
 def test_an_unknown_gpu_lists_the_known_ones():

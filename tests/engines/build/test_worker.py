@@ -14,7 +14,7 @@ import tensorrt_rtx
 
 from s1rt.engines.build import worker
 from s1rt.engines.build.build import build
-from s1rt.engines.build.worker import Options
+from s1rt.engines.build.worker import BuilderOptions
 from s1rt.runtime.backends.tensorrt.library import Log, Rtx
 from s1rt.runtime.errors import BuildError
 from s1rt.runtime.progress import Timeline
@@ -118,7 +118,7 @@ def test_the_builder_targets_sm89_without_tf32_or_hidden_allocations():
     library = Rtx()
     log = Log(library, "ERROR")
     builder = tensorrt_rtx.Builder(log.logger)
-    config = worker._config(library, log, builder, Options("rtx", 89, ()))
+    config = worker._config(library, log, builder, BuilderOptions("rtx", 89, ()))
     assert config.num_compute_capabilities == 1
     assert config.get_compute_capability(0) == tensorrt_rtx.ComputeCapability.SM89
     assert not config.get_flag(tensorrt_rtx.BuilderFlag.TF32)

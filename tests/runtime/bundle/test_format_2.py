@@ -106,7 +106,6 @@ def test_a_backend_needs_only_its_own_variant(tmp_path):
         assert_same(model.system_one_request(case["request"]), case["response"], 1e-4)
 
 
-@pytest.mark.xfail(strict=True, reason="Choosing a backend does not yet look for graphs without its variant")
 @pytest.mark.parametrize("lacking", ["stage0", "span_broad"])
 def test_a_backend_whose_variant_a_graph_lacks_is_refused_at_loading(tmp_path, lacking):
     folder = without_variants(tmp_path / "bundle", lambda *pair: pair == (lacking, "cpu"))

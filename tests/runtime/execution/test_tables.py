@@ -1,14 +1,18 @@
 """Each table is held to its meaning: the path from a tree's root to every token."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from s1rt.runtime.bundle.shapes import CHUNK
+from s1rt.runtime.execution.packing import Size, split
 from s1rt.runtime.execution.tables import IndexTables, Resume
-from s1rt.runtime.plan import Image
-from tests.support.trees import ints, pieces_of, tree_of
+from s1rt.runtime.plan import Block, Image, Tree
+from tests.support.bundles import FIXTURES
+from tests.support.trees import ints, pieces_of, reading, tree_of
 
 _LENGTHS = st.sampled_from([1, 2, 3, 63, 64, 65, 127, 128, 129])
 _TREE = st.tuples(_LENGTHS, st.lists(st.just(0) | _LENGTHS, min_size=1, max_size=3))
@@ -109,3 +113,19 @@ def test_blocks_count_on_from_the_prefixs_highest_position(text_image_text):
         [0, 1, 0, 1, 1, 7, 8, 7, 0, 1],
         [0, 1, 0, 1, 6, 7, 8, 7, 0, 1],
     ]
+
+
+def test_the_pass_that_the_manual_draws():
+    page = (FIXTURES.parent / "docs/architecture.md").read_text("utf-8")
+
+    def drawn(name):
+        return [int(cell) for cell in re.search(rf"^{name} ((?: +\d+)+)", page, re.MULTILINE)[1].split()]
+
+    trees = [
+        Tree(ints([0] * prefix), tuple(Block("", ints([0] * n), reading([0])) for n in blocks))
+        for prefix, blocks in ((3, (2, 2)), (2, (1,)))
+    ]
+    tables = IndexTables(split(trees, Size(64, 64, 64)), conv_width=4)
+    assert drawn("positions") == tables.positions[:, 0].tolist()
+    assert drawn("previous") == tables.previous[:, -1].tolist()
+    assert drawn("reach") == tables.reach.tolist()

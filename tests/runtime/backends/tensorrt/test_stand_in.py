@@ -11,7 +11,7 @@ import tensorrt_rtx
 from cuda.bindings import runtime as cuda
 
 from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
-from s1rt.runtime.backends.tensorrt.device import Device, Pinned
+from s1rt.runtime.backends.tensorrt.device import Device, HostBuffer
 from s1rt.runtime.backends.tensorrt.library import Log, Rtx
 from tests.support import stand_in_tensorrt
 from tests.support.stand_in import stand_in_device
@@ -110,7 +110,7 @@ MISTAKES = {
     "overwrite its own data": lambda rig: rig.context.set_tensor_address("out", rig.hidden),
     "scratch is too small": lambda rig: rig.context.set_device_memory(rig.scratch, 256),
     "default stream": lambda rig: rig.context.execute_async_v3(0),
-    "not inside a pinned allocation": lambda rig: rig.device.upload(rig.out, Pinned(4096, None), 256),
+    "not inside a pinned allocation": lambda rig: rig.device.upload(rig.out, HostBuffer(4096, None), 256),
     "freed while work was queued": lambda rig: (
         rig.context.execute_async_v3(rig.device.stream) and rig.device.free(rig.out)
     ),
