@@ -16,8 +16,7 @@ _log = logging.getLogger("s1rt")
 
 
 class BackendClass(Protocol):
-    @property
-    def variant(self) -> Variant: ...
+    variant: Variant
 
     def __call__(self, bundle: Bundle) -> Backend: ...
 

@@ -4,7 +4,7 @@ from safetensors.torch import save_file
 
 from s1rt.export.checkpoint import tensors
 from s1rt.export.checkpoint.locate import locate
-from s1rt.export.checkpoint.tensors import Rows, model_tensors, require_exactly, tensors_in
+from s1rt.export.checkpoint.tensors import SelectedRows, model_tensors, require_exactly, tensors_in
 from tests.support.checkpoints import INDEX, VELA_SHARD, copy_of, edited_json, refused
 
 TABLE = torch.arange(70.0).view(10, 7)
@@ -33,7 +33,7 @@ def test_a_tensor_of_any_rank_reads_back_in_fp32(stored, tensor, dtype):
 
 def test_a_large_tensor_comes_in_slabs_and_its_rows_in_the_order_asked(stored):
     assert [len(slab) for slab in stored(TABLE).slabs()] == [3, 3, 3, 1]
-    assert torch.equal(Rows(stored(TABLE), (9, 0, 3, 2)).read(), TABLE[[9, 0, 3, 2]])
+    assert torch.equal(SelectedRows(stored(TABLE), (9, 0, 3, 2)).read(), TABLE[[9, 0, 3, 2]])
 
 
 def test_the_digest_follows_values_shape_and_precision_but_not_the_file(stored):
