@@ -12,6 +12,9 @@ from s1rt.runtime.bundle.shapes import shape_at
 from s1rt.runtime.errors import BackendError
 from s1rt.scoring.arrays import Array, Floats
 
+BACKBONE = "backbone"
+"""A backend may offer a graph of this name, which is the input graph and all the layers as one step."""
+
 
 @dataclass(frozen=True, eq=False)
 class Step:

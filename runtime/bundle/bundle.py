@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from s1rt.runtime.bundle.formats import MANIFEST
-from s1rt.runtime.bundle.manifest import GraphFile, Manifest, Variant
+from s1rt.runtime.bundle.manifest import EngineKind, GraphFile, Manifest, Variant
 from s1rt.runtime.bundle.manifest_file import read_manifest
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.files.digests import damaged_files, digest_of, refuse_escaping_paths
@@ -53,16 +53,20 @@ class Bundle:
     def size(self) -> int:
         return sum(record.size for record in self.manifest.files.values())
 
-    def graphs(self, variant: Variant) -> dict[str, GraphFile]:
-        """The graphs that have this variant, in running order."""
-        return {g.name: g.variants[variant] for g in self.manifest.graphs if variant in g.variants}
+    def graphs(self, variant: Variant, kind: EngineKind = "staged") -> dict[str, GraphFile]:
+        """The graphs of a pass that have this variant, in running order."""
+        order = self.manifest.running_order(kind)
+        return {graph.name: graph.variants[variant] for graph in order if variant in graph.variants}
 
-    def lacking(self, variant: Variant) -> list[str]:
+    def lacking(self, variant: Variant, kind: EngineKind = "staged") -> list[str]:
         """Name the graphs that a pass needs, but that do not have this variant."""
-        return [graph.name for graph in self.manifest.graphs if variant not in graph.variants]
+        return [graph.name for graph in self.manifest.running_order(kind) if variant not in graph.variants]
 
-    def graph_files(self, variant: Variant) -> list[str]:
-        return [name for graph in self.graphs(variant).values() for name in (graph.path, *graph.weights)]
+    def graph_files(self, variant: Variant, kind: EngineKind = "staged") -> list[str]:
+        files = (
+            name for graph in self.graphs(variant, kind).values() for name in (graph.path, *graph.weights)
+        )
+        return list(dict.fromkeys(files))
 
     def graph_digest(self, graph: GraphFile) -> str:
         """Identifies a graph together with its weights."""

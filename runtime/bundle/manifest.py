@@ -13,7 +13,10 @@ FORMAT_VERSION = 2
 Variant = Literal["cpu", "fp32", "bf16"]
 """The forms of each graph: fused for the CPU, the engine graph's FP32 twin, and the engine graph."""
 
-Role = Literal["encoder", "input", "stage", "head"]
+Role = Literal["encoder", "input", "stage", "split", "mixer", "head"]
+
+EngineKind = Literal["split", "staged"]
+"""How engines divide the backbone: at each mixer, which a kernel of ours runs; or into whole stages."""
 
 TensorRtEdition = Literal["rtx", "classic"]
 
@@ -30,7 +33,7 @@ class TensorSpec:
         return 2 if self.dtype == "bfloat16" else 4
 
     @property
-    def host_dtype(self) -> str:
+    def host_dtype(self) -> Literal["int32", "float32"]:
         """BF16 exists only on the device. If the host sends or fetches such a tensor, it sees FP32."""
         return "float32" if self.dtype == "bfloat16" else self.dtype
 
@@ -47,11 +50,36 @@ class GraphFile:
 
 
 @dataclass(frozen=True)
+class Mixer:
+    """The one operator of a layer that looks at other tokens, and all that its kernels depend on."""
+
+    kind: Literal["delta_rule", "attention"]
+    heads: int
+    """Value heads for the delta rule, query heads for attention."""
+    key_heads: int
+    key_size: int
+    value_size: int
+    conv_width: int = 0
+    fp32_input: bool = False
+    """Whether the delta rule's `qkv` is FP32, as in the first layer, rather than BF16."""
+
+    @property
+    def name(self) -> str:
+        """Mixers of one model that have the same name share their kernels."""
+        return f"{self.kind}_fp32" if self.fp32_input else self.kind
+
+
+@dataclass(frozen=True)
 class Graph:
     name: str
     role: Role
     variants: dict[Variant, GraphFile]
     """It need not have them all."""
+    sources: dict[str, str] = field(default_factory=dict)
+    """For split graphs and mixers: the earlier output, GRAPH or GRAPH.NAME, that feeds each such input."""
+    stage: str | None = None
+    """For a split graph: the stage whose hidden states its first output equals, if there is one."""
+    mixer: Mixer | None = None
 
 
 @dataclass(frozen=True)
@@ -97,16 +125,22 @@ class Engine:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A GPU function that was compiled ahead of time for one compute capability."""
+    """One launch of a mixer, compiled ahead of time for one compute capability."""
 
+    mixer: str
+    """A `Mixer.name`."""
     name: str
-    """Its symbol in the file."""
+    """Its symbol in the cubin."""
     target: int
     path: str
+    grid: tuple[int, int]
+    """The grid is (chunks, *grid)."""
     threads: int
     shared_bytes: int
     parameters: tuple[str, ...]
-    """Each is a pointer."""
+    """Each is a pointer: to a tensor of the mixer, to its `taps`, into `scratch`, or null for ""."""
+    scratch: dict[str, int] = field(default_factory=dict)
+    """Bytes for each chunk. A mixer's kernels share the buffers that have the same name."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +156,9 @@ class Build:
     """Weights, activations and buffers at the largest profile."""
     targets: tuple[int, ...]
     """The compute capabilities that the engines run on, such as 89."""
+    kind: EngineKind = "staged"
     kernels: tuple[Kernel, ...] = ()
+    """Those of one mixer and target are in the order of their launches."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +173,8 @@ class Manifest:
     """The largest size of each dynamic axis that the number of tokens in a pass does not bound."""
     graphs: tuple[Graph, ...]
     """In running order."""
+    split_graphs: tuple[Graph, ...] = ()
+    """The stages again, cut at their mixers: a split graph, a mixer, and so on, ending in a split graph."""
     build: Build | None = None
     files: dict[str, FileRecord] = field(default_factory=dict)
 
@@ -145,8 +183,26 @@ class Manifest:
             r"(encoder )*input (stage )+(head )+", "".join(f"{g.role} " for g in self.graphs)
         ):
             raise ValueError("the graphs must be any encoders, then an input graph, stages and heads")
-        if not all(g.variants and all(file.outputs for file in g.variants.values()) for g in self.graphs):
+        if not re.fullmatch(r"((split mixer )+split )?", "".join(f"{g.role} " for g in self.split_graphs)):
+            raise ValueError("split graphs and mixers must take turns")
+        if not all(g.variants and all(file.outputs for file in g.variants.values()) for g in self.all_graphs):
             raise ValueError("each graph must have a variant, and each variant an output")
+
+    @property
+    def all_graphs(self) -> tuple[Graph, ...]:
+        return *self.graphs, *self.split_graphs
+
+    @property
+    def engine_kind(self) -> EngineKind:
+        """The kind of the engines or, before a build, the default. Format 1 has no split graphs."""
+        return self.build.kind if self.build else "split" if self.split_graphs else "staged"
+
+    def running_order(self, kind: EngineKind) -> tuple[Graph, ...]:
+        """List the graphs of a pass with this kind of engines."""
+        if kind == "staged":
+            return self.graphs
+        before = [graph for graph in self.graphs if graph.role in ("encoder", "input")]
+        return *before, *self.split_graphs, *(graph for graph in self.graphs if graph.role == "head")
 
     @property
     def last_stage(self) -> str:

@@ -18,18 +18,15 @@ def axis_limits(manifest: Manifest, max_tokens: int) -> dict[str, int]:
     """The largest size of every axis, in passes of up to `max_tokens` tokens."""
     names = {
         axis
-        for graph in manifest.graphs
+        for graph in manifest.all_graphs
         for variant in graph.variants.values()
         for spec in variant.inputs
         for axis in spec.shape
         if isinstance(axis, str)
     }
     spare = _SPARE_CHUNKS[-2] if max_tokens <= SHORT_TOKENS else _SPARE_CHUNKS[-1]
-    return (
-        dict.fromkeys(sorted(names), max_tokens)
-        | manifest.axis_limits
-        | {"chunks": chunks_in(max_tokens) + spare}
-    )
+    limits = dict.fromkeys(sorted(names), max_tokens) | manifest.axis_limits
+    return limits | {"chunks": chunks_in(max_tokens) + spare}
 
 
 def shared_limits(manifest: Manifest, max_tokens: int) -> dict[str, int]:

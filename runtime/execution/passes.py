@@ -1,12 +1,12 @@
 """One packed pass: from pieces to a backend's program, and from its outputs to logits."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from s1rt.runtime.backends.contract import Program, Step
+from s1rt.runtime.backends.contract import BACKBONE, Program, Step
 from s1rt.runtime.bundle.manifest import GraphFile, Manifest
 from s1rt.runtime.execution.packing import Piece, TrimmedBlock, row_count
 from s1rt.runtime.execution.tables import IndexTables
@@ -31,7 +31,7 @@ class Pass:
     def __init__(self, pieces: Sequence[Piece], manifest: Manifest, graphs: Mapping[str, GraphFile]) -> None:
         self.tables = IndexTables(pieces, manifest.backbone.conv_width)
         self._hidden_size = manifest.backbone.hidden_size
-        self._backbone = [graph.name for graph in manifest.graphs if graph.role in ("input", "stage")]
+        self._backbone = _backbone_graphs(manifest, graphs)
         self._graphs = graphs
         self._branches = [branch for piece in pieces for branch in piece.branches]
         self._sources: dict[tuple[TrimmedBlock, int], _Source] = {}
@@ -71,15 +71,16 @@ class Pass:
             given["features"] = features.graph
         else:
             given["features"] = np.zeros((1, self._hidden_size), np.float32) if features is None else features
-        for graph in self._backbone:
+        for graph, sources in self._backbone.items():
+            known = given | sources
             names = [spec.name for spec in self._graphs[graph].inputs]
-            yield Step(graph, {n: given[n] if n in given else getattr(self.tables, n) for n in names}, graph)
+            yield Step(graph, {n: known[n] if n in known else getattr(self.tables, n) for n in names}, graph)
             given["hidden"] = graph
 
     def _head_steps(
         self, calls: list[tuple[TrimmedBlock, int, dict[str, Ints]]], read_index: Ints
     ) -> list[Step]:
-        states = self._backbone[-1]
+        *_, states = self._backbone
         groups: dict[tuple[str, str], list[dict[str, Array]]] = defaultdict(list)
         taken: dict[str, int] = defaultdict(int)
         for serial, (branch, number, rows) in enumerate(calls):
@@ -98,6 +99,14 @@ class Pass:
             Step(graph, {"hidden": states, **_joined(inputs)}, output)
             for (graph, output), inputs in groups.items()
         ]
+
+
+def _backbone_graphs(manifest: Manifest, offered: Collection[str]) -> dict[str, Mapping[str, str]]:
+    """Name the graphs between the encoder and the heads, each with its `Graph.sources`."""
+    if BACKBONE in offered:
+        return {BACKBONE: {}}
+    order = manifest.running_order("staged" if manifest.last_stage in offered else "split")
+    return {graph.name: graph.sources for graph in order if graph.role not in ("encoder", "head")}
 
 
 def _joined(inputs: list[dict[str, Array]]) -> dict[str, Array]:

@@ -28,6 +28,22 @@ class Resume(IntEnum):
     """The state at the end of the latest prefix."""
 
 
+class ChunkColumn(IntEnum):
+    """The columns of `chunk_table`, which is all that the kernels know of trees. Ranges count from 0."""
+
+    START = 0
+    STOP = 1
+    SEGMENT_START = 2
+    PAST_START = 3
+    PAST_STOP = 4
+    SEGMENT_CHUNKS = 5
+    """In a segment's first chunk, how many chunks it has; 0 in the others."""
+    LOAD_SLOT = 6
+    """The saved state, from 1, that the segment starts from; 0 if it starts from zero."""
+    SAVE_SLOT = 7
+    """Where, from 1, the state at the segment's end is saved; 0 if no block forks from it."""
+
+
 @dataclass(frozen=True)
 class Segment:
     """The tokens of one prefix or block, and the prefix that they continue (empty for a prefix)."""
@@ -127,6 +143,22 @@ class IndexTables:
     def chunk_flags(self) -> Ints:
         """[chunks, 2]: a `Resume`, and whether to save the state at the chunk's end."""
         return np.ascontiguousarray(self._chunks[:, 2:])
+
+    @cached_property
+    def chunk_table(self) -> Ints:
+        """[chunks, 8]: see `ChunkColumn`."""
+        forked = dict.fromkeys(segment.past_start for segment in self._segments if not segment.is_prefix)
+        slots = {start: slot for slot, start in enumerate(forked, 1)}
+        rows = []
+        for s in self._segments:
+            starts = range(s.start, s.stop, CHUNK)
+            load, save = (0, slots.get(s.start, 0)) if s.is_prefix else (slots[s.past_start], 0)
+            for start in starts:
+                count = len(starts) if start == s.start else 0
+                rows.append(
+                    (start, min(start + CHUNK, s.stop), s.start, s.past_start, s.past_stop, count, load, save)
+                )
+        return np.array(rows, np.int32)
 
     @cached_property
     def tiles(self) -> Ints:
