@@ -1,0 +1,222 @@
+"""The convolution and the gated delta rule over a packed pass, as Triton kernels.
+
+Within a chunk, let g be the running sum of the log decay, D[i, j] = exp(g[i] - g[j]) for i >= j, and Q and K
+the unit queries and keys. From the state S [key_size, value_size] that the chunk starts with:
+
+    T = (D * inverse(I + strictly_lower(beta K K'))) diag(beta)       `transforms`
+    P = D * (Q K') / sqrt(key_size)                                   `scores`
+    U = T (V - exp(g) K S)                                            what each token writes to the state
+    output = exp(g) Q S / sqrt(key_size) + P U
+    S = exp(g[-1]) S + K' (exp(g[-1] - g) U)
+
+`prepare` computes all that does not depend on S, for all chunks at once, and `carry` walks each segment.
+Products take BF16 operands and accumulate in FP32, and the state stays FP32. Between the two kernels lie:
+
+    queries, keys        [chunks, KEY_HEADS, CHUNK, KEY_TILE]   not normalised; zero past a chunk's end
+    transforms, scores   [chunks, HEADS, CHUNK, CHUNK]
+    factors              [chunks, HEADS, FACTORS, CHUNK]        FP32: each token's decays and norms
+    states               [slots, HEADS, KEY_TILE, VALUE_TILE]   FP32: the state at the end of a prefix
+    output               [tokens, HEADS, VALUE_SIZE]            holds V until `carry` replaces it
+
+A *_TILE is a head's size, padded to what the products need.
+"""
+
+import triton
+import triton.language as tl
+
+from s1rt.engines.kernels import launches
+from s1rt.engines.kernels.chunks import (
+    CHUNK,
+    COLUMNS,
+    LOAD_SLOT,
+    LOG2_E,
+    SAVE_SLOT,
+    SEGMENT_CHUNKS,
+    START,
+    STOP,
+    locate,
+    within,
+)
+
+L2_EPSILON = tl.constexpr(launches.L2_EPSILON)
+LEAST_LOG2_DECAY = tl.constexpr(launches.LEAST_LOG2_DECAY)
+LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
+
+# The rows of `factors` scale K S, Q S, U and S. The last holds only one number.
+FACTORS = tl.constexpr(launches.FACTORS)
+RECALL, READ, WRITE, KEEP = map(tl.constexpr, range(launches.FACTORS))
+
+
+@triton.jit
+def convolve(
+    qkv, taps, previous, tokens, live, first, columns,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """Return SiLU of the convolution along each token's own path, and zero where there is no token.
+
+    `tokens` and `live` are [CHUNK, 1]. `columns` [1, n] count from channel `first`, where a head starts.
+    """
+    channels = first + columns
+    weights = taps + (first + (columns if SIZE == TILE else tl.minimum(columns, SIZE - 1))) * WIDTH
+    own = tl.load(qkv + tokens * CHANNELS + channels, within(live, columns, SIZE, TILE), 0.0)
+    total = own.to(tl.float32) * tl.load(weights + (WIDTH - 1))
+    for tap in tl.static_range(WIDTH - 1):
+        source = tl.load(previous + tokens * (WIDTH - 1) + tap, live, 0) - 1
+        earlier = tl.load(qkv + source * CHANNELS + channels, within(source >= 0, columns, SIZE, TILE), 0.0)
+        total += earlier.to(tl.float32) * tl.load(weights + tap)
+    return total / (1.0 + tl.exp2(total * -LOG2_E))
+
+
+@triton.jit
+def invert(lower, OPERAND: tl.constexpr):
+    """Return the inverse of I + the strictly lower part of `lower`, by doubling its diagonal blocks.
+
+    Every intermediate is a block of the true inverse, whose entries are at most 1. A series in powers of
+    `lower` would overflow on a run of equal keys.
+    """
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    negated = tl.where(i > j, -lower, 0.0).to(OPERAND)
+    inverse = tl.where(i == j, 1.0, tl.where(i ^ 1 == j, negated, 0.0)).to(OPERAND)
+    for level in range(1, LEVELS):
+        corners = tl.where((i >> level) ^ 1 == j >> level, negated, 0.0)  # which join two blocks of 2**level
+        inverse += tl.dot(tl.dot(inverse, corners).to(OPERAND), inverse).to(OPERAND)
+    return inverse.to(tl.float32)
+
+
+@triton.jit
+def prepare(
+    qkv, taps, previous, log_decay, beta, chunk_table, queries, keys, transforms, scores, factors, output,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, WIDTH: tl.constexpr, SLICE: tl.constexpr,
+):  # fmt: skip
+    """Compute all that does not depend on the state. One program takes one chunk and key head."""
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
+    GROUP: tl.constexpr = HEADS // KEY_HEADS
+    OPERAND: tl.constexpr = keys.dtype.element_ty
+    # FP16 has TF32's precision at twice its speed, and serves for matrices whose entries are at most 1.
+    BOUNDED: tl.constexpr = tl.float16 if tl.bfloat16 == OPERAND else OPERAND
+
+    chunk, key_head = locate(KEY_HEADS)
+    start, stop = (
+        tl.load(chunk_table + chunk * COLUMNS + START),
+        tl.load(chunk_table + chunk * COLUMNS + STOP),
+    )
+    if start == stop:
+        return
+    slots = tl.arange(0, CHUNK)
+    i, j = slots[:, None], slots[None, :]
+    tokens = start + i
+    live = tokens < stop
+
+    # Heads go through in slices of columns, which keeps them in registers. So they are normalised later, by
+    # factors. Those come from the rounded keys, which makes the keys that the products see exactly unit.
+    query_key = tl.zeros([CHUNK, CHUNK], tl.float32)
+    key_key = tl.zeros([CHUNK, CHUNK], tl.float32)
+    query_squares = tl.zeros([CHUNK], tl.float32)
+    for offset in range(0, KEY_TILE, SLICE):
+        columns = offset + tl.arange(0, SLICE)[None, :]
+        first = key_head * KEY_SIZE
+        query = convolve(
+            qkv, taps, previous, tokens, live, first, columns, CHANNELS, WIDTH, KEY_SIZE, KEY_TILE
+        )
+        query = query.to(OPERAND)
+        first += KEY_HEADS * KEY_SIZE
+        key = convolve(qkv, taps, previous, tokens, live, first, columns, CHANNELS, WIDTH, KEY_SIZE, KEY_TILE)
+        key = key.to(OPERAND)
+        cells = ((chunk * KEY_HEADS + key_head) * CHUNK + i) * KEY_TILE + columns
+        tl.store(queries + cells, query)
+        tl.store(keys + cells, key)
+        query_squares += tl.sum(query.to(tl.float32) * query.to(tl.float32), 1)
+        query_key = tl.dot(query, tl.trans(key), query_key)
+        key_key = tl.dot(key, tl.trans(key), key_key)
+    query_scale = tl.rsqrt((query_squares + L2_EPSILON) * KEY_SIZE)
+    key_scale = tl.rsqrt(tl.sum(tl.where(i == j, key_key, 0.0), 1) + L2_EPSILON)
+    query_key = (query_key * query_scale[:, None] * key_scale[None, :]).to(BOUNDED)
+    key_key = (key_key * key_scale[:, None] * key_scale[None, :]).to(BOUNDED)
+
+    for head in range(key_head * GROUP, (key_head + 1) * GROUP):
+        # An empty slot has no decay and a beta of zero, so it leaves the state alone.
+        gates, filled = (start + slots) * HEADS + head, start + slots < stop
+        strength = tl.load(beta + gates, filled, 0.0)
+        steps = tl.load(log_decay + gates, filled, 0.0) * LOG2_E
+        steps = tl.where(steps < LEAST_LOG2_DECAY, LEAST_LOG2_DECAY, steps)
+        g, whole = tl.cumsum(steps, 0), tl.sum(steps, 0)
+
+        block = chunk * HEADS + head
+        own_factors = factors + block * FACTORS * CHUNK
+        tl.store(own_factors + RECALL * CHUNK + slots, tl.exp2(g) * key_scale)
+        tl.store(own_factors + READ * CHUNK + slots, tl.exp2(g) * query_scale)
+        tl.store(own_factors + WRITE * CHUNK + slots, tl.exp2(whole - g) * key_scale)
+        tl.store(own_factors + KEEP * CHUNK, tl.exp2(whole))
+
+        inverse = invert(key_key.to(tl.float32) * strength[:, None], BOUNDED)
+        decay = tl.exp2(tl.where(i >= j, g[:, None] - g[None, :], float("-inf")))
+        square = (block * CHUNK + i) * CHUNK + j
+        tl.store(transforms + square, inverse * decay * strength[None, :])
+        tl.store(scores + square, query_key.to(tl.float32) * decay)
+
+    for index in range(GROUP * (VALUE_TILE // SLICE)):
+        head = key_head * GROUP + index // (VALUE_TILE // SLICE)
+        columns = index % (VALUE_TILE // SLICE) * SLICE + tl.arange(0, SLICE)[None, :]
+        first = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE
+        value = convolve(
+            qkv, taps, previous, tokens, live, first, columns, CHANNELS, WIDTH, VALUE_SIZE, VALUE_TILE
+        )
+        cells = (tokens * HEADS + head) * VALUE_SIZE + columns
+        tl.store(output + cells, value, within(live, columns, VALUE_SIZE, VALUE_TILE))
+
+
+@triton.jit
+def carry(
+    chunk_table, queries, keys, transforms, scores, factors, states, output,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, SLICE: tl.constexpr, FORKED: tl.constexpr,
+):  # fmt: skip
+    """Carry SLICE columns of one head's state through a segment, in the program of its first chunk.
+
+    One launch takes the segments that start from zero, and a second, FORKED, those that continue them.
+    """
+    SLICES: tl.constexpr = VALUE_TILE // SLICE
+    OPERAND: tl.constexpr = keys.dtype.element_ty
+
+    first_chunk, part = locate(HEADS * SLICES)
+    row = chunk_table + first_chunk * COLUMNS
+    chunks, load_slot = tl.load(row + SEGMENT_CHUNKS), tl.load(row + LOAD_SLOT)
+    if (chunks == 0) | ((load_slot > 0) != FORKED):
+        return
+    start, stop = tl.load(row + START), tl.load(row + (chunks - 1) * COLUMNS + STOP)
+    head = part // SLICES
+    key_head = head // (HEADS // KEY_HEADS)
+    slots, channels = tl.arange(0, CHUNK), tl.arange(0, KEY_TILE)
+    i, j = slots[:, None], slots[None, :]
+    columns = part % SLICES * SLICE + tl.arange(0, SLICE)[None, :]
+
+    STATE: tl.constexpr = HEADS * KEY_TILE * VALUE_TILE
+    state_cells = (head * KEY_TILE + channels[:, None]) * VALUE_TILE + columns
+    if FORKED:
+        state = tl.load(states + (load_slot - 1) * STATE + state_cells)
+    else:
+        state = tl.zeros([KEY_TILE, SLICE], tl.float32)
+
+    for step in range(chunks):
+        chunk, tokens = first_chunk + step, start + step * CHUNK + i
+        block = chunk * HEADS + head
+        own_factors = factors + block * FACTORS * CHUNK
+        square = (block * CHUNK + i) * CHUNK + j
+        tile = ((chunk * KEY_HEADS + key_head) * CHUNK + i) * KEY_TILE + channels[None, :]
+        cells = output + (tokens * HEADS + head) * VALUE_SIZE + columns
+        live = within(tokens < stop, columns, VALUE_SIZE, VALUE_TILE)
+
+        key, rounded = tl.load(keys + tile), state.to(OPERAND)
+        recalled = tl.dot(key, rounded) * tl.load(own_factors + RECALL * CHUNK + i)
+        error = tl.load(cells, live, 0.0).to(tl.float32) - recalled
+        update = tl.dot(tl.load(transforms + square), error.to(OPERAND))  # [CHUNK, SLICE]
+        result = tl.dot(tl.load(queries + tile), rounded) * tl.load(own_factors + READ * CHUNK + i)
+        tl.store(cells, tl.dot(tl.load(scores + square), update.to(OPERAND), result), live)
+        written = (update * tl.load(own_factors + WRITE * CHUNK + i)).to(OPERAND)
+        state = tl.dot(tl.trans(key), written, state * tl.load(own_factors + KEEP * CHUNK))
+
+    if not FORKED:
+        save_slot = tl.load(row + SAVE_SLOT)
+        if save_slot > 0:
+            tl.store(states + (save_slot - 1) * STATE + state_cells, state)

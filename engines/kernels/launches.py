@@ -1,0 +1,193 @@
+"""The launches that compute a mixer: their constants, grids and buffers. Nothing here imports Triton."""
+
+import importlib
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from s1rt.runtime.bundle.manifest import Mixer
+from s1rt.runtime.bundle.shapes import CHUNK
+from s1rt.runtime.errors import BuildError, require
+
+Element = Literal["bf16", "fp32", "i32"]
+"""A buffer's type, by Triton's name for it."""
+
+L2_EPSILON = 1e-6
+LEAST_LOG2_DECAY = -32.0
+"""A stronger decay forgets nothing more that FP32 could show, and would cost the running sum its digits."""
+FACTORS = 4
+"""Rows in the delta rule's `factors`."""
+CHUNKS_PER_STATE = 3
+"""A state is saved only for a prefix with two blocks or more, which together have this many chunks."""
+
+TRITON_LOCK = threading.Lock()
+"""Triton's interpreter rewires `triton.language` while it runs, so it and the compiler must take turns."""
+
+_BYTES: Mapping[Element, int] = {"bf16": 2, "fp32": 4, "i32": 4}
+_SMALLEST_TILE = 16  # of a matrix product
+
+
+@dataclass(frozen=True)
+class Buffer:
+    element: Element
+    size: int
+    """Elements per token, or per chunk if it is scratch."""
+    scratch: bool = False
+
+    @property
+    def bytes(self) -> int:
+        return self.size * _BYTES[self.element]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel with all that it is specialised on, so equal launches compile to equal code."""
+
+    label: str
+    """Tells a mixer's launches apart."""
+    module: str
+    function: str
+    pointers: tuple[tuple[str, Element], ...]
+    constants: tuple[tuple[str, int], ...]
+    parts: int
+    """Programs per chunk."""
+    warps: int = 4
+    stages: int = 1
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The axes after the chunks."""
+        return self.parts, 1
+
+    def source(self) -> Any:
+        """Import the Triton function."""
+        require("triton", "build")
+        return getattr(importlib.import_module(f"{__package__}.{self.module}"), self.function)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a launcher must know of a launch's PTX, and of each cubin that is made from it."""
+
+    symbol: str
+    threads: int
+    shared_bytes: int
+    parameters: tuple[str, ...]
+    """Triton's own, which come last and are null, have no name."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one thread takes up."""
+
+    registers: int
+    spilled_bytes: int
+
+
+def launches_of(mixer: Mixer) -> tuple[Launch, ...]:
+    """Return a mixer's launches, in order."""
+    return _attention(mixer) if mixer.kind == "attention" else _delta_rule(mixer)
+
+
+def buffers_of(mixer: Mixer) -> dict[str, Buffer]:
+    """Return the buffers that grow with a pass, apart from `chunk_table`."""
+    output = Buffer("bf16", mixer.heads * mixer.value_size)
+    if mixer.kind == "attention":
+        return {
+            "query": Buffer("bf16", mixer.heads * mixer.key_size),
+            "key": Buffer("bf16", mixer.key_heads * mixer.key_size),
+            "value": Buffer("bf16", mixer.key_heads * mixer.value_size),
+            "gate": output,
+            "output": output,
+        }
+    gates = Buffer("fp32", mixer.heads)
+    keys = Buffer("bf16", mixer.key_heads * CHUNK * _tile(mixer.key_size), scratch=True)
+    squares = Buffer("bf16", mixer.heads * CHUNK * CHUNK, scratch=True)
+    state = mixer.heads * _tile(mixer.key_size) * _tile(mixer.value_size)
+    channels = 2 * mixer.key_heads * mixer.key_size + output.size
+    return {
+        "qkv": Buffer("fp32" if mixer.fp32_input else "bf16", channels),
+        "previous": Buffer("i32", mixer.conv_width - 1),
+        "log_decay": gates,
+        "beta": gates,
+        "queries": keys,
+        "keys": keys,
+        "transforms": squares,
+        "scores": squares,
+        "factors": Buffer("fp32", mixer.heads * FACTORS * CHUNK, scratch=True),
+        "states": Buffer("fp32", -(-state // CHUNKS_PER_STATE), scratch=True),
+        "output": output,
+    }
+
+
+def require_32_bit_indices(mixer: Mixer, tokens: int, chunks: int) -> None:
+    """Fail if a pass of that size has a buffer whose elements the kernels could not count."""
+    for name, buffer in buffers_of(mixer).items():
+        # A program computes the addresses of a whole chunk, even where the pass ends inside it.
+        if buffer.size * (chunks if buffer.scratch else tokens + CHUNK) >= 2**31:
+            raise BuildError(
+                f"In a pass of {tokens:,} tokens, `{name}` of {mixer.name} is too large for the kernels' "
+                "32-bit indices. Lower --max-tokens, or use --engines staged."
+            )
+
+
+def _delta_rule(mixer: Mixer) -> tuple[Launch, ...]:
+    key_tile, value_tile = _tile(mixer.key_size), _tile(mixer.value_size)
+    columns = min(32, key_tile, value_tile)
+    sizes = (
+        ("HEADS", mixer.heads),
+        ("KEY_HEADS", mixer.key_heads),
+        ("VALUE_SIZE", mixer.value_size),
+        ("KEY_TILE", key_tile),
+        ("VALUE_TILE", value_tile),
+        ("SLICE", columns),
+    )
+    shared = "chunk_table queries keys transforms scores factors"
+    prepare = Launch(
+        "prepare",
+        "delta_rule",
+        "prepare",
+        _pointers(mixer, f"qkv taps previous log_decay beta {shared} output"),
+        (*sizes, ("KEY_SIZE", mixer.key_size), ("WIDTH", mixer.conv_width)),
+        parts=mixer.key_heads,
+    )
+
+    def carry(label: str, forked: bool) -> Launch:
+        return Launch(
+            label,
+            "delta_rule",
+            "carry",
+            _pointers(mixer, f"{shared} states output"),
+            (*sizes, ("FORKED", forked)),
+            parts=mixer.heads * value_tile // columns,
+            stages=2 if key_tile <= 128 else 1,  # a wider head leaves no shared memory to load ahead into
+        )
+
+    return prepare, carry("carry-roots", forked=False), carry("carry-forks", forked=True)
+
+
+def _attention(mixer: Mixer) -> tuple[Launch, ...]:
+    key_tile, value_tile = _tile(mixer.key_size), _tile(mixer.value_size)
+    wide = max(key_tile, value_tile) > 128
+    sizes = (
+        ("HEADS", mixer.heads),
+        ("KEY_HEADS", mixer.key_heads),
+        ("KEY_SIZE", mixer.key_size),
+        ("VALUE_SIZE", mixer.value_size),
+        ("KEY_TILE", key_tile),
+        ("VALUE_TILE", value_tile),
+        ("STEP", 32 if wide else 64),
+    )
+    pointers = _pointers(mixer, "query key value gate chunk_table output")
+    return (Launch("attend", "attention", "attend", pointers, sizes, parts=mixer.heads, stages=2),)
+
+
+def _pointers(mixer: Mixer, names: str) -> tuple[tuple[str, Element], ...]:
+    elements: dict[str, Element] = {"taps": "fp32", "chunk_table": "i32"}
+    elements |= {name: buffer.element for name, buffer in buffers_of(mixer).items()}
+    return tuple((name, elements[name]) for name in names.split())
+
+
+def _tile(size: int) -> int:
+    return max(_SMALLEST_TILE, 1 << (size - 1).bit_length())
