@@ -11,6 +11,7 @@ from s1rt.export.families.open import Checkpoint, write_model_files
 from s1rt.export.frozen.read import read_frozen
 from s1rt.export.graphs import GRAPHS, graph_key, write_graph
 from s1rt.export.reference.freeze import frozen_entry
+from s1rt.export.split_graphs import files_of, write_split_graphs
 from s1rt.export.storage.bundles import write_manifest
 from s1rt.export.storage.cache import cached, is_cached, tool_versions
 from s1rt.export.storage.keys import TOOLS
@@ -47,6 +48,10 @@ def export(
             graphs.append(read_json(staging / listing, Graph))
             (staging / listing).unlink()
             del files[listing]
+        with timeline.activity("export the split graphs"):
+            stages = [source for source in model.graphs if source.role == "stage"]
+            split_graphs = tuple(write_split_graphs(model.config, stages, staging / GRAPHS))
+            files |= records_of(staging, files_of(split_graphs) - files.keys())
 
         requests = checkpoint.family.samples("audit" if mode == "audit" else "standard", checkpoint.planner)
         files |= frozen_entry(checkpoint, requests, timeline).link_into(staging, FROZEN)
@@ -61,6 +66,7 @@ def export(
             backbone=model.backbone,
             axis_limits=dict(model.axis_limits),
             graphs=tuple(graphs),
+            split_graphs=split_graphs,
             files=files,
         )
         manifest = write_manifest(staging, manifest)

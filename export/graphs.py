@@ -12,6 +12,7 @@ from s1rt.export.lowering.base import Lowering, stored_weights_of
 from s1rt.export.lowering.cpu import CpuLowering
 from s1rt.export.lowering.engine import EngineLowering
 from s1rt.export.storage.keys import code_key
+from s1rt.export.tracing.ops import Traceable
 from s1rt.export.tracing.trace import trace
 from s1rt.runtime.bundle.manifest import Graph, GraphFile, Variant
 from s1rt.runtime.bundle.precision import Precision
@@ -36,11 +37,15 @@ def write_graph(source: GraphSource, folder: Path) -> None:
     bf16_weights: dict[str, ir.TensorProtocol] = {}
     for name, weight in source.weights.items():
         if name in large and not weight.is_bf16:
-            fp32_weights[name] = _append(folder / f"{source.name}.fp32.bin", name, weight, torch.float32)
-            bf16_weights[name] = _append(folder / f"{source.name}.bf16.bin", name, weight, torch.bfloat16)
+            fp32_weights[name] = append_weight(
+                folder / f"{source.name}.fp32.bin", name, weight, torch.float32
+            )
+            bf16_weights[name] = append_weight(
+                folder / f"{source.name}.bf16.bin", name, weight, torch.bfloat16
+            )
         else:
             dtype = torch.bfloat16 if weight.is_bf16 else torch.float32
-            fp32_weights[name] = bf16_weights[name] = _append(
+            fp32_weights[name] = bf16_weights[name] = append_weight(
                 folder / f"{source.name}.bin", name, weight, dtype
             )
 
@@ -49,22 +54,37 @@ def write_graph(source: GraphSource, folder: Path) -> None:
         "fp32": (EngineLowering(ir.DataType.FLOAT), fp32_weights),
         "bf16": (EngineLowering(ir.DataType.BFLOAT16), bf16_weights),
     }
-    variants = {}
-    for variant, (lowering, weights) in lowerings.items():
-        file = f"{source.name}.{variant}.onnx"
-        ir.save(lowering.lower(traced, source.module, weights), folder / file)
-        locations = {str(w.location) for w in weights.values() if isinstance(w, ir.ExternalTensor)}
-        variants[variant] = GraphFile(
-            f"{GRAPHS}/{file}",
-            tuple(f"{GRAPHS}/{location}" for location in sorted(locations)),
-            lowering.input_specs,
-            (source.module.output,),
-            Precision.BF16 if variant == "bf16" else Precision.FP32,
-        )
+    variants = {
+        variant: write_variant(source.name, variant, lowering, traced, source.module, weights, folder)
+        for variant, (lowering, weights) in lowerings.items()
+    }
     write_json(folder / f"{source.name}.json", Graph(source.name, source.role, variants))
 
 
-def _append(path: Path, name: str, weight: Weight, dtype: torch.dtype) -> ir.ExternalTensor:
+def write_variant(
+    name: str,
+    variant: Variant,
+    lowering: Lowering,
+    traced: ir.Graph,
+    module: Traceable,
+    weights: Mapping[str, ir.TensorProtocol],
+    folder: Path,
+) -> GraphFile:
+    """Lower a trace, and save it as NAME.VARIANT.onnx beside the files that hold its weights."""
+    model, file = lowering.lower(traced, module, weights), f"{name}.{variant}.onnx"
+    ir.save(model, folder / file)
+    used = (value.const_value for value in model.graph.initializers.values())
+    locations = {str(tensor.location) for tensor in used if isinstance(tensor, ir.ExternalTensor)}
+    return GraphFile(
+        f"{GRAPHS}/{file}",
+        tuple(f"{GRAPHS}/{location}" for location in sorted(locations)),
+        lowering.input_specs,
+        tuple(map(lowering.declared, module.outputs)),
+        Precision.BF16 if variant == "bf16" else Precision.FP32,
+    )
+
+
+def append_weight(path: Path, name: str, weight: Weight, dtype: torch.dtype) -> ir.ExternalTensor:
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % _ALIGNMENT))
         offset = file.tell()

@@ -28,23 +28,29 @@ def load(
     backend: BackendChoice = "auto",
     *,
     max_queue: int = MAX_QUEUE,
+    device: int = 0,
     **options: object,
 ) -> Model[Planner]:
     """Check a bundle's hashes, start a backend, and replay a known answer on it.
 
     `backend` is "tensorrt", "cuda", "cpu", or "auto" for the first of those that the machine has.
+    `device` is the GPU's number.
     Requests beyond `max_queue` waiting ones are refused with status 429. `options` go to the model's
     family: Vela takes `noul_calibration` and `overflow`.
     """
     opened = Bundle.open(bundle)
-    return start_model(opened, open_planner(opened, **options), backend, max_queue)
+    return start_model(opened, open_planner(opened, **options), backend, max_queue, device)
 
 
-def start_model(bundle: Bundle, planner: Planner, backend: BackendChoice, max_queue: int) -> Model[Planner]:
+def start_model(
+    bundle: Bundle, planner: Planner, backend: BackendChoice, max_queue: int, device: int = 0
+) -> Model[Planner]:
     """Start a backend, warm it up and check the known answer. This is the slow part of `load`."""
     if not isinstance(max_queue, int) or max_queue < 1:
         raise S1rtError(f"max_queue must be a whole number of at least 1, not {max_queue!r}.")
-    scheduler = Scheduler(start_backend(bundle, backend), bundle.manifest, max_queue)
+    if not isinstance(device, int) or device < 0:
+        raise S1rtError(f"device must be the number of a GPU, from 0, not {device!r}.")
+    scheduler = Scheduler(start_backend(bundle, backend, device), bundle.manifest, max_queue)
     try:
         scheduler.backend.warm_up()
         check_known_answer(bundle, planner, scheduler)

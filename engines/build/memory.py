@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from s1rt.engines.build.gpus import Card, card_named
-from s1rt.runtime.backends.tensorrt.memory import SLOTS, slot_bytes
+from s1rt.runtime.backends.tensorrt.buffers import Buffers
 from s1rt.runtime.bundle.manifest import Build, Manifest
 from s1rt.runtime.bundle.shapes import CHUNK, axis_limits
 from s1rt.runtime.errors import BuildError
@@ -28,8 +28,8 @@ class MemoryBudget:
 
     def device_bytes(self, tokens: int) -> int:
         """Weights, activations and buffers, for passes of up to `tokens` tokens."""
-        slot = slot_bytes(self.manifest.graphs, axis_limits(self.manifest, tokens))
-        return self.weight_bytes + self._activations(tokens) + SLOTS * slot
+        buffers = Buffers.plan(self.manifest.graphs, axis_limits(self.manifest, tokens))
+        return self.weight_bytes + self._activations(tokens) + buffers.size
 
     def require_fit(self, card: Card) -> None:
         room = card.memory_bytes - RESERVE_BYTES

@@ -20,7 +20,8 @@ from typing import IO, TYPE_CHECKING
 
 import msgspec
 
-from s1rt.runtime.backends.tensorrt.library import Library, Log, library_for
+from s1rt.engines.build.log import Log
+from s1rt.runtime.backends.tensorrt.library import Library, library_for
 from s1rt.runtime.bundle.manifest import TensorRtEdition
 from s1rt.runtime.errors import BuildError, S1rtError
 from s1rt.runtime.files.text import encode_json

@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -55,7 +55,10 @@ class DeltaSizes:
 class Lowering(ABC):
     """Builds one graph. Its abstract methods define the operators of `ops`; tensors are FP32 unless noted."""
 
-    def __init__(self) -> None:
+    def __init__(self, compute_dtype: ir.DataType = FLOAT) -> None:
+        """With FLOAT as `compute_dtype`, a graph has the same nodes as with BFLOAT16, but none rounds."""
+        self._compute_dtype = compute_dtype
+        self._cast_values: dict[Value, Value] = {}
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET})
         self.builder = GraphBuilder(self.graph)
         self.op = self.builder.op
@@ -78,7 +81,7 @@ class Lowering(ABC):
     def delta_rule(
         self,
         rows: Value,
-        weight: Value,
+        weight: Value | None,
         taps: Value,
         log_decay: Value,
         beta: Value,
@@ -88,6 +91,7 @@ class Lowering(ABC):
     ) -> Value:
         """Projection, causal convolution, SiLU, L2 norms and the gated delta rule, along each token's path.
 
+        With no weight, the rows are projected already.
         rows and weight are as in `project`, but stay FP32 if `keep_fp32`; taps [channels, 1, width];
         log_decay and beta [tokens, value heads]; the result is [tokens, value heads, value size].
         """
@@ -112,6 +116,20 @@ class Lowering(ABC):
         if spec not in self._inputs:
             self._inputs[spec] = self.builder.input(spec.name, _dtype(spec), spec.shape)
         return self._inputs[spec]
+
+    def declared(self, spec: TensorSpec) -> TensorSpec:
+        """Give a module's input or output the type that it has in this graph."""
+        return replace(spec, dtype=spec.host_dtype) if self._compute_dtype == FLOAT else spec
+
+    def to_compute_dtype(self, value: Value) -> Value:
+        if value not in self._cast_values:
+            self._cast_values[value] = self.op.Cast(value, to=self._compute_dtype)
+        return self._cast_values[value]
+
+    def to_fp32(self, value: Value) -> Value:
+        fp32: Value = self.op.Cast(value, to=FLOAT)
+        self._cast_values[fp32] = value  # so that the way back needs no node
+        return fp32
 
     def table(self, name: str, *shape: int | str) -> Value:
         """One of the index tables of `IndexTables`, as a further input of the graph."""
@@ -144,7 +162,8 @@ class Lowering(ABC):
     ) -> ir.Model:
         """Copy a traced graph node by node, with its weights bound and its custom operators lowered."""
         stored = {name: self.builder.initializer(tensor, name) for name, tensor in weights.items()}
-        values = {spec.name: self.input(spec) for spec in module.inputs}
+        values = {spec.name: self.input(self.declared(spec)) for spec in module.inputs}
+        values |= {s.name: self.to_fp32(values[s.name]) for s in module.inputs if s.dtype == "bfloat16"}
         values |= {name: self.op.Cast(weight, to=FLOAT) for name, weight in stored.items()}
         for name, initializer in traced.initializers.items():
             assert initializer.const_value is not None
@@ -158,17 +177,20 @@ class Lowering(ABC):
                 sizes = {name: attribute.value for name, attribute in node.attributes.items()}
                 outputs: Sequence[Value] = [getattr(self, node.op_type)(*inputs, **sizes)]
             else:
-                outputs = [Value(name=value.name, type=value.type) for value in node.outputs]
+                outputs = [Value(name=f"traced.{value.name}", type=value.type) for value in node.outputs]
                 copy = ir.Node(
                     "", node.op_type, inputs, node.attributes.values(), outputs=outputs, name=node.name
                 )
                 self.graph.append(copy)
             values |= {str(old.name): new for old, new in zip(node.outputs, outputs, strict=True)}
-        return self._finish(values[module.output.name], module.output)
+        for spec, traced_output in zip(module.outputs, traced.outputs, strict=True):
+            output = values[str(traced_output.name)]
+            output = self.to_compute_dtype(output) if spec.dtype == "bfloat16" else output
+            output.type, output.shape = ir.TensorType(_dtype(self.declared(spec))), ir.Shape(spec.shape)
+            self.builder.add_output(output, spec.name)
+        return self._finish()
 
-    def _finish(self, output: Value, spec: TensorSpec) -> ir.Model:
-        output.type, output.shape = ir.TensorType(_dtype(spec)), ir.Shape(spec.shape)
-        self.builder.add_output(output, spec.name)
+    def _finish(self) -> ir.Model:
         self.graph.name = "s1rt"
         for domain in {node.domain for node in self.graph.all_nodes()}:
             self.graph.opset_imports.setdefault(domain, 1)
@@ -186,4 +208,4 @@ def stored_weights_of(node: ir.Node) -> list[str]:
 
 
 def _dtype(spec: TensorSpec) -> ir.DataType:
-    return ir.DataType.from_numpy(np.dtype(spec.dtype))
+    return {"int32": INT32, "float32": FLOAT, "bfloat16": ir.DataType.BFLOAT16}[spec.dtype]

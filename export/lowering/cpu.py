@@ -54,7 +54,7 @@ class CpuLowering(Lowering):
     def delta_rule(
         self,
         rows: Value,
-        weight: Value,
+        weight: Value | None,
         taps: Value,
         log_decay: Value,
         beta: Value,
@@ -69,9 +69,14 @@ class CpuLowering(Lowering):
         owners = [column // size.value_size for column in range(0, size.values, width)]
         gates = [self.op.Unsqueeze(self.op.Gather(x, owners, axis=1), [0]) for x in (log_decay, beta)]
         zero = self.zeros(1, len(owners), size.key_size, width)
-        matrix_fp32 = self.op.Cast(weight, to=FLOAT)
+        matrix = weight and self.op.Cast(weight, to=FLOAT)
         parts = [
-            (self.op.Slice(matrix_fp32, [first], [last]), self.op.Slice(taps, [first], [last]), last - first)
+            (
+                matrix and self.op.Slice(matrix, [first], [last]),
+                self.op.Slice(taps, [first], [last]),
+                first,
+                last,
+            )
             for first, last in pairwise(size.edges)
         ]
         tiles = self.table("tiles", "tiles", 4)
@@ -83,8 +88,13 @@ class CpuLowering(Lowering):
             history = op.Where(op.Unsqueeze(op.Greater(before, 0), [1]), history, 0.0)
             window = op.Concat(history, op.Slice(rows, start, stop), axis=0)
             query, key, value = (
-                _convolve(op, op.Gemm(window, matrix, transB=1), kernel, channels)
-                for matrix, kernel, channels in parts
+                _convolve(
+                    op,
+                    op.Gemm(window, part, transB=1) if part else op.Slice(window, [first], [last], [1]),
+                    kernel,
+                    last - first,
+                )
+                for part, kernel, first, last in parts
             )
             resumed = self._either(op, op.Equal(resume, Resume.SAVED.value), saved, zero)
             output, end = op.LinearAttention(

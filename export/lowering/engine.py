@@ -2,35 +2,29 @@
 
 from functools import cached_property
 
-import onnx_ir as ir
 from onnx_ir import Value
 
-from s1rt.export.lowering.base import FLOAT, INT32, L2_EPSILON, DeltaSizes, Lowering
+from s1rt.export.lowering.base import INT32, L2_EPSILON, DeltaSizes, Lowering
 from s1rt.export.lowering.chunked import chunked_delta_rule
 from s1rt.runtime.bundle.shapes import CHUNK
 
 
 class EngineLowering(Lowering):
-    """Computes large products in `compute_dtype`. FLOAT gives the FP32 twin: the same nodes, unrounded."""
-
-    def __init__(self, compute_dtype: ir.DataType) -> None:
-        super().__init__()
-        self._compute_dtype = compute_dtype
-        self._cast_values: dict[Value, Value] = {}
+    """Computes the large products, and attention, in its `compute_dtype`."""
 
     def project(self, rows: Value, weight: Value) -> Value:
-        return self._to_fp32(self._product(rows, weight))
+        return self.to_fp32(self._product(rows, weight))
 
     def gated_mlp(self, rows: Value, gate: Value, up: Value, down: Value) -> Value:
         return self.project(self.op.Mul(self._silu(self.project(rows, gate)), self.project(rows, up)), down)
 
     def look_up(self, indices: Value, table: Value) -> Value:
-        return self._to_fp32(self.op.Gather(table, indices))
+        return self.to_fp32(self.op.Gather(table, indices))
 
     def delta_rule(
         self,
         rows: Value,
-        weight: Value,
+        weight: Value | None,
         taps: Value,
         log_decay: Value,
         beta: Value,
@@ -38,6 +32,7 @@ class EngineLowering(Lowering):
         keep_fp32: int,
         **sizes: int,
     ) -> Value:
+        assert weight is not None  # only a mixer has none, and no engine holds a mixer
         op, size = self.op, DeltaSizes(**sizes)
         slots = self.table("chunk_slots", "chunks", CHUNK)
         tokens = op.Max(op.Sub(slots, 1), 0)
@@ -85,10 +80,10 @@ class EngineLowering(Lowering):
     def _attend(self, query: Value, key: Value, value: Value, mask: Value) -> Value:
         op = self.op
         by_head = [
-            op.Unsqueeze(op.Transpose(self._to_compute_dtype(x), perm=[1, 0, 2]), [0])
+            op.Unsqueeze(op.Transpose(self.to_compute_dtype(x), perm=[1, 0, 2]), [0])
             for x in (query, key, value)
         ]
-        return self._to_fp32(op.Transpose(op.Squeeze(op.Attention(*by_head, mask), [0]), perm=[1, 0, 2]))
+        return self.to_fp32(op.Transpose(op.Squeeze(op.Attention(*by_head, mask), [0]), perm=[1, 0, 2]))
 
     @cached_property
     def _tree_mask(self) -> Value:
@@ -110,7 +105,7 @@ class EngineLowering(Lowering):
 
         def weighted(rows: Value, tap: int) -> Value:
             weights = op.Reshape(op.Slice(taps, [tap], [tap + 1], [2]), [1, 1, -1])
-            product: Value = op.Mul(self._to_fp32(op.Gather(qkv, rows)), weights)
+            product: Value = op.Mul(self.to_fp32(op.Gather(qkv, rows)), weights)
             return product
 
         total = weighted(tokens, width - 1)
@@ -130,14 +125,5 @@ class EngineLowering(Lowering):
         return unit
 
     def _product(self, rows: Value, weight: Value) -> Value:
-        product: Value = self.op.Gemm(self._to_compute_dtype(rows), self._to_compute_dtype(weight), transB=1)
+        product: Value = self.op.Gemm(self.to_compute_dtype(rows), self.to_compute_dtype(weight), transB=1)
         return product
-
-    def _to_compute_dtype(self, value: Value) -> Value:
-        if value not in self._cast_values:
-            self._cast_values[value] = self.op.Cast(value, to=self._compute_dtype)
-        return self._cast_values[value]
-
-    def _to_fp32(self, value: Value) -> Value:
-        wide: Value = self.op.Cast(value, to=FLOAT)
-        return wide

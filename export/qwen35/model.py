@@ -24,7 +24,7 @@ class Input(Traceable):
             floats("features", "features", config.hidden_size),
             ints("positions", "tokens", 3),
         )
-        self.output = floats("output", "tokens", config.hidden_size + config.rotary_size)
+        self.outputs = (floats("output", "tokens", config.hidden_size + config.rotary_size),)
 
     def forward(self, token_ids: Tensor, feature_row: Tensor, features: Tensor, positions: Tensor) -> Tensor:
         words = ops.look_up(token_ids, self.embed_tokens.weight)
@@ -48,11 +48,11 @@ class Stage(Traceable):
             Layer(config, kind, first and i == 0) for i, kind in enumerate(config.layer_types)
         )
         self.inputs = (floats("hidden", "tokens", sum(self.widths)),)
-        self.output = floats("output", "tokens", sum(self.widths))
+        self.outputs = (floats("output", "tokens", sum(self.widths)),)
         if last:
             self.norm = RmsNorm(config.hidden_size, config.rms_norm_eps)
             self.inputs += (ints("read_rows", "reads"),)
-            self.output = floats("output", "reads", config.hidden_size)
+            self.outputs = (floats("output", "reads", config.hidden_size),)
 
     def forward(self, hidden: Tensor, read_rows: Tensor | None = None) -> Tensor:
         x, cos, sin = torch.split(hidden, self.widths, -1)
@@ -78,7 +78,11 @@ class Layer(nn.Module):
         mixed = (
             self.self_attn(h, cos, sin, rows) if self.kind == "full_attention" else self.linear_attn(h, rows)
         )
-        x = torch.add(_kept(x, rows), mixed)
+        return self.finish(kept(x, rows), mixed)
+
+    def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
+        """Add the mixer's projected output to the residual stream, and then the MLP's."""
+        x = x + mixed
         return x + self.mlp.forward(self.post_attention_layernorm(x))
 
 
@@ -106,15 +110,20 @@ class DeltaNet(nn.Module):
             h,
             self.in_proj_qkv.weight,
             self.conv1d.weight,
-            -self.A_log.exp() * F.softplus(self.in_proj_a(h) + self.dt_bias),
-            self.in_proj_b(h).sigmoid(),
+            *self.decay_and_beta(h),
             keep_fp32=self.first,  # every later layer amplifies the first one's errors
             key_heads=self.config.linear_num_key_heads,
             key_size=self.config.linear_key_head_dim,
             value_size=self.config.linear_value_head_dim,
         )
-        normed = self.norm(_kept(output, rows)).reshape(-1, self.out_proj.in_features)
-        return self.out_proj.forward(normed * F.silu(self.in_proj_z(_kept(h, rows))))
+        return self.project_out(kept(output, rows), self.in_proj_z(kept(h, rows)))
+
+    def decay_and_beta(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The decay's logarithm, and how strongly each token is written; both [tokens, heads]."""
+        return -self.A_log.exp() * F.softplus(self.in_proj_a(h) + self.dt_bias), self.in_proj_b(h).sigmoid()
+
+    def project_out(self, output: Tensor, z: Tensor) -> Tensor:
+        return self.out_proj.forward(self.norm(output).reshape(-1, self.out_proj.in_features) * F.silu(z))
 
 
 class Attention(nn.Module):
@@ -130,11 +139,19 @@ class Attention(nn.Module):
         self.k_norm = RmsNorm(self.size, config.rms_norm_eps)
 
     def forward(self, h: Tensor, cos: Tensor, sin: Tensor, rows: Tensor | None) -> Tensor:
+        query, key, value, gate = self.project_in(h, cos, sin)
+        return self.project_out(
+            kept(ops.tree_attention(query, key, value), rows) * kept(gate, rows).sigmoid()
+        )
+
+    def project_in(self, h: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Queries, keys, values and the output's gate; each [tokens, heads or key heads, size]."""
         query, gate = self.q_proj(h).view(-1, self.heads, 2 * self.size).split(self.size, -1)
         key = self.k_proj(h).view(-1, self.key_heads, self.size)
         value = self.v_proj(h).view(-1, self.key_heads, self.size)
-        query, key = ops.rotate(self.q_norm(query), cos, sin), ops.rotate(self.k_norm(key), cos, sin)
-        gated = _kept(ops.tree_attention(query, key, value), rows) * _kept(gate, rows).sigmoid()
+        return ops.rotate(self.q_norm(query), cos, sin), ops.rotate(self.k_norm(key), cos, sin), value, gate
+
+    def project_out(self, gated: Tensor) -> Tensor:
         return self.o_proj.forward(gated.reshape(-1, self.heads * self.size))
 
 
@@ -166,5 +183,5 @@ def frequencies(theta: float, channels: int) -> list[float]:
     ).tolist()
 
 
-def _kept(x: Tensor, rows: Tensor | None) -> Tensor:
+def kept(x: Tensor, rows: Tensor | None) -> Tensor:
     return x if rows is None else x.index_select(0, rows)

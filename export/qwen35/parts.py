@@ -18,13 +18,7 @@ def backbone_graphs(config: BackboneConfig, prefix: str) -> list[UnboundGraph]:
     """The input graph and the stages, for a checkpoint whose backbone's tensors start with `prefix`."""
 
     def renumbered(first: int) -> Callable[[str], str]:
-        def tensor_name(name: str) -> str:
-            if not name.startswith("layers."):
-                return prefix + name
-            _, index, rest = name.split(".", 2)
-            return f"{prefix}layers.{first + int(index)}.{rest}"
-
-        return tensor_name
+        return lambda name: prefix + shift_layer(name, first)
 
     with torch.device("meta"):
         parts = [UnboundGraph("input", "input", Input(config), renumbered(0))]
@@ -34,6 +28,14 @@ def backbone_graphs(config: BackboneConfig, prefix: str) -> list[UnboundGraph]:
             )
             parts.append(UnboundGraph(name, "stage", stage, renumbered(layers.start)))
     return parts
+
+
+def shift_layer(name: str, layers: int) -> str:
+    """Add `layers` to the number of the layer in a parameter's name, if it has one."""
+    if not name.startswith("layers."):
+        return name
+    _, index, rest = name.split(".", 2)
+    return f"layers.{int(index) + layers}.{rest}"
 
 
 def backbone_record(config: BackboneConfig, max_tokens: int, image_token_id: int | None = None) -> Backbone:

@@ -63,7 +63,7 @@ class VisionTower(Traceable):
             ints("grid_positions", "image_tokens", self.per_token, 2),
             ints("valid", "image_tokens"),
         )
-        self.output = floats("output", "image_tokens", config.out_hidden_size)
+        self.outputs = (floats("output", "image_tokens", config.out_hidden_size),)
 
     def forward(
         self, pixels: Tensor, table_rows: Tensor, table_weights: Tensor, grid_positions: Tensor, valid: Tensor

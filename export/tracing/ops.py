@@ -4,6 +4,7 @@ They alone know how tokens are packed, and they alone may leave FP32. `lowering.
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ class Traceable(nn.Module):
 
     inputs: tuple[TensorSpec, ...]
     """In the order of `forward`'s arguments."""
-    output: TensorSpec
+    outputs: tuple[TensorSpec, ...]
 
     def __init__(self, *settings: object) -> None:
         super().__init__()
@@ -27,6 +28,11 @@ class Traceable(nn.Module):
 
 def floats(name: str, *shape: int | str) -> TensorSpec:
     return TensorSpec(name, "float32", shape)
+
+
+def bfloats(name: str, *shape: int | str) -> TensorSpec:
+    """A tensor that crosses between engines in BF16. It is traced, and runs in the twins, as FP32."""
+    return TensorSpec(name, "bfloat16", shape)
 
 
 def ints(name: str, *shape: int | str) -> TensorSpec:
@@ -58,7 +64,7 @@ def look_up(indices: Tensor, table: Tensor) -> Tensor:
 
 def delta_rule(
     rows: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     taps: Tensor,
     log_decay: Tensor,
     beta: Tensor,
@@ -96,8 +102,13 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _node(
-    name: str, inputs: Sequence[Tensor], shape: Sequence[int], sizes: dict[str, int] | None = None
+    name: str, inputs: Sequence[Tensor | None], shape: Sequence[int], sizes: dict[str, int] | None = None
 ) -> Tensor:
     return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::{name}", inputs, dict(sizes or {}), dtype=torch.float32, shape=shape, version=1
+        f"{DOMAIN}::{name}",
+        cast(Sequence[Tensor], inputs),
+        dict(sizes or {}),
+        dtype=torch.float32,
+        shape=shape,
+        version=1,
     )

@@ -32,9 +32,8 @@ class _WithoutParameters(torch.nn.Module):
             module, dict(zip(names, values, strict=True)), tuple(inputs)
         )
 
-    def forward(self, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
-        output: Tensor = self.call(inputs, values)  # type: ignore[no-untyped-call]
-        return output
+    def forward(self, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> object:
+        return self.call(inputs, values)  # type: ignore[no-untyped-call]
 
 
 def _trace(module: Traceable, path: Path) -> None:
@@ -43,7 +42,7 @@ def _trace(module: Traceable, path: Path) -> None:
     dims = {axis: torch.export.Dim(axis) for axis in axes}
     examples = [
         torch.zeros(
-            [sizes[a] if isinstance(a, str) else a for a in spec.shape], dtype=getattr(torch, spec.dtype)
+            [sizes[a] if isinstance(a, str) else a for a in spec.shape], dtype=getattr(torch, spec.host_dtype)
         )
         for spec in module.inputs
     ]
@@ -58,7 +57,7 @@ def _trace(module: Traceable, path: Path) -> None:
             ),  # never touched, so never resident
             dynamic_shapes=(dynamic, [None] * len(parameters)),
             input_names=[*(spec.name for spec in module.inputs), *parameters],
-            output_names=[module.output.name],
+            output_names=[spec.name for spec in module.outputs],
             opset_version=OPSET,
             optimize=True,  # TensorRT's parser needs the constants folded
             verbose=False,

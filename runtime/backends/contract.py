@@ -92,6 +92,11 @@ class Backend(ABC):
     """The largest size of each dynamic axis."""
     hardware: str
 
+    @property
+    def details(self) -> dict[str, object]:
+        """Facts about how it runs, for `s1rt bench`."""
+        return {}
+
     def run(self, program: Program) -> dict[str, Floats]:
         """Check a program against the graphs' declared inputs, and run it. The caller owns the results."""
         shapes: dict[str, tuple[int, ...]] = {}

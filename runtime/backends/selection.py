@@ -9,21 +9,18 @@ from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.backends.ort.cuda import CudaBackend
 from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.manifest import Variant
 from s1rt.runtime.errors import BackendError, BundleError, DeviceLostError, S1rtError
 
 _log = logging.getLogger("s1rt")
 
 
 class BackendClass(Protocol):
-    variant: Variant
-
-    def __call__(self, bundle: Bundle) -> Backend: ...
+    def __call__(self, bundle: Bundle, device: int = 0) -> Backend: ...
 
     def files(self, bundle: Bundle) -> list[str]:
         """The files of the bundle that it reads."""
 
-    def check_available(self, bundle: Bundle) -> None:
+    def check_available(self, bundle: Bundle, device: int = 0) -> None:
         """Fail, quickly, if it cannot run on this machine."""
 
 
@@ -36,13 +33,11 @@ def backend_class(name: str) -> BackendClass:
     return _CLASSES[name]
 
 
-def why_unavailable(bundle: Bundle, name: str) -> str | None:
+def why_unavailable(bundle: Bundle, name: str, device: int = 0) -> str | None:
     """Why a backend cannot run this bundle on this machine; None if it can."""
     chosen = backend_class(name)
-    if lacking := bundle.lacking(chosen.variant):
-        return f"The graph {lacking[0]} has no {chosen.variant} variant. Export the bundle again."
     try:
-        chosen.check_available(bundle)
+        chosen.check_available(bundle, device)
         if missing := set(chosen.files(bundle)) - bundle.manifest.files.keys():
             return f"The bundle was slimmed for another backend, and lacks {min(missing)}."
     except (BundleError, DeviceLostError):
@@ -52,16 +47,16 @@ def why_unavailable(bundle: Bundle, name: str) -> str | None:
     return None
 
 
-def start_backend(bundle: Bundle, choice: str) -> Backend:
+def start_backend(bundle: Bundle, choice: str, device: int = 0) -> Backend:
     """`auto` passes over backends that the machine lacks. One that is there and then fails is an error."""
     reasons = []
     for name in get_args(BackendName) if choice == "auto" else (choice,):
-        if reason := why_unavailable(bundle, name):
+        if reason := why_unavailable(bundle, name, device):
             reasons.append(f"{name}: {reason}")
             continue
         chosen = backend_class(name)
         bundle.check(chosen.files(bundle))
-        backend = chosen(bundle)
+        backend = chosen(bundle, device)
         if reasons:
             _log.warning(
                 "Using the %s backend (%s). Passed over %s", name, backend.hardware, " ".join(reasons)

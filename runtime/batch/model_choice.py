@@ -19,9 +19,10 @@ class ModelChoice:
     backend: BackendChoice = "auto"
     options: dict[str, str] = field(default_factory=dict)
     """Options of the model's family, as for `s1rt.load`."""
+    device: int = 0
 
     def load(self, max_queue: int) -> Model[Planner]:
-        return load(self.bundle, self.backend, max_queue=max_queue, **self.options)
+        return load(self.bundle, self.backend, max_queue=max_queue, device=self.device, **self.options)
 
     def answer_variables(self) -> tuple[str, ...]:
         """Name the environment variables that change this model's answers."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from s1rt.runtime.bundle.formats import MANIFEST
 from s1rt.runtime.bundle.manifest import EngineKind, GraphFile, Manifest, Variant
 from s1rt.runtime.bundle.manifest_file import read_manifest
-from s1rt.runtime.errors import BundleError
+from s1rt.runtime.errors import BackendError, BundleError
 from s1rt.runtime.files.digests import damaged_files, digest_of, refuse_escaping_paths
 
 MODEL = "model"
@@ -58,9 +58,18 @@ class Bundle:
         order = self.manifest.running_order(kind)
         return {graph.name: graph.variants[variant] for graph in order if variant in graph.variants}
 
-    def lacking(self, variant: Variant, kind: EngineKind = "staged") -> list[str]:
-        """Name the graphs that a pass needs, but that do not have this variant."""
-        return [graph.name for graph in self.manifest.running_order(kind) if variant not in graph.variants]
+    def engine_graphs(self, kind: EngineKind) -> dict[str, GraphFile]:
+        """The graphs that engines of this kind are built from: all that a pass runs, but for the mixers."""
+        mixers = {graph.name for graph in self.manifest.split_graphs if graph.mixer}
+        return {name: graph for name, graph in self.graphs("bf16", kind).items() if name not in mixers}
+
+    def require_variant(self, variant: Variant, kind: EngineKind = "staged") -> None:
+        """Fail unless every graph of a pass has this variant."""
+        for graph in self.manifest.running_order(kind):
+            if variant not in graph.variants:
+                raise BackendError(
+                    f"The graph {graph.name} has no {variant} variant. Export the bundle again."
+                )
 
     def graph_files(self, variant: Variant, kind: EngineKind = "staged") -> list[str]:
         files = (

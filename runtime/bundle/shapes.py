@@ -50,11 +50,20 @@ def bucketed(sizes: Mapping[str, int], limits: Mapping[str, int]) -> dict[str, i
     multiply the number of distinct shapes, so they grow in steps of eight.
     """
     padded = {axis: min(_bucket(axis, size), limits[axis]) for axis, size in sizes.items()}
+    if "image_tokens" in sizes:  # an image's features must fit the pass that reads them
+        padded["image_tokens"] = max(sizes["image_tokens"], min(padded["image_tokens"], limits["tokens"]))
     if "chunks" in sizes:
         choices = (chunks_in(padded["tokens"]) + spare for spare in _SPARE_CHUNKS)
         fitting = next((count for count in choices if count >= sizes["chunks"]), limits["chunks"])
         padded["chunks"] = min(fitting, limits["chunks"])
     return padded
+
+
+def bucketed_for_kernels(sizes: Mapping[str, int], limits: Mapping[str, int]) -> dict[str, int]:
+    """Round the axes of a split backbone. Kernels skip empty chunks, so each bucket has one usual count."""
+    padded = bucketed(sizes, limits)
+    usual = min(chunks_in(padded["tokens"]) + _SPARE_CHUNKS[-2], limits["chunks"])
+    return padded | {"chunks": max(padded["chunks"], usual), "reads": min(padded["reads"], padded["tokens"])}
 
 
 def usual_sizes(limits: Mapping[str, int]) -> list[dict[str, int]]:

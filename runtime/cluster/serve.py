@@ -43,7 +43,7 @@ _Arguments = msgspec.defstruct(
 
 class Replica:
     def __init__(self, bundle: Path, settings: Settings, **options: object) -> None:
-        self._model = load(bundle, settings.backend, max_queue=settings.max_queue, **options)
+        self._model = load(bundle, settings.backend, max_queue=settings.max_queue, device=0, **options)
         self._name = settings.name
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -72,7 +72,7 @@ class Pass:
         else:
             given["features"] = np.zeros((1, self._hidden_size), np.float32) if features is None else features
         for graph, sources in self._backbone.items():
-            known = given | sources
+            known = {**given, **sources}
             names = [spec.name for spec in self._graphs[graph].inputs]
             yield Step(graph, {n: known[n] if n in known else getattr(self.tables, n) for n in names}, graph)
             given["hidden"] = graph

@@ -14,7 +14,7 @@ class Letters(Traceable):
         super().__init__(hidden, letters)
         self.weight = nn.Parameter(torch.empty(letters, hidden))
         self.inputs = (floats("hidden", "reads", hidden), ints("last_rows", "questions"))
-        self.output = floats("logits", "questions", letters)
+        self.outputs = (floats("logits", "questions", letters),)
 
     def forward(self, hidden: Tensor, last_rows: Tensor) -> Tensor:
         return F.linear(hidden.index_select(0, last_rows), self.weight)

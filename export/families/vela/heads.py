@@ -28,7 +28,7 @@ class CandidateHead(Traceable):
             ints("query_rows", "entries"),
             floats("in_set", "entries"),
         )
-        self.output = floats("logits", "entries")
+        self.outputs = (floats("logits", "entries"),)
 
     def forward(self, hidden: Tensor, entry_rows: Tensor, query_rows: Tensor, in_set: Tensor) -> Tensor:
         entry = self.candidate_norm(hidden.index_select(0, entry_rows))
@@ -59,7 +59,7 @@ class SpanHead(Traceable):
             ints("pair_words", "pairs"),
             ints("pair_labels", "pairs"),
         )
-        self.output = floats("logits", "pairs")
+        self.outputs = (floats("logits", "pairs"),)
 
     def forward(
         self,

@@ -25,7 +25,7 @@ class CpuBackend(Backend):
     precision = Precision.FP32
     variant: Variant = "cpu"
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, device: int = 0) -> None:
         window = bundle.manifest.backbone.max_tokens
         self.graphs = bundle.graphs(self.variant)
         self.limits = axis_limits(bundle.manifest, window)
@@ -37,8 +37,9 @@ class CpuBackend(Backend):
     def files(cls, bundle: Bundle) -> list[str]:
         return bundle.graph_files(cls.variant)
 
-    @staticmethod
-    def check_available(bundle: Bundle) -> None:
+    @classmethod
+    def check_available(cls, bundle: Bundle, device: int = 0) -> None:
+        bundle.require_variant(cls.variant)
         onnx_runtime()
 
     def warm_up(self) -> None:

@@ -14,7 +14,7 @@ from s1rt.runtime.backends.contract import Backend, Program, blank_pass
 from s1rt.runtime.backends.cuda_errors import FATAL_ERRORS
 from s1rt.runtime.backends.ort.session import failing_as_backend_error, onnx_runtime, open_session
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.manifest import GraphFile, Manifest, Variant
+from s1rt.runtime.bundle.manifest import GraphFile, Manifest
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.bundle.shapes import CHUNK, axis_limits
 from s1rt.runtime.errors import BackendError, DeviceLostError
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 _PROVIDER = "CUDAExecutionProvider"
 _DEVICE = "cuda"
-_ARENA = "gpu:0"
 _MAKE_ROOM = "Stop other programs that use the GPU, or use the tensorrt backend."
 _OUT_OF_MEMORY = re.compile(r"out of memory|Failed to allocate memory|ALLOC_FAILED", re.IGNORECASE)
 _CONTEXT_LOST = re.compile(rf"CUDA failure ({'|'.join(map(str, FATAL_ERRORS))})\b")
@@ -36,7 +35,7 @@ class _OutOfMemoryError(BackendError):
     """The GPU has too little free memory. It can still be used."""
 
 
-def require_cuda() -> ModuleType:
+def require_cuda(device: int = 0) -> ModuleType:
     """Import ONNX Runtime, load the CUDA libraries that it links to, and make sure that it reaches a GPU."""
     ort = onnx_runtime("cuda")
     if _PROVIDER not in ort.get_available_providers():
@@ -46,7 +45,7 @@ def require_cuda() -> ModuleType:
         ort.preload_dlls()
     try:
         with failing_as_backend_error("reach a GPU"):
-            ort.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32), _DEVICE)
+            ort.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32), _DEVICE, device)
     except BackendError as error:
         if missing := re.findall(r"Failed to load (\S+):", printed.getvalue()):
             raise BackendError(
@@ -61,12 +60,11 @@ class CudaBackend(Backend):
 
     name = "cuda"
     precision = Precision.FP32
-    variant: Variant = "fp32"
 
-    def __init__(self, bundle: Bundle) -> None:
-        self._ort = require_cuda()
+    def __init__(self, bundle: Bundle, device: int = 0) -> None:
+        self._ort, self._device = require_cuda(device), device
         self.graphs = bundle.graphs("fp32")
-        self.hardware = "CUDA device 0"
+        self.hardware = f"CUDA device {device}"
         self._encoders = {graph.name for graph in bundle.manifest.graphs if graph.role == "encoder"}
         self._sessions: dict[str, InferenceSession] = {}
         try:
@@ -87,8 +85,9 @@ class CudaBackend(Backend):
         return bundle.graph_files("fp32")
 
     @staticmethod
-    def check_available(bundle: Bundle) -> None:
-        require_cuda()
+    def check_available(bundle: Bundle, device: int = 0) -> None:
+        bundle.require_variant("fp32")
+        require_cuda(device)
 
     def close(self) -> None:
         self._sessions.clear()
@@ -96,7 +95,10 @@ class CudaBackend(Backend):
     def _open(self, folder: Path, graph: GraphFile) -> "InferenceSession":
         options = self._ort.SessionOptions()
         options.log_severity_level = 4
-        provider = (_PROVIDER, {"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"})
+        provider = (
+            _PROVIDER,
+            {"device_id": str(self._device), "use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"},
+        )
         session = open_session(
             folder / graph.path, [folder / name for name in graph.weights], options, provider
         )
@@ -153,21 +155,21 @@ class CudaBackend(Backend):
         uploads: dict[int, OrtValue] = {}  # stages share their tables
         # Each session has its own arena: give the activations back, or every stage would keep a peak's worth.
         options = self._ort.RunOptions()
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", _ARENA)
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{self._device}")
         for step, expired in zip(program.steps, program.expiries(), strict=True):
             session = self._sessions[step.graph]
             binding = session.io_binding()
             for name, value in step.inputs.items():
                 if not isinstance(value, str) and id(value) not in uploads:
                     uploads[id(value)] = self._ort.OrtValue.ortvalue_from_numpy(
-                        np.ascontiguousarray(value), _DEVICE
+                        np.ascontiguousarray(value), _DEVICE, self._device
                     )
                 binding.bind_ortvalue_input(
                     name, outputs[value] if isinstance(value, str) else uploads[id(value)]
                 )
             specs = step.outputs(self.graphs[step.graph])
             for spec in specs.values():
-                binding.bind_output(spec.name, _DEVICE)
+                binding.bind_output(spec.name, _DEVICE, self._device)
             session.run_with_iobinding(binding, options)
             outputs.update(zip(specs, binding.get_outputs(), strict=True))
             for name in expired:

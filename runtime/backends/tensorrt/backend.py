@@ -1,157 +1,218 @@
-"""Runs a bundle's engines on the GPU. Between a pass's one upload and one download, nothing leaves it."""
+"""Runs a bundle's engines and kernels on the GPU: one upload, one download and one synchronise a pass."""
 
 import contextlib
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+import os
+import threading
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import get_args
 
-from s1rt.runtime.backends.contract import Backend, Program, blank_pass
+import numpy as np
+
+from s1rt.runtime.backends.contract import BACKBONE, Backend, Program, Step, blank_pass
+from s1rt.runtime.backends.tensorrt.backbone import SplitBackbone, captured_sizes
+from s1rt.runtime.backends.tensorrt.buffers import tensor_bytes
 from s1rt.runtime.backends.tensorrt.device import Device
 from s1rt.runtime.backends.tensorrt.engines import Binding, Engines
 from s1rt.runtime.backends.tensorrt.library import Library, Specialisation, library_for
-from s1rt.runtime.backends.tensorrt.memory import (
-    ALIGNMENT,
-    SLOTS,
-    MemoryMap,
-    Place,
-    aligned,
-    lay_out,
-    slot_bytes,
-)
+from s1rt.runtime.backends.tensorrt.memory import Launch, MemoryMap, lay_out
+from s1rt.runtime.backends.tensorrt.mixers import as_kernels
 from s1rt.runtime.backends.tensorrt.transfers import Transfers
+from s1rt.runtime.backends.tensorrt.workspace import Workspace
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.manifest import Build, Variant
+from s1rt.runtime.bundle.manifest import Build
 from s1rt.runtime.bundle.precision import Precision
-from s1rt.runtime.bundle.shapes import usual_sizes
-from s1rt.runtime.errors import BackendError, StorageError
+from s1rt.runtime.bundle.shapes import shape_at, usual_sizes
+from s1rt.runtime.errors import BackendError, DeviceLostError, StorageError
 from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import digest_of
 from s1rt.scoring.arrays import Floats
 
-
-@dataclass(frozen=True)
-class _Workspace:
-    """One block: the slots, then the engines' scratch. It serves its profile and all shorter ones."""
-
-    profile: int
-    address: int
-    slot_size: int
+_RECOMMENDED_DRIVER = 13_010
+"""CUDA 13.1, which driver 590 brings. NVIDIA's own packages of TensorRT-RTX 1.7 ask for that driver."""
+_FIRST_SAVE_SECONDS, _LONGEST_SAVE_SECONDS = 10.0, 600.0
+_log = logging.getLogger("s1rt")
 
 
 class TensorRtBackend(Backend):
     name = "tensorrt"
     precision = Precision.BF16
-    variant: Variant = "bf16"
 
     @staticmethod
     def files(bundle: Bundle) -> list[str]:
         """The files of a bundle that this backend reads."""
-        return [engine.path for engine in _build_of(bundle).engines.values()]
+        build = _build_of(bundle)
+        mixers = [graph for graph in bundle.manifest.running_order(build.kind) if graph.mixer]
+        taps = [file for graph in mixers for file in graph.variants["bf16"].weights]
+        return [
+            *(engine.path for engine in build.engines.values()),
+            *{k.path: 0 for k in build.kernels},
+            *taps,
+        ]
 
     @staticmethod
-    def check_available(bundle: Bundle) -> None:
-        library_for(_build_of(bundle).flavour, BackendError)
-        Device().close()
+    def check_available(bundle: Bundle, device: int = 0) -> None:
+        build = _build_of(bundle)
+        bundle.require_variant("bf16", build.kind)
+        library_for(build.flavour, BackendError)
+        with contextlib.closing(Device(device)) as gpu:
+            _require_suitable(gpu, build)
 
-    def __init__(self, bundle: Bundle, *, specialisation: Specialisation = "lazy") -> None:
+    def __init__(self, bundle: Bundle, device: int = 0, *, specialisation: Specialisation = "lazy") -> None:
         if specialisation not in (choices := get_args(Specialisation)):
             raise BackendError(f"Specialisation must be one of {', '.join(choices)}, not {specialisation!r}.")
         build = _build_of(bundle)
         library = library_for(build.flavour, BackendError)
         _require_current(bundle, build, library)
-        self.graphs = bundle.graphs("bf16")
-        self.limits = build.profiles[-1].limits
-        self._profiles = build.profiles
-        self._graphs = {graph.name: graph for graph in bundle.manifest.graphs}
-        self._workspace: _Workspace | None = None
-        self._closed = False
+        self._order = bundle.manifest.running_order(build.kind)
+        files = {
+            g.name: as_kernels(g.variants["bf16"]) if g.mixer else g.variants["bf16"] for g in self._order
+        }
+        self.graphs, self.limits, self._profiles = files, build.profiles[-1].limits, build.profiles
+        self._captured_tokens: set[int] = set()
+        self._closed, self._lock = threading.Event(), threading.Lock()
 
         with contextlib.ExitStack() as resources:
-            self._device = resources.enter_context(contextlib.closing(Device()))
+            self._device = resources.enter_context(contextlib.closing(Device(device)))
             self.hardware = self._device.name
-            jit_path = _jit_path(self.hardware, build)
-            self._engines = Engines(library, self._device, specialisation, jit_path)
+            _require_suitable(self._device, build)
+            _warn_of_settings(self._device)
+            self._engines = Engines(library, self._device, specialisation, _jit_path(self.hardware, build))
             resources.callback(self._engines.close)
-            for name, graph in self._graphs.items():
-                self._engines.load(graph, bundle.folder / build.engines[name].path, len(build.profiles))
-            self._transfers = Transfers(self._device)
-            self._workspace_for(0)
-            self._engines.prepare(0)
+            self._workspace = Workspace(bundle, build, self._device, self._engines)
+            resources.callback(self._workspace.close)
+            pixels = [spec for g in self._order if g.role == "encoder" for spec in files[g.name].inputs]
+            self._transfers = Transfers(
+                self._device, sum(tensor_bytes(s, shape_at(s, self.limits)) for s in pixels)
+            )
+            self._backbone = (
+                SplitBackbone(self._order, files, self._workspace) if build.kind == "split" else None
+            )
+            if self._backbone:
+                self.graphs = files | {BACKBONE: self._backbone.file}
+                self._capture(self._backbone)
             self._engines.save_jit_cache()
             self._resources = resources.pop_all()
+        threading.Thread(target=self._keep_saving, name="s1rt-jit-cache", daemon=True).start()
+
+    @property
+    def details(self) -> dict[str, object]:
+        return {
+            "engines": "split" if self._backbone else "staged",
+            "contexts": self._engines.context_count,
+            "cuda_graph_tokens": sorted(self._captured_tokens),
+        }
 
     def warm_up(self) -> None:
         """Run the backbone at the short profile's usual sizes, so that their kernels get specialised."""
         for sizes in usual_sizes(self._profiles[0].limits):
-            self.run(blank_pass(self._graphs.values(), "bf16", sizes))
-        self._engines.save_jit_cache()
+            self.run(self._blank_pass(sizes))
+        self._save_jit_cache()
 
     def close(self) -> None:
-        if self._closed:
-            return
-        self._closed = True
-        with self._resources, contextlib.suppress(BackendError):
-            self._device.enter()
-            self._engines.save_jit_cache()  # with the kernels that were compiled in the background
+        if not self._closed.is_set():
+            self._save_jit_cache()
+            with self._lock, self._resources:
+                self._closed.set()
 
     def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
-        if self._closed:
-            raise BackendError("The backend is closed.")
-        self._device.enter()
         profile = next(
             index
             for index, candidate in enumerate(self._profiles)
             if all(size <= candidate.limits[axis] for sizes in axes for axis, size in sizes.items())
         )
-        workspace = self._workspace_for(profile)
-        layout = lay_out(program, axes, self._graphs, self._profiles[profile].limits, workspace.slot_size)
-        self._transfers.make_room(layout)
-        with self._synchronised():
-            self._transfers.upload(layout)
-            self._enqueue(layout, profile, workspace)
-            self._transfers.download(layout)
-        return self._transfers.fetched(layout)
+        with self._lock:
+            with self._uploaded(program, axes, profile) as layout:
+                for launch in layout.launches:
+                    if self._backbone and launch.graph == BACKBONE:
+                        calls = self._backbone.calls(profile, self._bindings(launch))
+                    else:
+                        calls = self._workspace.calls(launch.graph, profile, self._bindings(launch))
+                    for call in calls:
+                        call()
+                self._transfers.download(layout)
+            return self._transfers.fetched(layout)
 
     @contextlib.contextmanager
-    def _synchronised(self) -> Iterator[None]:
-        """Wait also after a failure: queued work still uses the buffers, and it shows if the GPU is lost."""
+    def _uploaded(self, program: Program, axes: list[dict[str, int]], profile: int) -> Iterator[MemoryMap]:
+        """Queue a program's upload, and afterwards wait for the stream.
+
+        It waits after a failure too: queued work still uses the buffers, and a lost GPU shows here.
+        """
+        if self._closed.is_set():
+            raise BackendError("The backend is closed.")
+        self._device.enter()
+        buffers = (self._backbone or self._workspace).buffers
+        layout = lay_out(program, axes, self.graphs, self._profiles[profile].limits, buffers)
+        self._transfers.make_room(layout)
         try:
-            yield
+            self._transfers.upload(layout)
+            yield layout
         finally:
             if not self._device.lost:
                 self._device.synchronise()
 
-    def _enqueue(self, layout: MemoryMap, profile: int, workspace: _Workspace) -> None:
+    def _bindings(self, launch: Launch) -> dict[str, Binding]:
         bases = {
             "inputs": self._transfers.inputs.address,
-            "slots": workspace.address,
+            "buffers": self._workspace.address,
             "results": self._transfers.results.address,
         }
+        return {name: Binding(bases[p.area] + p.offset, p.shape) for name, p in launch.tensors.items()}
 
-        def bound(place: Place) -> Binding:
-            return Binding(bases[place.area] + place.offset, place.shape)
+    def _capture(self, backbone: SplitBackbone) -> None:
+        try:
+            for sizes in captured_sizes(self._profiles[0].limits):
+                with self._uploaded(self._blank_pass(sizes), [sizes], profile=0) as layout:
+                    backbone.capture(self._device, self._bindings(layout.launches[0]))
+                self._captured_tokens.add(sizes["tokens"])
+        except DeviceLostError:
+            raise
+        except BackendError as error:
+            _log.warning(
+                "CUDA graphs were refused, so short passes are enqueued call by call, and slower. %s", error
+            )
 
-        for launch in layout.launches:
-            self._engines.enqueue(launch.graph, profile, {n: bound(p) for n, p in launch.tensors.items()})
+    def _blank_pass(self, sizes: Mapping[str, int]) -> Program:
+        if not self._backbone:
+            return blank_pass(self._order, "bf16", sizes)
+        sizes = {**sizes, "reads": min(sizes["reads"], sizes["tokens"])}
+        zeros = {
+            spec.name: np.zeros(shape_at(spec, sizes), spec.host_dtype) for spec in self._backbone.file.inputs
+        }
+        return Program((Step(BACKBONE, zeros, BACKBONE),), fetch=())
 
-    def _workspace_for(self, profile: int) -> _Workspace:
-        if old := self._workspace:
-            if old.profile >= profile:
-                return old
-            # The card need not have room for both. If this fails, the next pass allocates anew.
-            self._workspace = None
-            self._device.free(old.address)
-        limits = self._profiles[profile].limits
-        slot_size = slot_bytes(self._graphs.values(), limits)
-        scratch = aligned(max(ALIGNMENT, *map(self._engines.scratch_bytes, range(profile + 1))))
-        address = self._device.allocate(
-            SLOTS * slot_size + scratch, f"a pass of up to {limits['tokens']} tokens"
+    def _keep_saving(self) -> None:
+        """Save the kernels that are compiled in the background, since a process may be killed at any time."""
+        seconds = _FIRST_SAVE_SECONDS
+        while not self._closed.wait(seconds):
+            self._save_jit_cache()
+            seconds = min(2 * seconds, _LONGEST_SAVE_SECONDS)
+
+    def _save_jit_cache(self) -> None:
+        with self._lock, contextlib.suppress(BackendError):  # a lost GPU is reported by the next pass
+            if not self._closed.is_set():
+                self._device.enter()
+                self._engines.save_jit_cache()
+
+
+def _require_suitable(device: Device, build: Build) -> None:
+    if device.capability not in build.targets:
+        targets = ", ".join(f"SM{target}" for target in build.targets)
+        raise BackendError(f"{device.name} is SM{device.capability}, and the engines are for {targets}.")
+    if device.memory_bytes < build.device_bytes:
+        raise BackendError(
+            f"{device.name} has {device.memory_bytes / 1e9:.1f} GB, and the engines need "
+            f"{build.device_bytes / 1e9:.1f} GB. `s1rt build --gpu` names a --max-tokens that fits."
         )
-        self._engines.share_scratch(address + SLOTS * slot_size, scratch)
-        self._workspace = _Workspace(profile, address, slot_size)
-        return self._workspace
+
+
+def _warn_of_settings(device: Device) -> None:
+    if "NVIDIA_TF32_OVERRIDE" in os.environ:
+        _log.warning("NVIDIA_TF32_OVERRIDE is set, but engines are built without it, and may fail. Unset it.")
+    if device.driver < _RECOMMENDED_DRIVER:
+        _log.warning("NVIDIA asks for driver 590 or later for this TensorRT, and an older one is installed.")
 
 
 def _jit_path(hardware: str, build: Build) -> Path | None:
@@ -175,7 +236,7 @@ def _require_current(bundle: Bundle, build: Build, library: Library) -> None:
             f"The engines in {bundle.folder} load only on {library.title} {build.tensorrt_version}, "
             f"and {library.version} is installed. {remedy}"
         )
-    for name, graph in bundle.graphs("bf16").items():
+    for name, graph in bundle.engine_graphs(build.kind).items():
         engine = build.engines.get(name)
         slimmed = graph.path not in bundle.manifest.files  # so the graph cannot have changed
         if engine is None or not (slimmed or engine.graph_digest == bundle.graph_digest(graph)):

@@ -2,16 +2,15 @@
 
 import contextlib
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from s1rt.runtime.backends.cuda_errors import FATAL_ERRORS
 from s1rt.runtime.errors import BackendError, DeviceLostError, S1rtError, require
-
-_ORDINAL = 0
-"""CUDA_VISIBLE_DEVICES chooses which GPU this is."""
 
 _OUT_OF_MEMORY, _OLD_DRIVER, _NO_DEVICE = 2, 35, 100
 
@@ -27,7 +26,9 @@ class HostBuffer:
 class Device:
     """Owns the stream and all memory that it hands out."""
 
-    def __init__(self) -> None:
+    def __init__(self, ordinal: int = 0) -> None:
+        """`ordinal` counts the GPUs that CUDA_VISIBLE_DEVICES leaves."""
+        self._ordinal = ordinal
         try:
             self._cuda = require("cuda.bindings.runtime", "rtx")
         except S1rtError as cause:
@@ -35,20 +36,24 @@ class Device:
         self.lost: str | None = None
         """The failure after which the GPU cannot be trusted."""
         self._owned: dict[int, str] = {}  # address: the call that frees it
+        self._graphs: list[int] = []
+        (self.driver,) = self._call("cudaDriverGetVersion")
+        """The newest CUDA that the driver supports, such as 13010 for 13.1."""
         self._require_gpu()
         self.enter()
         self._call("cudaFree", 0)  # creates the context, which TensorRT's JIT cache expects to find
-        status, properties = self._cuda.cudaGetDeviceProperties(_ORDINAL)
-        self._check("cudaGetDeviceProperties", status)
+        status, properties = self._cuda.cudaGetDeviceProperties(self._ordinal)
+        self.check("cudaGetDeviceProperties", status)
         self.name: str = properties.name.decode()
         self.capability: int = 10 * properties.major + properties.minor
+        self.memory_bytes: int = properties.totalGlobalMem
         (self.stream,) = self._call("cudaStreamCreateWithFlags", self._cuda.cudaStreamNonBlocking)
 
     def enter(self) -> None:
         """Make the GPU current on the calling thread, unless it is lost."""
         if self.lost:
             raise self._loss()
-        self._call("cudaSetDevice", _ORDINAL)
+        self._call("cudaSetDevice", self._ordinal)
 
     def allocate(self, size: int, purpose: str) -> int:
         status, address = self._cuda.cudaMalloc(size)
@@ -59,7 +64,7 @@ class Device:
                 f"{self.name} has {free / 1e9:.2f} GB free, but {purpose} needs {size / 1e9:.2f} GB. "
                 "Stop other programs that use the GPU, or build with a smaller --max-tokens."
             )
-        self._check("cudaMalloc", status)
+        self.check("cudaMalloc", status)
         self._owned[int(address)] = "cudaFree"
         return int(address)
 
@@ -67,6 +72,15 @@ class Device:
         (address,) = self._call("cudaHostAlloc", size, self._cuda.cudaHostAllocDefault)
         self._owned[address] = "cudaFreeHost"
         return HostBuffer(address, np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)))
+
+    def store(self, content: bytes, purpose: str) -> int:
+        """Copy some constants to new memory on the GPU, and return its address."""
+        address, staged = self.allocate(len(content), purpose), self.pin(len(content))
+        staged.content[:] = np.frombuffer(content, np.uint8)
+        self.upload(address, staged, len(content))
+        self.synchronise()
+        self.free(staged.address)
+        return address
 
     def free(self, address: int) -> None:
         self._call(self._owned[address], address)
@@ -80,13 +94,34 @@ class Device:
         kind = self._cuda.cudaMemcpyKind.cudaMemcpyDeviceToHost
         self._call("cudaMemcpyAsync", target.address, source, size, kind, self.stream)
 
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], object]:
+        """Record what `enqueue` puts on the stream as a CUDA graph, and return a call that replays it."""
+        # Other threads of a program that embeds us may go on using CUDA meanwhile.
+        mode = self._cuda.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
+        self._call("cudaStreamBeginCapture", self.stream, mode)
+        graph = 0
+        try:
+            try:
+                enqueue()
+            finally:
+                (graph,) = self._call("cudaStreamEndCapture", self.stream)
+            (executable,) = self._call("cudaGraphInstantiate", graph, 0)
+        finally:
+            if graph:
+                self._call("cudaGraphDestroy", graph)
+        self._graphs.append(executable)
+        return partial(self._call, "cudaGraphLaunch", executable, self.stream)
+
     def synchronise(self) -> None:
         """Wait for the stream. Whatever the code of a failure here, queued work went wrong."""
         (status,) = self._cuda.cudaStreamSynchronize(self.stream)
-        self._check("cudaStreamSynchronize", status, fatal=True)
+        self.check("cudaStreamSynchronize", status, fatal=True)
 
     def close(self) -> None:
         """Free everything. On a lost GPU these calls fail, and nothing is left to do about it."""
+        while self._graphs:
+            with contextlib.suppress(BackendError):
+                self._call("cudaGraphExecDestroy", self._graphs.pop())
         for address in list(self._owned):
             with contextlib.suppress(BackendError):
                 self.free(address)
@@ -94,32 +129,33 @@ class Device:
             self._call("cudaStreamDestroy", self.stream)
 
     def _require_gpu(self) -> None:
-        (driver,) = self._call("cudaDriverGetVersion")
+        driver = self.driver
         if not driver:
             raise BackendError("No NVIDIA driver is installed, so there is no GPU to use.")
         status, count = self._cuda.cudaGetDeviceCount()
         if int(status) == _OLD_DRIVER:
             raise BackendError(
                 f"The NVIDIA driver supports CUDA {driver // 1000}.{driver % 1000 // 10}, which is too old. "
-                "CUDA 13 needs driver 580 or later."
+                "CUDA 13 needs driver 580 or later, and TensorRT-RTX may need 590."
             )
         if int(status) == _NO_DEVICE or count == 0:
             raise BackendError(
                 "The NVIDIA driver finds no GPU. Check CUDA_VISIBLE_DEVICES and, in Docker, --gpus."
             )
-        self._check("cudaGetDeviceCount", status)
+        self.check("cudaGetDeviceCount", status)
+        if self._ordinal >= count:
+            raise BackendError(f"There is no GPU {self._ordinal}. Choose a device from 0 to {count - 1}.")
 
     def _call(self, function: str, *arguments: object) -> list[int]:
         status, *values = getattr(self._cuda, function)(*arguments)
-        self._check(function, status)
+        self.check(function, status)
         return [int(value) for value in values]
 
-    def _check(self, function: str, status: int, *, fatal: bool = False) -> None:
+    def check(self, function: str, status: int, *, fatal: bool = False) -> None:
+        """Raise unless a call succeeded. The driver API numbers its fatal errors as the runtime API does."""
         if not (code := int(status)):
             return
-        failure = (
-            f"{function} failed with CUDA error {code} ({self._cuda.cudaGetErrorString(status)[1].decode()})"
-        )
+        failure = f"{function} failed with CUDA error {code} ({getattr(status, 'name', 'unknown')})"
         if fatal or code in FATAL_ERRORS:
             self.lost = self.lost or failure
             raise self._loss()

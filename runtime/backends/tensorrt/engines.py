@@ -5,12 +5,11 @@ from __future__ import annotations
 import logging
 import mmap
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from s1rt.runtime.backends.tensorrt.device import Device
-from s1rt.runtime.backends.tensorrt.library import Library, Log, Specialisation
+from s1rt.runtime.backends.tensorrt.library import Errors, Library, Specialisation
 from s1rt.runtime.bundle.manifest import Graph
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.files.atomic import write_atomically
@@ -22,20 +21,66 @@ _logger = logging.getLogger(__name__)
 _DTYPES = {"FLOAT": "float32", "INT32": "int32", "BF16": "bfloat16"}
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     address: int
     shape: tuple[int, ...]
 
 
-@dataclass
-class _Context:
+class Context:
     """Runs one engine under one profile. A context that switched profiles would slow its next run."""
 
-    handle: trt.IExecutionContext
-    config: trt.IRuntimeConfig
-    """Must outlive the handle."""
-    bound: Mapping[str, Binding] | None = None
+    def __init__(
+        self,
+        graph: Graph,
+        handle: trt.IExecutionContext,
+        config: trt.IRuntimeConfig,
+        stream: int,
+        errors: Errors,
+    ) -> None:
+        self._name, self._stream, self._errors = graph.name, stream, errors
+        self._outputs = [spec.name for spec in graph.variants["bf16"].outputs]
+        self._handle, self._config = handle, config  # the config must outlive the handle
+        self._bound: Mapping[str, Binding] = {}
+        self._checked: set[tuple[tuple[int, ...], ...]] = set()
+
+    def enqueue(self, bindings: Mapping[str, Binding]) -> None:
+        if bindings is not self._bound:
+            earlier, self._bound = self._bound, {}  # a failure leaves it half bound
+            self._bind(bindings, earlier)
+            self._bound = bindings
+        if not self._handle.execute_async_v3(self._stream):
+            raise self._failure("did not start")
+
+    def close(self) -> None:
+        self._handle = self._config = None
+
+    def _bind(self, bindings: Mapping[str, Binding], earlier: Mapping[str, Binding]) -> None:
+        """Tell TensorRT only what has changed."""
+        for tensor, (address, shape) in bindings.items():
+            old_address, old_shape = earlier.get(tensor, (None, None))
+            sized = (
+                shape == old_shape or tensor in self._outputs or self._handle.set_input_shape(tensor, shape)
+            )
+            if not (sized and (address == old_address or self._handle.set_tensor_address(tensor, address))):
+                raise self._failure(f"refused {tensor} with the shape {shape}")
+        if (shapes := tuple(bindings[name].shape for name in sorted(bindings))) not in self._checked:
+            self._check_shapes(bindings)
+            self._checked.add(shapes)
+
+    def _check_shapes(self, bindings: Mapping[str, Binding]) -> None:
+        """TensorRT is never told a buffer's size, so only this keeps it from writing past the end."""
+        try:
+            unspecified = self._handle.infer_shapes()
+        except RuntimeError as cause:
+            raise self._failure(f"refused its inputs' shapes ({cause})") from cause
+        if unspecified:
+            raise self._failure(f"lacks the shapes of {unspecified}")
+        for output in self._outputs:
+            if (shape := tuple(self._handle.get_tensor_shape(output))) != bindings[output].shape:
+                raise self._failure(f"would put out {shape}, not {bindings[output].shape}")
+
+    def _failure(self, what: str) -> BackendError:
+        return self._errors.explain(f"The engine {self._name} {what}")
 
 
 class Engines:
@@ -46,25 +91,27 @@ class Engines:
     ) -> None:
         self._library, self._device = library, device
         self._specialisation, self._jit_path = specialisation, jit_path
-        self._log = Log(library, "ERROR")
-        self._runtime = library.api.Runtime(self._log.logger)
+        self._errors = Errors(library)
+        self._runtime = library.api.Runtime(self._errors.logger)
+        self._runtime.error_recorder = self._errors.recorder  # its engines and contexts inherit it
         self._graphs: dict[str, Graph] = {}
         self._engines: dict[str, trt.ICudaEngine] = {}
-        self._contexts: dict[tuple[str, int], _Context] = {}
-        self._scratch = (0, 0)
+        self._contexts: list[Context] = []
         self._jit_cache: trt.IRuntimeCache | None = None
+        self._jit_config: trt.IRuntimeConfig | None = None
+        """It made the cache, and so must outlive it."""
         self._saved_jit_bytes = 0
 
     def load(self, graph: Graph, path: Path, profiles: int) -> None:
         try:
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                why_unloadable = self._library.why_unloadable(self._runtime, content)
-                engine = None if why_unloadable else self._runtime.deserialize_cuda_engine(content)
+                refusal = self._library.why_unloadable(self._runtime, content)
+                engine = None if refusal else self._runtime.deserialize_cuda_engine(content)
         except (OSError, ValueError) as cause:  # ValueError: an empty file cannot be mapped
             raise BackendError(f"Cannot read {path}: {cause}. Run `s1rt build` on the bundle.") from cause
         if engine is None:
-            reason = f": {why_unloadable}" if why_unloadable else ""
-            raise self._failure(f"{self._device.name} cannot load {path}{reason}")
+            reason = f": {refusal}" if refusal else ""
+            raise self._errors.explain(f"{self._device.name} cannot load {path}{reason}")
         source = graph.variants["bf16"]
         declared = {spec.name: spec.dtype for spec in (*source.inputs, *source.outputs)}
         if _tensors(engine) != declared or engine.num_optimization_profiles != profiles:
@@ -74,32 +121,40 @@ class Engines:
             )
         self._graphs[graph.name], self._engines[graph.name] = graph, engine
 
+    @property
+    def context_count(self) -> int:
+        return len(self._contexts)
+
     def scratch_bytes(self, profile: int) -> int:
         sizes: list[int] = [e.get_device_memory_size_for_profile_v2(profile) for e in self._engines.values()]
         return max(sizes)
 
-    def share_scratch(self, address: int, size: int) -> None:
-        """Give all engines one block, which is safe as they run in turn on one stream.
+    def new_context(
+        self, name: str, profile: int, scratch: tuple[int, int], *, captured: bool = False
+    ) -> Context:
+        """Create a context. This compiles kernels, unless the JIT cache has them.
 
-        The contexts go, since a CUDA graph that one has captured holds addresses in the last block.
+        All contexts may share one `scratch`, an address and a size, since they run in turn on one stream.
         """
-        self._contexts.clear()
-        self._scratch = address, size
-
-    def prepare(self, profile: int) -> None:
-        """Create every context of a profile now. This compiles kernels, unless the JIT cache has them."""
-        for name in self._engines:
-            self._context(name, profile)
-
-    def enqueue(self, name: str, profile: int, bindings: Mapping[str, Binding]) -> None:
-        context = self._context(name, profile)
-        if bindings != context.bound:
-            context.bound = None  # a failure leaves it half bound
-            self._bind(name, context.handle, bindings)
-            context.bound = bindings
-        self._require(
-            context.handle.execute_async_v3(self._device.stream), f"The engine {name} did not start"
+        engine, failure = self._engines[name], f"Cannot prepare the engine {name}"
+        config = engine.create_runtime_config()
+        self._require(config is not None, failure)
+        config.set_execution_context_allocation_strategy(
+            self._library.api.ExecutionContextAllocationStrategy.USER_MANAGED
         )
+        if self._jit_cache is None:
+            self._open_jit_cache(config)
+        # A CUDA graph holds the kernels that it was captured with, so they may not be swapped later.
+        specialisation = "eager" if captured and self._specialisation == "lazy" else self._specialisation
+        self._require(self._library.configure_runtime(config, self._jit_cache, specialisation), failure)
+        handle = engine.create_execution_context(config)
+        self._require(handle is not None, failure)
+        self._require(
+            profile == 0 or handle.set_optimization_profile_async(profile, self._device.stream), failure
+        )
+        handle.set_device_memory(*scratch)
+        self._contexts.append(Context(self._graphs[name], handle, config, self._device.stream, self._errors))
+        return self._contexts[-1]
 
     def save_jit_cache(self) -> None:
         if self._jit_cache is None or self._jit_path is None or self._device.lost:
@@ -119,39 +174,14 @@ class Engines:
 
     def close(self) -> None:
         """Each object goes before the one that made it."""
-        self._contexts.clear()
-        self._jit_cache = None
+        while self._contexts:
+            self._contexts.pop().close()
+        self._jit_cache = self._jit_config = None
         self._engines.clear()
         self._runtime = None
 
-    def _context(self, name: str, profile: int) -> _Context:
-        if context := self._contexts.get((name, profile)):
-            return context
-        engine, failure = self._engines[name], f"Cannot prepare the engine {name}"
-        config = engine.create_runtime_config()
-        self._require(config is not None, failure)
-        config.set_execution_context_allocation_strategy(
-            self._library.api.ExecutionContextAllocationStrategy.USER_MANAGED
-        )
-        if self._jit_cache is None:
-            self._open_jit_cache(config)
-        # Only stages are many kernels at steady addresses. A head is a few, and its inputs move about.
-        capture = self._graphs[name].role == "stage"
-        self._require(
-            self._library.configure_runtime(config, self._jit_cache, self._specialisation, capture=capture),
-            failure,
-        )
-        handle = engine.create_execution_context(config)
-        self._require(handle is not None, failure)
-        self._require(
-            profile == 0 or handle.set_optimization_profile_async(profile, self._device.stream), failure
-        )
-        handle.set_device_memory(*self._scratch)
-        context = self._contexts[name, profile] = _Context(handle, config)
-        return context
-
     def _open_jit_cache(self, config: trt.IRuntimeConfig) -> None:
-        self._jit_cache = self._library.new_jit_cache(config)
+        self._jit_cache, self._jit_config = self._library.new_jit_cache(config), config
         if self._jit_cache is None or self._jit_path is None:
             return
         try:
@@ -161,33 +191,14 @@ class Engines:
         if content and self._jit_cache.deserialize(content):
             self._saved_jit_bytes = len(content)
         else:  # absent, damaged, or from another driver
-            self._log.drain()
+            self._errors.clear()
             _logger.info(
                 "Compiling kernels for %s, as %s does not hold them.", self._device.name, self._jit_path
             )
 
-    def _bind(self, name: str, handle: trt.IExecutionContext, bindings: Mapping[str, Binding]) -> None:
-        outputs = [spec.name for spec in self._graphs[name].variants["bf16"].outputs]
-        for tensor, binding in bindings.items():
-            accepted = tensor in outputs or handle.set_input_shape(tensor, binding.shape)
-            if not (accepted and handle.set_tensor_address(tensor, binding.address)):
-                raise self._failure(f"The engine {name} refused {tensor} with the shape {binding.shape}")
-        try:
-            unspecified = handle.infer_shapes()
-        except RuntimeError as cause:
-            raise self._failure(f"The engine {name} refused its inputs' shapes ({cause})") from cause
-        self._require(not unspecified, f"The engine {name} lacks the shapes of {unspecified}")
-        # TensorRT is never told a buffer's size, so only this keeps it from writing past the end.
-        for output in outputs:
-            shape, expected = tuple(handle.get_tensor_shape(output)), bindings[output].shape
-            self._require(shape == expected, f"The engine {name} would put out {shape}, not {expected}")
-
     def _require(self, succeeded: bool, failure: str) -> None:
         if not succeeded:
-            raise self._failure(failure)
-
-    def _failure(self, failure: str) -> BackendError:
-        return BackendError(self._log.explained(failure))
+            raise self._errors.explain(failure)
 
 
 def _tensors(engine: trt.ICudaEngine) -> dict[str, str | None]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
-import threading
 from abc import ABC, abstractmethod
+from collections import deque
+from functools import cache
 from mmap import mmap
 from typing import TYPE_CHECKING, Literal
 
 from s1rt.runtime.bundle.manifest import TensorRtEdition
-from s1rt.runtime.errors import S1rtError, require
+from s1rt.runtime.errors import BackendError, S1rtError, require
 
 if TYPE_CHECKING:
     import tensorrt_rtx as trt
@@ -49,14 +50,9 @@ class Library(ABC):
 
     @abstractmethod
     def configure_runtime(
-        self,
-        config: trt.IRuntimeConfig,
-        cache: trt.IRuntimeCache,
-        specialisation: Specialisation,
-        *,
-        capture: bool,
+        self, config: trt.IRuntimeConfig, cache: trt.IRuntimeCache, specialisation: Specialisation
     ) -> bool:
-        """Set how kernels are compiled, and whether they are captured as CUDA graphs. False on a refusal."""
+        """Set how kernels are compiled. False on a refusal."""
 
 
 class Rtx(Library):
@@ -76,17 +72,13 @@ class Rtx(Library):
         return config.create_runtime_cache()
 
     def configure_runtime(
-        self,
-        config: trt.IRuntimeConfig,
-        cache: trt.IRuntimeCache,
-        specialisation: Specialisation,
-        *,
-        capture: bool,
+        self, config: trt.IRuntimeConfig, cache: trt.IRuntimeCache, specialisation: Specialisation
     ) -> bool:
         strategies = self.api.DynamicShapesKernelSpecializationStrategy
         config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, specialisation.upper())
-        graphs = self.api.CudaGraphStrategy
-        config.cuda_graph_strategy = graphs.WHOLE_GRAPH_CAPTURE if capture else graphs.DISABLED
+        config.cuda_graph_strategy = (
+            self.api.CudaGraphStrategy.DISABLED
+        )  # we capture, engines and kernels together
         return cache is not None and bool(config.set_runtime_cache(cache))
 
 
@@ -102,12 +94,7 @@ class Classic(Library):
         return None
 
     def configure_runtime(
-        self,
-        config: trt.IRuntimeConfig,
-        cache: trt.IRuntimeCache,
-        specialisation: Specialisation,
-        *,
-        capture: bool,
+        self, config: trt.IRuntimeConfig, cache: trt.IRuntimeCache, specialisation: Specialisation
     ) -> bool:
         return True
 
@@ -125,30 +112,41 @@ def library_for(flavour: TensorRtEdition, error: type[S1rtError]) -> Library:
         raise error(str(cause)) from cause
 
 
-class Log:
-    """Collects what TensorRT logs, from any thread. Its calls fail with a bare None or False, and log why."""
+class Errors:
+    """Keeps TensorRT's last errors, since its calls fail with a bare None or False.
 
-    def __init__(self, library: Library, level: Literal["ERROR", "INFO"]) -> None:
-        base = library.api.ILogger
-        threshold = int(getattr(base.Severity, level))
-        self._error = int(base.Severity.ERROR)
-        self._lines: list[tuple[int, str]] = []
-        self._lock = threading.Lock()
+    A logger written in Python would take the GIL for every message, also on the threads that compile kernels.
+    So the logger is TensorRT's own, and only errors come here.
+    """
 
-        def log(_: object, severity: trt.ILogger.Severity, message: str) -> None:
-            if int(severity) <= threshold:
-                with self._lock:
-                    self._lines.append((int(severity), message))
+    def __init__(self, library: Library) -> None:
+        self._texts: deque[str] = deque(maxlen=5)
+        texts = self._texts
 
-        self.logger: trt.ILogger = type("Logger", (base,), {"log": log})()
+        def report_error(_: object, code: object, description: str) -> bool:
+            texts.append(description)
+            return False  # not fatal
 
-    def drain(self, *, errors_only: bool = False) -> list[str]:
-        """The lines since the last call."""
-        with self._lock:
-            lines, self._lines = self._lines, []
-        return [line for severity, line in lines if not errors_only or severity <= self._error]
+        # TensorRT only writes to a recorder. It is read through `explain`.
+        methods = {
+            "report_error": report_error,
+            "num_errors": lambda _: 0,
+            "has_overflowed": lambda _: False,
+            "clear": lambda _: None,
+        }
+        self.recorder: trt.IErrorRecorder = type("Recorder", (library.api.IErrorRecorder,), methods)()
+        self.logger: trt.ILogger = _native_logger(library.api.Logger)
 
-    def explained(self, failure: str) -> str:
-        """A sentence about a failed call, followed by the last errors that TensorRT logged."""
-        errors = self.drain(errors_only=True)[-5:]
-        return f"{failure}. TensorRT says: {' | '.join(errors)}" if errors else f"{failure}."
+    def clear(self) -> None:
+        self._texts.clear()
+
+    def explain(self, failure: str) -> BackendError:
+        """Make an error of a sentence about a failed call, and what TensorRT has reported since the last."""
+        said = [self._texts.popleft() for _ in range(len(self._texts))]
+        return BackendError(f"{failure}. TensorRT says: {' | '.join(said)}" if said else f"{failure}.")
+
+
+@cache
+def _native_logger(logger_class: type[trt.Logger]) -> trt.ILogger:
+    """TensorRT keeps using the first logger that it is given, so that one must never be freed."""
+    return logger_class(logger_class.Severity.ERROR)

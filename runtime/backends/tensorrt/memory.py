@@ -1,24 +1,22 @@
 """Decides where each tensor of a pass lies in GPU memory. It touches no device.
 
-Three areas hold the tensors: `inputs`, which one copy fills; two `slots`, between which the hidden
-states go back and forth; and `results`, which one copy fetches.
+Three areas hold the tensors: `inputs`, which one copy fills; `buffers`, the fixed places through which graphs
+hand on their outputs; and `results`, which one copy fetches.
 """
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
-from s1rt.runtime.backends.contract import Program, Step
-from s1rt.runtime.bundle.manifest import Graph, TensorSpec
-from s1rt.runtime.bundle.shapes import bucketed, shape_at
+from s1rt.runtime.backends.contract import BACKBONE, Program, Step
+from s1rt.runtime.backends.tensorrt.buffers import Buffers, tensor_bytes
+from s1rt.runtime.bundle.manifest import GraphFile, TensorSpec
+from s1rt.runtime.bundle.shapes import bucketed, bucketed_for_kernels, shape_at
 from s1rt.runtime.errors import BackendError
 from s1rt.scoring.arrays import Array
 
-ALIGNMENT = 256
-SLOTS = 2
-
-Area = Literal["inputs", "slots", "results"]
+Area = Literal["inputs", "buffers", "results"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Launch:
-    """One run of one engine."""
+    """One run of one graph."""
 
     graph: str
     tensors: dict[str, Place]
@@ -55,81 +53,89 @@ class MemoryMap:
     result_bytes: int
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
-
-
-def slot_bytes(graphs: Iterable[Graph], limits: Mapping[str, int]) -> int:
-    """The size of a slot that holds whatever one engine hands to the next."""
-    outputs = (graph.variants["bf16"].outputs[0] for graph in graphs if graph.role != "head")
-    return max(_bytes(spec, shape_at(spec, limits)) for spec in outputs)
-
-
 def lay_out(
     program: Program,
     axes: Sequence[Mapping[str, int]],
-    graphs: Mapping[str, Graph],
+    graphs: Mapping[str, GraphFile],
     limits: Mapping[str, int],
-    slot_size: int,
+    buffers: Buffers,
 ) -> MemoryMap:
     """Place the tensors of a checked program, padded to buckets within `limits`.
 
-    Equal shapes give a stage equal addresses, whatever else the pass holds, so its CUDA graph stays valid.
+    Equal shapes give the backbone equal addresses, whatever else the pass holds, so its CUDA graphs apply.
     """
     padded = _padded_axes(program, axes, graphs, limits)
     ends: dict[Area, int] = {"inputs": 0, "results": 0}
 
     def append(area: Area, spec: TensorSpec, shape: tuple[int, ...]) -> Place:
         place = Place(area, ends[area], shape, spec.dtype)
-        ends[area] += _bytes(spec, shape)
+        ends[area] += tensor_bytes(spec, shape)
         return place
 
-    # Stages come first, so that the size of an image or of a head's inputs does not move their tables.
+    # Tables of tokens come first, so that the size of an image or of a head's inputs does not move them.
     uploads: dict[tuple[int, tuple[int, ...]], tuple[Array, Place]] = {}
-    inputs: dict[Step, dict[str, Place]] = {step: {} for step in program.steps}
-    for step in sorted(program.steps, key=lambda step: graphs[step.graph].role != "stage"):
-        for spec in graphs[step.graph].variants["bf16"].inputs:
-            if not isinstance(array := step.inputs[spec.name], str):
-                shape = shape_at(spec, padded[step])
-                if (key := (id(array), shape)) not in uploads:
-                    uploads[key] = array, append("inputs", spec, shape)
-                inputs[step][spec.name] = uploads[key][1]
-
-    last_read = {name: index for index, step in enumerate(program.steps) for name in _chained(step).values()}
-    busy_until = [-1] * SLOTS
-    outputs: dict[str, Place] = {}
-    launches, results = [], {}
-    for index, step in enumerate(program.steps):
-        graph = graphs[step.graph]
-        tensors = inputs[step] | {name: outputs[source] for name, source in _chained(step).items()}
-        for name, spec in step.outputs(graph.variants["bf16"]).items():
+    tensors: dict[Step, dict[str, Place]] = {step: {} for step in program.steps}
+    given = [(step, spec) for step in program.steps for spec in graphs[step.graph].inputs]
+    for step, spec in sorted(given, key=lambda pair: _upload_order(pair[1])):
+        if not isinstance(array := step.inputs[spec.name], str):
             shape = shape_at(spec, padded[step])
-            free = [slot for slot in range(SLOTS) if busy_until[slot] < index]
-            if name in program.fetch or name != step.output or graph.role == "head" or not free:
-                place = append("results", spec, shape)
+            if (key := (id(array), shape)) not in uploads:
+                uploads[key] = array, append("inputs", spec, shape)
+            tensors[step][spec.name] = uploads[key][1]
+
+    offsets = _buffer_offsets(program, graphs, buffers)
+    outputs: dict[str, Place] = {}
+    results = {}
+    for step, sizes in zip(program.steps, axes, strict=True):
+        tensors[step] |= {name: outputs[source] for name, source in _chained(step).items()}
+        for name, spec in step.outputs(graphs[step.graph]).items():
+            shape = shape_at(spec, padded[step])
+            if name in offsets:
+                outputs[name] = Place("buffers", offsets[name], shape, spec.dtype)
             else:
-                # An encoder takes the far slot, so that stages alternate alike with and without an image.
-                slot = free[-1] if graph.role == "encoder" else free[0]
-                busy_until[slot] = last_read.get(name, index)
-                place = Place("slots", slot * slot_size, shape, spec.dtype)
-            outputs[name] = tensors[spec.name] = place
+                outputs[name] = append("results", spec, shape)
+            tensors[step][spec.name] = outputs[name]
             if name in program.fetch:
-                results[name] = Result(place, shape_at(spec, axes[index]))
-        launches.append(Launch(step.graph, tensors))
+                results[name] = Result(outputs[name], shape_at(spec, sizes))
+    launches = [Launch(step.graph, own) for step, own in tensors.items()]
     return MemoryMap(list(uploads.values()), launches, results, ends["inputs"], ends["results"])
+
+
+def _upload_order(spec: TensorSpec) -> int:
+    return {"tokens": 0, "chunks": 1, "reads": 2, "features": 3}.get(str(spec.shape[0]), 4)
+
+
+def _buffer_offsets(program: Program, graphs: Mapping[str, GraphFile], buffers: Buffers) -> dict[str, int]:
+    """Find the outputs that can use their fixed places: those that are read only as in a usual pass."""
+    positions = [buffers.positions[step.graph] for step in program.steps]
+    heads = max(buffers.positions.values())
+    if any(earlier >= later != heads for earlier, later in pairwise(positions)):
+        return {}
+    last_read = {
+        source: position
+        for step, position in zip(program.steps, positions, strict=True)
+        for source in _chained(step).values()
+    }
+    offsets = {}
+    for step in program.steps:
+        for name in step.outputs(graphs[step.graph]):
+            buffer = buffers.by_output.get(step.graph + name.removeprefix(step.output))
+            if buffer and name not in program.fetch and last_read.get(name, 0) <= buffer.last_reader:
+                offsets[name] = buffer.offset
+    return offsets
 
 
 def _padded_axes(
     program: Program,
     axes: Sequence[Mapping[str, int]],
-    graphs: Mapping[str, Graph],
+    graphs: Mapping[str, GraphFile],
     limits: Mapping[str, int],
 ) -> dict[Step, dict[str, int]]:
     padded: dict[Step, dict[str, int]] = {}
     shapes: dict[str, tuple[int, ...]] = {}
     for step, sizes in zip(program.steps, axes, strict=True):
-        graph = graphs[step.graph].variants["bf16"]
-        padded[step] = bucketed(sizes, limits)
+        graph = graphs[step.graph]
+        padded[step] = (bucketed_for_kernels if step.graph == BACKBONE else bucketed)(sizes, limits)
         # An earlier output keeps its padding, even where its reader names the axis otherwise.
         chained = [
             (spec, shapes[source]) for spec in graph.inputs if (source := _chained(step).get(spec.name))
@@ -144,7 +150,3 @@ def _padded_axes(
 
 def _chained(step: Step) -> dict[str, str]:
     return {name: value for name, value in step.inputs.items() if isinstance(value, str)}
-
-
-def _bytes(spec: TensorSpec, shape: tuple[int, ...]) -> int:
-    return aligned(math.prod(shape) * spec.itemsize)

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from s1rt.runtime.backends.tensorrt.device import Device, HostBuffer
-from s1rt.runtime.backends.tensorrt.memory import MemoryMap, Place
+from s1rt.runtime.backends.tensorrt.memory import Area, MemoryMap, Place
 from s1rt.scoring.arrays import Array, Floats
 
-_SMALLEST_BYTES = 8 << 20
-"""More than the tables or the logits of a usual pass take, so that the blocks seldom grow."""
+USUAL_BYTES = 8 << 20
+"""More than the tables or the logits of a usual pass take."""
 
 
 class _StagingBuffer:
@@ -41,15 +41,20 @@ class _StagingBuffer:
 
 
 class Transfers:
-    def __init__(self, device: Device) -> None:
+    """The usual blocks never move, since CUDA graphs hold their addresses. A larger pass borrows others."""
+
+    def __init__(self, device: Device, image_bytes: int) -> None:
         self._device = device
-        self.inputs = _StagingBuffer(device, _SMALLEST_BYTES)
-        self.results = _StagingBuffer(device, _SMALLEST_BYTES)
+        self._blocks: dict[Area, list[_StagingBuffer]] = {
+            "inputs": [_StagingBuffer(device, USUAL_BYTES + image_bytes)],
+            "results": [_StagingBuffer(device, USUAL_BYTES)],
+        }
+        self.inputs, self.results = self._blocks["inputs"][0], self._blocks["results"][0]
 
     def make_room(self, layout: MemoryMap) -> None:
-        """Grow the blocks if they are too small. The stream must be idle."""
-        self.inputs = self._holding(self.inputs, layout.input_bytes)
-        self.results = self._holding(self.results, layout.result_bytes)
+        """Choose the blocks for a pass. The stream must be idle."""
+        self.inputs = self._holding("inputs", layout.input_bytes)
+        self.results = self._holding("results", layout.result_bytes)
 
     def upload(self, layout: MemoryMap) -> None:
         self.inputs.host.content[: layout.input_bytes] = 0  # the padding
@@ -62,18 +67,20 @@ class Transfers:
             self._device.download(self.results.host, self.results.address, layout.result_bytes)
 
     def fetched(self, layout: MemoryMap) -> dict[str, Floats]:
-        """Copies of the results, without their padding. The download must have finished."""
+        """Copy the results out, without their padding. The download must have finished."""
         return {
             name: self.results.read(result.place, result.shape) for name, result in layout.results.items()
         }
 
-    def _holding(self, buffer: _StagingBuffer, size: int) -> _StagingBuffer:
-        if size <= buffer.size:
-            return buffer
-        larger = _StagingBuffer(self._device, 1 << (size - 1).bit_length())
-        self._device.free(buffer.address)
-        self._device.free(buffer.host.address)
-        return larger
+    def _holding(self, area: Area, size: int) -> _StagingBuffer:
+        blocks = self._blocks[area]
+        if size > blocks[-1].size:
+            if len(blocks) > 1:
+                outgrown = blocks.pop()
+                self._device.free(outgrown.address)
+                self._device.free(outgrown.host.address)
+            blocks.append(_StagingBuffer(self._device, 1 << (size - 1).bit_length()))
+        return next(block for block in blocks if size <= block.size)
 
 
 def _to_bf16(values: Floats) -> Array:

@@ -15,7 +15,8 @@ import tensorrt_rtx
 from s1rt.engines.build import worker
 from s1rt.engines.build.build import build
 from s1rt.engines.build.worker import BuilderOptions
-from s1rt.runtime.backends.tensorrt.library import Log, Rtx
+from s1rt.engines.build.log import Log
+from s1rt.runtime.backends.tensorrt.library import Rtx
 from s1rt.runtime.errors import BuildError
 from s1rt.runtime.progress import Timeline
 from tests.support.stand_in_toy import toy_bundle

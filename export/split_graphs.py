@@ -1,0 +1,102 @@
+"""Writes the split graphs and the mixers. They read their weights from the stages' files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+
+from s1rt.export.checkpoint.graphs import GraphSource
+from s1rt.export.checkpoint.tensors import Weight
+from s1rt.export.graphs import append_weight, write_variant
+from s1rt.export.lowering.cpu import CpuLowering
+from s1rt.export.lowering.engine import EngineLowering
+from s1rt.export.qwen35.config import BackboneConfig
+from s1rt.export.qwen35.parts import shift_layer
+from s1rt.export.qwen35.split import MixerModule, Split, mixer_of
+from s1rt.export.tracing.trace import trace
+from s1rt.runtime.bundle.manifest import Graph, Variant
+
+_DTYPES: dict[Variant, ir.DataType] = {"fp32": ir.DataType.FLOAT, "bf16": ir.DataType.BFLOAT16}
+
+_Stored = Mapping[Variant, Mapping[str, ir.TensorProtocol]]
+"""Where each variant stores the backbone's weights, by names whose layers count through the whole model."""
+
+
+def write_split_graphs(
+    config: BackboneConfig, stages: Sequence[GraphSource], folder: Path
+) -> Iterator[Graph]:
+    """Add them to the folder that holds the stages' graphs, and yield their entries in running order."""
+    layers = config.stages()
+    weights = {shift_layer(n, layers[s.name].start): w for s in stages for n, w in s.weights.items()}
+    stored: _Stored = {
+        variant: {
+            shift_layer(name, layers[stage.name].start): value.const_value
+            for stage in stages
+            for name, value in ir.load(folder / f"{stage.name}.{variant}.onnx").graph.initializers.items()
+            if name in stage.weights and value.const_value is not None
+        }
+        for variant in _DTYPES
+    }
+    stage_before = {own.stop: name for name, own in layers.items()}
+    for index in range(config.num_hidden_layers + 1):
+        yield replace(_write_split(config, index, stored, folder), stage=stage_before.get(index))
+        if index < config.num_hidden_layers:
+            yield _write_mixer(
+                config, index, weights.get(f"layers.{index}.linear_attn.conv1d.weight"), folder
+            )
+
+
+def _write_split(config: BackboneConfig, index: int, stored: _Stored, folder: Path) -> Graph:
+    name, count = f"split{index}", config.num_hidden_layers
+    layers = range(max(index - 1, 0), min(index + 1, count))
+    with torch.device("meta"):
+        module = Split(
+            config.cut_to(layers), "first" if index == 0 else "last" if index == count else "middle"
+        )
+    variants = {}
+    for variant, dtype in _DTYPES.items():
+        weights = {
+            own: _renamed(stored[variant][shift_layer(own, layers.start)], own)
+            for own, _ in module.named_parameters()
+        }
+        variants[variant] = write_variant(
+            name, variant, EngineLowering(dtype), trace(module), module, weights, folder
+        )
+    earlier = {
+        "embedded": "input",
+        "hidden": f"split{index - 1}",
+        "mixed": f"mixer{index - 1}",
+        "mixed_z": f"split{index - 1}.z",
+    }
+    sources = {spec.name: earlier[spec.name] for spec in module.inputs if spec.name in earlier}
+    return Graph(name, "split", variants, sources)
+
+
+def _write_mixer(config: BackboneConfig, index: int, taps: Weight | None, folder: Path) -> Graph:
+    name, mixer = f"mixer{index}", mixer_of(config, config.layer_types[index], first=index == 0)
+    with torch.device("meta"):
+        module = MixerModule(mixer)
+    # The taps have a file to themselves, which the kernels read as it is.
+    weights = {"taps": append_weight(folder / f"{name}.bin", "taps", taps, torch.float32)} if taps else {}
+    variants = {
+        variant: write_variant(name, variant, CpuLowering(dtype), trace(module), module, weights, folder)
+        for variant, dtype in _DTYPES.items()
+    }
+    sources = {spec.name: f"split{index}.{spec.name}" for spec in module.inputs}
+    return Graph(name, "mixer", variants, sources, mixer=mixer)
+
+
+def files_of(graphs: Sequence[Graph]) -> set[str]:
+    """Name the files in the bundle that these graphs use."""
+    return {
+        name for graph in graphs for file in graph.variants.values() for name in (file.path, *file.weights)
+    }
+
+
+def _renamed(tensor: ir.TensorProtocol, name: str) -> ir.ExternalTensor:
+    assert isinstance(tensor, ir.ExternalTensor)
+    return ir.ExternalTensor(
+        tensor.location, tensor.offset, tensor.length, tensor.dtype, shape=tensor.shape, name=name
+    )

@@ -1,0 +1,70 @@
+"""All that a pass runs on, made at load: engines and their contexts, kernels, and one block of memory."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from s1rt.runtime.backends.tensorrt.buffers import ALIGNMENT, Buffers, aligned
+from s1rt.runtime.backends.tensorrt.device import Device
+from s1rt.runtime.backends.tensorrt.engines import Binding, Context, Engines
+from s1rt.runtime.backends.tensorrt.mixers import CHUNK_TABLE, Mixers, scratch_bytes
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.manifest import Build, Graph
+
+Call = Callable[[], object]
+"""Puts some work on the stream."""
+
+
+class Workspace:
+    """The block holds the buffers, then one scratch area, which engines and kernels use in turn."""
+
+    def __init__(self, bundle: Bundle, build: Build, device: Device, engines: Engines) -> None:
+        self._device, self._engines = device, engines
+        order, limits = bundle.manifest.running_order(build.kind), build.profiles[-1].limits
+        self._graphs = {graph.name: graph for graph in order}
+        profiles, with_engines = range(len(build.profiles)), [graph for graph in order if not graph.mixer]
+        for graph in with_engines:
+            engines.load(graph, bundle.folder / build.engines[graph.name].path, len(profiles))
+
+        self.buffers = Buffers.plan(order, limits)
+        needs = [*map(engines.scratch_bytes, profiles), scratch_bytes(build.kernels, limits["chunks"])]
+        scratch = aligned(max(ALIGNMENT, *needs))
+        self.address = device.allocate(self.buffers.size + scratch, f"a pass of {limits['tokens']} tokens")
+        self._scratch = self.address + self.buffers.size, scratch
+        self._taps = self._upload_taps(bundle, [graph for graph in order if graph.mixer])
+        self._contexts = {
+            (graph.name, profile): engines.new_context(graph.name, profile, self._scratch)
+            for graph in with_engines
+            for profile in profiles
+        }
+        self._captured: dict[tuple[str, tuple[Binding, ...]], Context] = {}
+        self._mixers = Mixers(device, bundle.folder, build.kernels) if build.kernels else None
+
+    def calls(
+        self, graph: str, profile: int, bindings: Mapping[str, Binding], captured: bool = False
+    ) -> list[Call]:
+        """Prepare one run of an engine or a mixer, which may be repeated.
+
+        A context that a CUDA graph has captured may never be bound again, so those runs get their own.
+        """
+        if mixer := self._graphs[graph].mixer:
+            assert self._mixers is not None
+            addresses = {name: binding.address for name, binding in bindings.items()} | self._taps[graph]
+            chunks = bindings[CHUNK_TABLE.name].shape[0]
+            return [*self._mixers.launches(mixer.name, addresses, chunks, self._scratch[0])]
+        if not captured:
+            return [partial(self._contexts[graph, profile].enqueue, bindings)]
+        if (key := (graph, tuple(bindings.values()))) not in self._captured:
+            self._captured[key] = self._engines.new_context(graph, profile, self._scratch, captured=True)
+        return [partial(self._captured[key].enqueue, bindings)]
+
+    def close(self) -> None:
+        if self._mixers:
+            self._mixers.close()
+
+    def _upload_taps(self, bundle: Bundle, mixers: Sequence[Graph]) -> dict[str, dict[str, int]]:
+        """Put the convolutions' weights on the GPU. Returns each mixer's, as {"taps": address} or {}."""
+        taps: dict[str, dict[str, int]] = {graph.name: {} for graph in mixers}
+        for graph in mixers:
+            for file in graph.variants["bf16"].weights:
+                taps[graph.name]["taps"] = self._device.store((bundle.folder / file).read_bytes(), file)
+        return taps
