@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 import s1rt.engines.kernels
-from s1rt.engines.kernels.launches import Interface, Launch, Usage, buffers_of, launches_of
+from s1rt.engines.kernels.launches import KERNELS, Interface, Launch, Usage, buffers_of, launches_of
 from s1rt.export.storage.cache import CacheEntry, cached, source_digest
 from s1rt.runtime.bundle.manifest import Kernel, Mixer
 from s1rt.runtime.bundle.shapes import CHUNK
@@ -18,8 +18,6 @@ from s1rt.runtime.execution.tables import ChunkColumn
 from s1rt.runtime.files.text import read_json, write_json
 from s1rt.runtime.progress import Timeline
 
-KERNELS = "kernels"
-"""The folder of a bundle, and of the cache, that holds them."""
 SHARED_MEMORY: Mapping[int, int] = {
     target: kib * 1024 for target, kib in {80: 163, 86: 99, 89: 99, 90: 227, 120: 99, 121: 99}.items()
 }
@@ -113,7 +111,7 @@ def _cubin(mixer: Mixer, launch: Launch, target: int, ptx: CacheEntry) -> Compil
         mixer=mixer.name,
         name=interface.symbol,
         target=target,
-        path=f"{KERNELS}/{mixer.name}.{launch.label}.sm{target}.cubin",
+        path=launch.path(mixer, target),
         grid=launch.grid,
         threads=interface.threads,
         shared_bytes=interface.shared_bytes,

@@ -3,7 +3,7 @@
 Within a chunk, let g be the running sum of the log decay, D[i, j] = exp(g[i] - g[j]) for i >= j, and Q and K
 the unit queries and keys. From the state S [key_size, value_size] that the chunk starts with:
 
-    T = (D * inverse(I + strictly_lower(beta K K'))) diag(beta)       `transforms`
+    T = inverse(I + strictly_lower(beta D * (K K'))) diag(beta)       `transforms`
     P = D * (Q K') / sqrt(key_size)                                   `scores`
     U = T (V - exp(g) K S)                                            what each token writes to the state
     output = exp(g) Q S / sqrt(key_size) + P U
@@ -12,11 +12,11 @@ the unit queries and keys. From the state S [key_size, value_size] that the chun
 `prepare` computes all that does not depend on S, for all chunks at once, and `carry` walks each segment.
 Products take BF16 operands and accumulate in FP32, and the state stays FP32. Between the two kernels lie:
 
-    queries, keys        [chunks, KEY_HEADS, CHUNK, KEY_TILE]   not normalised; zero past a chunk's end
+    query_keys           [chunks, KEY_HEADS, 2, CHUNK, KEY_TILE]   not normalised; zero past a chunk's end
     transforms, scores   [chunks, HEADS, CHUNK, CHUNK]
-    factors              [chunks, HEADS, FACTORS, CHUNK]        FP32: each token's decays and norms
-    states               [slots, HEADS, KEY_TILE, VALUE_TILE]   FP32: the state at the end of a prefix
-    output               [tokens, HEADS, VALUE_SIZE]            holds V until `carry` replaces it
+    factors              [chunks, HEADS, FACTORS, CHUNK]           FP32: each token's decays and norms
+    states               [slots, HEADS, KEY_TILE, VALUE_TILE]      FP32: the state at the end of a prefix
+    output               [tokens, HEADS, VALUE_SIZE]               holds V until `carry` replaces it
 
 A *_TILE is a head's size, padded to what the products need.
 """
@@ -85,14 +85,14 @@ def invert(lower, OPERAND: tl.constexpr):
 
 @triton.jit
 def prepare(
-    qkv, taps, previous, log_decay, beta, chunk_table, queries, keys, transforms, scores, factors, output,
+    qkv, taps, previous, log_decay, beta, chunk_table, query_keys, transforms, scores, factors, output,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, WIDTH: tl.constexpr, SLICE: tl.constexpr,
 ):  # fmt: skip
     """Compute all that does not depend on the state. One program takes one chunk and key head."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
     GROUP: tl.constexpr = HEADS // KEY_HEADS
-    OPERAND: tl.constexpr = keys.dtype.element_ty
+    OPERAND: tl.constexpr = query_keys.dtype.element_ty
     # FP16 has TF32's precision at twice its speed, and serves for matrices whose entries are at most 1.
     BOUNDED: tl.constexpr = tl.float16 if tl.bfloat16 == OPERAND else OPERAND
 
@@ -108,33 +108,46 @@ def prepare(
     tokens = start + i
     live = tokens < stop
 
-    # Heads go through in slices of columns, which keeps them in registers. So they are normalised later, by
-    # factors. Those come from the rounded keys, which makes the keys that the products see exactly unit.
+    for index in range(GROUP * (VALUE_TILE // SLICE)):
+        head = key_head * GROUP + index // (VALUE_TILE // SLICE)
+        columns = index % (VALUE_TILE // SLICE) * SLICE + tl.arange(0, SLICE)[None, :]
+        first = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE
+        value = convolve(
+            qkv, taps, previous, tokens, live, first, columns, CHANNELS, WIDTH, VALUE_SIZE, VALUE_TILE
+        )
+        cells = (tokens * HEADS + head) * VALUE_SIZE + columns
+        tl.store(output + cells, value, within(live, columns, VALUE_SIZE, VALUE_TILE))
+
+    # Heads go through in slices of columns, to fit the registers, and so are normalised later, by factors.
+    rows = query_keys + ((chunk * KEY_HEADS + key_head) * 2 * CHUNK + i) * KEY_TILE
+    for index in range(2 * (KEY_TILE // SLICE)):
+        is_key = index // (KEY_TILE // SLICE)
+        columns = index % (KEY_TILE // SLICE) * SLICE + tl.arange(0, SLICE)[None, :]
+        first = (is_key * KEY_HEADS + key_head) * KEY_SIZE
+        mixed = convolve(
+            qkv, taps, previous, tokens, live, first, columns, CHANNELS, WIDTH, KEY_SIZE, KEY_TILE
+        )
+        tl.store(rows + is_key * CHUNK * KEY_TILE + columns, mixed)
+
+    # Given the convolution as an operand, Triton 3.9 would compute it again for each product's layout.
+    tl.debug_barrier()
     query_key = tl.zeros([CHUNK, CHUNK], tl.float32)
     key_key = tl.zeros([CHUNK, CHUNK], tl.float32)
     query_squares = tl.zeros([CHUNK], tl.float32)
     for offset in range(0, KEY_TILE, SLICE):
-        columns = offset + tl.arange(0, SLICE)[None, :]
-        first = key_head * KEY_SIZE
-        query = convolve(
-            qkv, taps, previous, tokens, live, first, columns, CHANNELS, WIDTH, KEY_SIZE, KEY_TILE
-        )
-        query = query.to(OPERAND)
-        first += KEY_HEADS * KEY_SIZE
-        key = convolve(qkv, taps, previous, tokens, live, first, columns, CHANNELS, WIDTH, KEY_SIZE, KEY_TILE)
-        key = key.to(OPERAND)
-        cells = ((chunk * KEY_HEADS + key_head) * CHUNK + i) * KEY_TILE + columns
-        tl.store(queries + cells, query)
-        tl.store(keys + cells, key)
+        cells = rows + offset + tl.arange(0, SLICE)[None, :]
+        query, key = tl.load(cells), tl.load(cells + CHUNK * KEY_TILE)
         query_squares += tl.sum(query.to(tl.float32) * query.to(tl.float32), 1)
         query_key = tl.dot(query, tl.trans(key), query_key)
         key_key = tl.dot(key, tl.trans(key), key_key)
+    # The norms are those of the rounded rows, so the keys that the products see are exactly unit.
     query_scale = tl.rsqrt((query_squares + L2_EPSILON) * KEY_SIZE)
     key_scale = tl.rsqrt(tl.sum(tl.where(i == j, key_key, 0.0), 1) + L2_EPSILON)
     query_key = (query_key * query_scale[:, None] * key_scale[None, :]).to(BOUNDED)
     key_key = (key_key * key_scale[:, None] * key_scale[None, :]).to(BOUNDED)
 
-    for head in range(key_head * GROUP, (key_head + 1) * GROUP):
+    # Keeping what the heads have in common outside the loop would take more registers than there are.
+    for head in tl.range(key_head * GROUP, (key_head + 1) * GROUP, disable_licm=True):
         # An empty slot has no decay and a beta of zero, so it leaves the state alone.
         gates, filled = (start + slots) * HEADS + head, start + slots < stop
         strength = tl.load(beta + gates, filled, 0.0)
@@ -149,26 +162,16 @@ def prepare(
         tl.store(own_factors + WRITE * CHUNK + slots, tl.exp2(whole - g) * key_scale)
         tl.store(own_factors + KEEP * CHUNK, tl.exp2(whole))
 
-        inverse = invert(key_key.to(tl.float32) * strength[:, None], BOUNDED)
         decay = tl.exp2(tl.where(i >= j, g[:, None] - g[None, :], float("-inf")))
         square = (block * CHUNK + i) * CHUNK + j
-        tl.store(transforms + square, inverse * decay * strength[None, :])
         tl.store(scores + square, query_key.to(tl.float32) * decay)
-
-    for index in range(GROUP * (VALUE_TILE // SLICE)):
-        head = key_head * GROUP + index // (VALUE_TILE // SLICE)
-        columns = index % (VALUE_TILE // SLICE) * SLICE + tl.arange(0, SLICE)[None, :]
-        first = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE
-        value = convolve(
-            qkv, taps, previous, tokens, live, first, columns, CHANNELS, WIDTH, VALUE_SIZE, VALUE_TILE
-        )
-        cells = (tokens * HEADS + head) * VALUE_SIZE + columns
-        tl.store(output + cells, value, within(live, columns, VALUE_SIZE, VALUE_TILE))
+        inverse = invert(key_key.to(tl.float32) * decay * strength[:, None], BOUNDED)
+        tl.store(transforms + square, inverse * strength[None, :])
 
 
 @triton.jit
 def carry(
-    chunk_table, queries, keys, transforms, scores, factors, states, output,
+    chunk_table, query_keys, transforms, scores, factors, states, output,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr,
     KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, SLICE: tl.constexpr, FORKED: tl.constexpr,
 ):  # fmt: skip
@@ -177,7 +180,7 @@ def carry(
     One launch takes the segments that start from zero, and a second, FORKED, those that continue them.
     """
     SLICES: tl.constexpr = VALUE_TILE // SLICE
-    OPERAND: tl.constexpr = keys.dtype.element_ty
+    OPERAND: tl.constexpr = query_keys.dtype.element_ty
 
     first_chunk, part = locate(HEADS * SLICES)
     row = chunk_table + first_chunk * COLUMNS
@@ -198,23 +201,32 @@ def carry(
     else:
         state = tl.zeros([KEY_TILE, SLICE], tl.float32)
 
+    STRIDE: tl.constexpr = KEY_HEADS * 2 * CHUNK * KEY_TILE
+    queries = query_keys + key_head * 2 * CHUNK * KEY_TILE
+    keys = queries + CHUNK * KEY_TILE
+    tile, square = i * KEY_TILE + channels[None, :], i * CHUNK + j
+    key = tl.load(keys + first_chunk * STRIDE + tile)
     for step in range(chunks):
         chunk, tokens = first_chunk + step, start + step * CHUNK + i
         block = chunk * HEADS + head
-        own_factors = factors + block * FACTORS * CHUNK
-        square = (block * CHUNK + i) * CHUNK + j
-        tile = ((chunk * KEY_HEADS + key_head) * CHUNK + i) * KEY_TILE + channels[None, :]
         cells = output + (tokens * HEADS + head) * VALUE_SIZE + columns
         live = within(tokens < stop, columns, VALUE_SIZE, VALUE_TILE)
+        own_factors = factors + block * FACTORS * CHUNK
+        recall, read = tl.load(own_factors + RECALL * CHUNK + i), tl.load(own_factors + READ * CHUNK + i)
+        write, keep = tl.load(own_factors + WRITE * CHUNK + i), tl.load(own_factors + KEEP * CHUNK)
+        # Triton 3.9 loads the other operands ahead by itself, but not one that is used in two layouts.
+        next_key = tl.load(keys + (first_chunk + tl.minimum(step + 1, chunks - 1)) * STRIDE + tile)
 
-        key, rounded = tl.load(keys + tile), state.to(OPERAND)
-        recalled = tl.dot(key, rounded) * tl.load(own_factors + RECALL * CHUNK + i)
-        error = tl.load(cells, live, 0.0).to(tl.float32) - recalled
-        update = tl.dot(tl.load(transforms + square), error.to(OPERAND))  # [CHUNK, SLICE]
-        result = tl.dot(tl.load(queries + tile), rounded) * tl.load(own_factors + READ * CHUNK + i)
-        tl.store(cells, tl.dot(tl.load(scores + square), update.to(OPERAND), result), live)
-        written = (update * tl.load(own_factors + WRITE * CHUNK + i)).to(OPERAND)
-        state = tl.dot(tl.trans(key), written, state * tl.load(own_factors + KEEP * CHUNK))
+        rounded = state.to(OPERAND)
+        error = tl.load(cells, live, 0.0).to(tl.float32) - tl.dot(key, rounded) * recall
+        update = tl.dot(
+            tl.load(transforms + block * CHUNK * CHUNK + square), error.to(OPERAND)
+        )  # [CHUNK, SLICE]
+        result = tl.dot(tl.load(queries + chunk * STRIDE + tile), rounded) * read
+        result = tl.dot(tl.load(scores + block * CHUNK * CHUNK + square), update.to(OPERAND), result)
+        tl.store(cells, result, live)
+        state = tl.dot(tl.trans(key), (update * write).to(OPERAND), state * keep)
+        key = next_key
 
     if not FORKED:
         save_slot = tl.load(row + SAVE_SLOT)

@@ -13,6 +13,8 @@ from s1rt.runtime.errors import BuildError, require
 Element = Literal["bf16", "fp32", "i32"]
 """A buffer's type, by Triton's name for it."""
 
+KERNELS = "kernels"
+"""The folder of a bundle, and of the cache, that holds them."""
 L2_EPSILON = 1e-6
 LEAST_LOG2_DECAY = -32.0
 """A stronger decay forgets nothing more that FP32 could show, and would cost the running sum its digits."""
@@ -25,6 +27,7 @@ TRITON_LOCK = threading.Lock()
 """Triton's interpreter rewires `triton.language` while it runs, so it and the compiler must take turns."""
 
 _BYTES: Mapping[Element, int] = {"bf16": 2, "fp32": 4, "i32": 4}
+_MULTIPROCESSORS = 128  # of an RTX 4090
 _SMALLEST_TILE = 16  # of a matrix product
 
 
@@ -51,7 +54,7 @@ class Launch:
     pointers: tuple[tuple[str, Element], ...]
     constants: tuple[tuple[str, int], ...]
     parts: int
-    """Programs per chunk."""
+    """Programs per chunk. They are numbered by key head first."""
     warps: int = 4
     stages: int = 1
 
@@ -59,6 +62,10 @@ class Launch:
     def grid(self) -> tuple[int, int]:
         """The axes after the chunks."""
         return self.parts, 1
+
+    def path(self, mixer: Mixer, target: int) -> str:
+        """Return its cubin's path in a bundle."""
+        return f"{KERNELS}/{mixer.name}.{self.label}.sm{target}.cubin"
 
     def source(self) -> Any:
         """Import the Triton function."""
@@ -102,7 +109,6 @@ def buffers_of(mixer: Mixer) -> dict[str, Buffer]:
             "output": output,
         }
     gates = Buffer("fp32", mixer.heads)
-    keys = Buffer("bf16", mixer.key_heads * CHUNK * _tile(mixer.key_size), scratch=True)
     squares = Buffer("bf16", mixer.heads * CHUNK * CHUNK, scratch=True)
     state = mixer.heads * _tile(mixer.key_size) * _tile(mixer.value_size)
     channels = 2 * mixer.key_heads * mixer.key_size + output.size
@@ -111,8 +117,7 @@ def buffers_of(mixer: Mixer) -> dict[str, Buffer]:
         "previous": Buffer("i32", mixer.conv_width - 1),
         "log_decay": gates,
         "beta": gates,
-        "queries": keys,
-        "keys": keys,
+        "query_keys": Buffer("bf16", mixer.key_heads * 2 * CHUNK * _tile(mixer.key_size), scratch=True),
         "transforms": squares,
         "scores": squares,
         "factors": Buffer("fp32", mixer.heads * FACTORS * CHUNK, scratch=True),
@@ -134,34 +139,40 @@ def require_32_bit_indices(mixer: Mixer, tokens: int, chunks: int) -> None:
 
 def _delta_rule(mixer: Mixer) -> tuple[Launch, ...]:
     key_tile, value_tile = _tile(mixer.key_size), _tile(mixer.value_size)
-    columns = min(32, key_tile, value_tile)
     sizes = (
         ("HEADS", mixer.heads),
         ("KEY_HEADS", mixer.key_heads),
         ("VALUE_SIZE", mixer.value_size),
         ("KEY_TILE", key_tile),
         ("VALUE_TILE", value_tile),
-        ("SLICE", columns),
     )
-    shared = "chunk_table queries keys transforms scores factors"
+    shared = "chunk_table query_keys transforms scores factors"
     prepare = Launch(
         "prepare",
         "delta_rule",
         "prepare",
         _pointers(mixer, f"qkv taps previous log_decay beta {shared} output"),
-        (*sizes, ("KEY_SIZE", mixer.key_size), ("WIDTH", mixer.conv_width)),
+        (
+            *sizes,
+            ("KEY_SIZE", mixer.key_size),
+            ("WIDTH", mixer.conv_width),
+            ("SLICE", min(32, key_tile, value_tile)),
+        ),
         parts=mixer.key_heads,
     )
 
     def carry(label: str, forked: bool) -> Launch:
+        # A pass may have only one root, which thinner slices spread over more of the GPU.
+        few = not forked and mixer.heads * value_tile <= _MULTIPROCESSORS * _SMALLEST_TILE
+        columns = _SMALLEST_TILE if few or key_tile > 128 else min(32, value_tile)
         return Launch(
             label,
             "delta_rule",
             "carry",
             _pointers(mixer, f"{shared} states output"),
-            (*sizes, ("FORKED", forked)),
+            (*sizes, ("SLICE", columns), ("FORKED", forked)),
             parts=mixer.heads * value_tile // columns,
-            stages=2 if key_tile <= 128 else 1,  # a wider head leaves no shared memory to load ahead into
+            stages=3 if key_tile <= 128 else 1,  # a wider head leaves no shared memory to load ahead into
         )
 
     return prepare, carry("carry-roots", forked=False), carry("carry-forks", forked=True)
@@ -177,10 +188,10 @@ def _attention(mixer: Mixer) -> tuple[Launch, ...]:
         ("VALUE_SIZE", mixer.value_size),
         ("KEY_TILE", key_tile),
         ("VALUE_TILE", value_tile),
-        ("STEP", 32 if wide else 64),
+        ("STEP", 16 if wide else 32),
     )
     pointers = _pointers(mixer, "query key value gate chunk_table output")
-    return (Launch("attend", "attention", "attend", pointers, sizes, parts=mixer.heads, stages=2),)
+    return (Launch("attend", "attention", "attend", pointers, sizes, parts=mixer.heads, stages=3),)
 
 
 def _pointers(mixer: Mixer, names: str) -> tuple[tuple[str, Element], ...]:

@@ -1,0 +1,131 @@
+"""Runs the kernels' own source on the CPU, in Triton's interpreter, and holds it to the reference."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from s1rt.engines.kernels.forests import Forest, random_inputs
+from s1rt.engines.kernels.launches import Element, buffers_of, launches_of
+from s1rt.engines.kernels.reference import emulate, error_limit, reference, relative_error
+from s1rt.runtime.bundle.manifest import Kernel, Mixer
+from s1rt.runtime.errors import BundleError, require
+from s1rt.runtime.execution.tables import ChunkColumn
+from s1rt.scoring.arrays import Array, Floats
+
+FP32_LIMIT = 1e-4
+"""On the `relative_error` of the source when nothing is rounded to 16 bits."""
+SAMPLE: Forest = ((66, (2, 0, 5)), (3, (1, 2)))
+"""Two trees that fork, with a full chunk, a state carried on, and an empty block."""
+
+_DTYPES: Mapping[Element, type] = {"bf16": ml_dtypes.bfloat16, "fp32": np.float32, "i32": np.int32}
+_SPARE_TOKENS, _SPARE_CHUNKS = 3, 1
+
+
+@dataclass(frozen=True)
+class MixerCheck:
+    """How far a mixer's interpreted kernels were from the f64 reference, by `relative_error`."""
+
+    mixer: str
+    precision: str
+    """With bf16 it rounds as the cubins do. With fp32 it does not, and so shows much smaller faults."""
+    tokens: int
+    heads: int
+    """How many of the mixer's heads were run."""
+    error: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit
+
+
+def check_mixer(mixer: Mixer, forest: Forest = SAMPLE, seed: int = 0) -> tuple[MixerCheck, ...]:
+    """Interpret a mixer at its own sizes on seeded inputs, for the heads that share its last key head."""
+    inputs = random_inputs(mixer, forest, seed)
+    group = mixer.heads // mixer.key_heads
+    expected = reference(mixer, forest, inputs)[:, -group:]
+    limits = {"fp32": FP32_LIMIT, "bf16": error_limit(emulate(mixer, forest, inputs)[:, -group:], expected)}
+    checks = []
+    for precision, limit in limits.items():
+        actual = interpret_mixer(mixer, inputs, rounded=precision == "bf16", key_heads=[mixer.key_heads - 1])
+        error = relative_error(actual[: len(expected), -group:], expected)
+        checks.append(MixerCheck(mixer.name, precision, len(expected), group, error, limit))
+    return tuple(checks)
+
+
+def interpret_mixer(
+    mixer: Mixer,
+    inputs: Mapping[str, Array],
+    *,
+    rounded: bool = True,
+    key_heads: Collection[int] | None = None,
+) -> Floats:
+    """Run a mixer's launches on its inputs, padded as a bucket would be, and return the padded output.
+
+    Padding, scratch and the output start as NaN, and an access outside them raises IndexError. Unless
+    `rounded`, every BF16 buffer and product is FP32 instead. `key_heads` limits the run to their programs.
+    """
+    run_programs = require(f"{__package__}.interpreter", "build").run_programs
+
+    def widened(element: Element) -> Element:
+        return "fp32" if element == "bf16" and not rounded else element
+
+    table = np.pad(inputs["chunk_table"].astype(np.int32), ((0, _SPARE_CHUNKS), (0, 0)))
+    chunks, tokens = len(table), int(table[:, ChunkColumn.STOP].max())
+    arrays: dict[str, Array] = {"chunk_table": table}
+    if "taps" in inputs:
+        arrays["taps"] = np.ascontiguousarray(inputs["taps"], np.float32)
+    for name, buffer in buffers_of(mixer).items():
+        shape = chunks if buffer.scratch else tokens + _SPARE_TOKENS, buffer.size
+        poison = np.iinfo(np.int32).max if buffer.element == "i32" else np.nan
+        arrays[name] = np.full(shape, poison, _DTYPES[widened(buffer.element)])
+        if not buffer.scratch and name != "output":
+            arrays[name][:tokens] = inputs[name].reshape(tokens, buffer.size)
+
+    for launch in launches_of(mixer):
+        pointers = {name: (arrays[name].ctypes.data, widened(element)) for name, element in launch.pointers}
+        # This follows `chunks.locate`. A GPU promises no order, and the reverse is the least forgiving.
+        programs = [
+            (number % chunks, number // chunks, 0)
+            for number in reversed(range(chunks * launch.parts))
+            if key_heads is None or number % launch.parts * mixer.key_heads // launch.parts in key_heads
+        ]
+        bounds = [_addresses(arrays[name]) for name in pointers]
+        run_programs(launch, (chunks, *launch.grid), programs, pointers, bounds)
+    return arrays["output"].astype(np.float32).reshape(-1, mixer.heads, mixer.value_size)
+
+
+def interpret_kernel(
+    mixer: Mixer,
+    kernel: Kernel,
+    grid: Sequence[int],
+    arguments: Sequence[int | Array],
+    bounds: Sequence[range] | None = None,
+) -> None:
+    """Do what launching a kernel's cubin would, with a host address or an array for each parameter.
+
+    `bounds` are the addresses that it may touch. If all but null arguments are arrays, they default to those.
+    """
+    run_programs = require(f"{__package__}.interpreter", "build").run_programs
+    launch = next(
+        (each for each in launches_of(mixer) if each.path(mixer, kernel.target) == kernel.path), None
+    )
+    if launch is None:
+        raise BundleError(f"{kernel.path} is not one of this version's kernels. Build the bundle again.")
+    given = {name: value for name, value in zip(kernel.parameters, arguments, strict=True) if name}
+    arrays = {name: _addresses(value) for name, value in given.items() if isinstance(value, np.ndarray)}
+    if bounds is None and len(arrays) == len(given):
+        bounds = list(arrays.values())
+    pointers = {
+        name: (arrays[name].start if name in arrays else given[name], element)
+        for name, element in launch.pointers
+    }
+    run_programs(launch, grid, np.ndindex(*grid), pointers, bounds)
+
+
+def _addresses(array: Array) -> range:
+    if not array.flags.c_contiguous:
+        raise ValueError("A kernel's buffers must be contiguous.")
+    return range(array.ctypes.data, array.ctypes.data + array.nbytes)
