@@ -2,17 +2,20 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import inspect
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from s1rt.engines.build import worker
-from s1rt.engines.build.gpus import Card, card_named
+from s1rt.engines.build.gpus import RTX_TARGETS, card_named
 from s1rt.engines.build.memory import MemoryBudget, memory_summary
 from s1rt.engines.build.worker import BuilderOptions, BuilderProcess, BuildJob, Footprint, ShapeRange
+from s1rt.engines.kernels.compile import KERNEL_TARGETS, KERNELS, compile_kernels
 from s1rt.export.storage.bundles import require_writable, rewritten, write_manifest
 from s1rt.export.storage.cache import CacheEntry, cached, is_cached
 from s1rt.export.storage.staging import link_or_copy, require_disk, same_disk
@@ -20,7 +23,15 @@ from s1rt.runtime.backends.tensorrt import library as tensorrt_library
 from s1rt.runtime.backends.tensorrt.device import Device
 from s1rt.runtime.backends.tensorrt.library import Library, Rtx, library_for
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.manifest import Build, Engine, GraphFile, Profile, TensorRtEdition
+from s1rt.runtime.bundle.manifest import (
+    Build,
+    Engine,
+    EngineKind,
+    GraphFile,
+    Kernel,
+    Profile,
+    TensorRtEdition,
+)
 from s1rt.runtime.bundle.shapes import CHUNK, SHORT_TOKENS, axis_limits, shape_at
 from s1rt.runtime.errors import BackendError, BuildError, BundleError
 from s1rt.runtime.files.cache import cache_folder
@@ -44,6 +55,15 @@ class _Recipe:
 
 
 @dataclass(frozen=True)
+class _Builder:
+    version: str
+    identity: str
+    """Covers the library, our code that drives it, and the GPU if that takes part."""
+    targets: tuple[int, ...]
+    kernel_targets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class _Built:
     entry: CacheEntry
     footprint: Footprint
@@ -55,55 +75,73 @@ def build(
     gpu: str = "rtx4090",
     max_tokens: int | None = None,
     flavour: TensorRtEdition = "rtx",
+    engines: EngineKind | None = None,
     timeline: Timeline | None = None,
 ) -> Bundle:
     """Give a bundle engines for passes of up to `max_tokens` tokens, by default the model's window.
 
+    They are split by default, if the bundle has split graphs. `gpu` sets only the memory budget.
     A build that fails leaves the bundle as it was, and the finished engines in the cache.
     """
     # The folder is replaced at the end, after which a relative path such as "." would lead nowhere.
-    bundle = Bundle(bundle.folder.resolve(), bundle.manifest)
-    card = card_named(gpu)
-    limits = {
-        n: axis_limits(bundle.manifest, n)
-        for n in profile_tokens(bundle.manifest.backbone.max_tokens, max_tokens)
-    }
-    library = library_for(flavour, BuildError)
-    builder = _builder_identity(library, card)
-    _require_files(bundle)
+    bundle, timeline = Bundle(bundle.folder.resolve(), bundle.manifest), timeline or Timeline()
+    manifest, card, kind = bundle.manifest, card_named(gpu), _kind(bundle, engines)
+    limits = {n: axis_limits(manifest, n) for n in profile_tokens(manifest.backbone.max_tokens, max_tokens)}
+    builder = _builder(flavour, kind)
+    _require_files(bundle, kind)
+    _budget(bundle, kind, [CHUNK], {}, ()).require_fit(card)  # the weights alone
     recipes = {
         name: _Recipe(
             bundle.graph_digest(graph),
-            BuilderOptions(
-                flavour, card.capability, tuple(_ranges(graph, sizes) for sizes in limits.values())
-            ),
-            builder,
+            builder_options(graph, limits.values(), flavour, builder.targets),
+            builder.identity,
         )
-        for name, graph in bundle.graphs("bf16").items()
+        for name, graph in bundle.engine_graphs(kind).items()
     }
-    built = _engines(bundle, recipes, list(limits), card, timeline or Timeline())
-    budget = _budget(bundle, list(limits), built)
+    _require_storage(bundle, kind, recipes)
+    mixers = [graph.mixer for graph in manifest.running_order(kind) if graph.mixer]
+    kernels, files = compile_kernels(mixers, builder.kernel_targets, timeline)
+    built: dict[str, _Built] = {}
+    with contextlib.closing(BuilderProcess()) as process:
+        # The backbone comes last. Its graphs are alike, so after the first few the budget is close to final.
+        for name, graph in _backbone_last(bundle, kind):
+            built[name] = _engine(bundle, name, graph, recipes[name], process, timeline)
+            budget = _budget(bundle, kind, list(limits), built, kernels)
+            if _is_backbone(bundle, name):
+                budget.require_fit(card)
     record = Build(
         gpu=card.name,
         flavour=flavour,
-        tensorrt_version=library.version,
+        tensorrt_version=builder.version,
         profiles=tuple(Profile(sizes, budget.activation_bytes[n]) for n, sizes in limits.items()),
         engines={
-            name: Engine(f"{ENGINES}/{name}.engine", recipes[name].graph_digest, one.footprint.weight_bytes)
-            for name, one in built.items()
+            name: Engine(f"{ENGINES}/{name}.engine", recipe.graph_digest, built[name].footprint.weight_bytes)
+            for name, recipe in recipes.items()
         },
         device_bytes=budget.device_bytes(budget.max_tokens),
-        targets=(card.capability,),
+        targets=builder.targets,
+        kind=kind,
+        kernels=kernels,
     )
-    _log.info("Built the engines: %s.", memory_summary(record))
-    return _with_engines(
-        bundle, record, {record.engines[name].path: one.entry for name, one in built.items()}
-    )
+    _log.info("Built the %s engines: %s.", kind, memory_summary(record))
+    files |= {engine.path: (built[name].entry, _ENGINE) for name, engine in record.engines.items()}
+    return _with_build(bundle, record, files)
 
 
-def require_builder(gpu: str, flavour: TensorRtEdition) -> None:
-    """Fail if this machine can build nothing for that card."""
-    _builder_identity(library_for(flavour, BuildError), card_named(gpu))
+def require_builder(gpu: str, flavour: TensorRtEdition, engines: EngineKind | None = None) -> None:
+    """Fail if this machine cannot build such engines for a newly exported bundle."""
+    card_named(gpu)
+    _builder(flavour, engines or "split")
+
+
+def builder_options(
+    graph: GraphFile,
+    profiles: Iterable[Mapping[str, int]],
+    flavour: TensorRtEdition = "rtx",
+    targets: tuple[int, ...] = RTX_TARGETS,
+) -> BuilderOptions:
+    """Describe how to build a graph, given each profile's `axis_limits`."""
+    return BuilderOptions(flavour, targets, tuple(_ranges(graph, limits) for limits in profiles))
 
 
 def profile_tokens(window: int, max_tokens: int | None) -> list[int]:
@@ -125,79 +163,110 @@ def _ranges(graph: GraphFile, limits: Mapping[str, int]) -> dict[str, ShapeRange
     }
 
 
-def _builder_identity(library: Library, card: Card) -> str:
-    """Covers the library, our code that drives it, and the GPU if that takes part."""
-    sources = [inspect.getsource(module) for module in (worker, tensorrt_library)]
-    return digest_of(library.version, sources, isinstance(library, Rtx) or _local_gpu(library, card))
+def _kind(bundle: Bundle, asked: EngineKind | None) -> EngineKind:
+    if asked == "split" and not bundle.manifest.split_graphs:
+        raise BuildError(
+            f"{bundle.folder} was exported by an earlier version, and has no split graphs. "
+            "Export it again, or use --engines staged."
+        )
+    return asked or ("split" if bundle.manifest.split_graphs else "staged")
 
 
-def _local_gpu(library: Library, card: Card) -> str:
-    problem = f"Classic {library.title} builds only on the GPU that it targets."
-    remedy = "`--tensorrt rtx` needs no GPU."
+def _builder(flavour: TensorRtEdition, kind: EngineKind) -> _Builder:
+    if kind not in (kinds := get_args(EngineKind)):
+        raise BuildError(f"The engines must be {' or '.join(kinds)}, not {kind!r}.")
+    library = library_for(flavour, BuildError)
+    if kind == "split" and not importlib.util.find_spec("triton"):
+        raise BuildError(
+            "Split engines need Triton. Install s1rt with its [build] extra, or use --engines staged."
+        )
+    code = library.version, [inspect.getsource(module) for module in (worker, tensorrt_library)]
+    if isinstance(library, Rtx):
+        return _Builder(library.version, digest_of(code), RTX_TARGETS, KERNEL_TARGETS)
+    device = _local_gpu(library)
+    if kind == "split" and device.capability not in KERNEL_TARGETS:
+        raise BuildError(
+            f"{device.name} is SM{device.capability}, which the kernels of split engines do not support. "
+            "Use --engines staged."
+        )
+    targets = (device.capability,)
+    return _Builder(library.version, digest_of(code, device.name), targets, targets)
+
+
+def _local_gpu(library: Library) -> Device:
     try:
         device = Device()
     except BackendError as cause:
-        raise BuildError(f"{problem} {cause} {remedy}") from cause
-    device.close()
-    if device.capability != card.capability:
         raise BuildError(
-            f"{problem} {device.name} is SM{device.capability}, not SM{card.capability}. {remedy}"
-        )
-    return device.name
+            f"Classic {library.title} builds only on the GPU that it targets. {cause} "
+            "`--tensorrt rtx` needs no GPU."
+        ) from cause
+    device.close()
+    return device
 
 
-def _require_files(bundle: Bundle) -> None:
+def _require_files(bundle: Bundle, kind: EngineKind) -> None:
     """Fail now if a file is absent. Digests are checked only for the graphs that the builder reads."""
     listed = bundle.manifest.files
-    needed = {*bundle.graph_files("bf16"), *listed} - set(bundle.files_under(ENGINES))
+    needed = {*bundle.graph_files("bf16", kind), *listed} - _built_files(bundle)
     bundle.check(name for name in needed if name not in listed or not (bundle.folder / name).is_file())
 
 
-def _weight_bytes(bundle: Bundle, graph: GraphFile) -> int:
-    return sum(bundle.manifest.files[name].size for name in graph.weights)
+def _require_storage(bundle: Bundle, kind: EngineKind, recipes: Mapping[str, _Recipe]) -> None:
+    graphs = bundle.engine_graphs(kind)
+    missing = [graphs[name] for name, recipe in recipes.items() if not is_cached(ENGINES, recipe)]
+    if missing:
+        require_writable(bundle)
+    require_disk(cache_folder(), _weight_bytes(bundle, missing), "Building the engines")
 
 
-def _budget(bundle: Bundle, lengths: Sequence[int], built: Mapping[str, _Built]) -> MemoryBudget:
-    """Engines that are still to come count with their weight files, and no activations."""
-    weights = sum(
-        built[name].footprint.weight_bytes if name in built else _weight_bytes(bundle, graph)
-        for name, graph in bundle.graphs("bf16").items()
-    )
+def _built_files(bundle: Bundle) -> set[str]:
+    return {*bundle.files_under(ENGINES), *bundle.files_under(KERNELS)}
+
+
+def _weight_files(graphs: Iterable[GraphFile]) -> set[str]:
+    return {name for graph in graphs for name in graph.weights}
+
+
+def _weight_bytes(bundle: Bundle, graphs: Iterable[GraphFile]) -> int:
+    return sum(bundle.manifest.files[name].size for name in _weight_files(graphs))
+
+
+def _budget(
+    bundle: Bundle,
+    kind: EngineKind,
+    lengths: Sequence[int],
+    built: Mapping[str, _Built],
+    kernels: tuple[Kernel, ...],
+) -> MemoryBudget:
+    """Budget a build so far. Engines that are still to come count with their weight files alone."""
+    graphs = bundle.engine_graphs(kind)
+    to_come = [graph for name, graph in graphs.items() if name not in built]
+    weights = sum(one.footprint.weight_bytes for one in built.values())
     activations = {
         tokens: max((one.footprint.activation_bytes[index] for one in built.values()), default=0)
         for index, tokens in enumerate(lengths)
     }
-    return MemoryBudget(bundle.manifest, weights, activations)
+    return MemoryBudget(
+        bundle.manifest,
+        weights + (0 if built else _weight_bytes(bundle, to_come)),
+        activations,
+        kind,
+        kernels,
+    )
 
 
-def _engines(
-    bundle: Bundle,
-    recipes: Mapping[str, _Recipe],
-    lengths: Sequence[int],
-    card: Card,
-    timeline: Timeline,
-) -> dict[str, _Built]:
-    """Build the stages last. They are alike, so from the first of them on the budget is close to final."""
-    _budget(bundle, [CHUNK], {}).require_fit(card)  # the weights alone
-    graphs = bundle.manifest.graphs
-    missing = [graph.variants["bf16"] for graph in graphs if not is_cached(ENGINES, recipes[graph.name])]
-    if missing:
-        require_writable(bundle)
-    require_disk(cache_folder(), sum(_weight_bytes(bundle, g) for g in missing), "Building the engines")
-    built: dict[str, _Built] = {}
-    with contextlib.closing(BuilderProcess()) as process:
-        for graph in sorted(graphs, key=lambda graph: graph.role == "stage"):
-            built[graph.name] = _engine(bundle, graph.name, recipes[graph.name], process, timeline)
-            if graph.role == "stage":
-                _budget(bundle, lengths, built).require_fit(card)
-    return {graph.name: built[graph.name] for graph in graphs}
+def _is_backbone(bundle: Bundle, name: str) -> bool:
+    return any(g.name == name and g.role in ("stage", "split") for g in bundle.manifest.all_graphs)
+
+
+def _backbone_last(bundle: Bundle, kind: EngineKind) -> list[tuple[str, GraphFile]]:
+    return sorted(bundle.engine_graphs(kind).items(), key=lambda item: _is_backbone(bundle, item[0]))
 
 
 def _engine(
-    bundle: Bundle, name: str, recipe: _Recipe, process: BuilderProcess, timeline: Timeline
+    bundle: Bundle, name: str, graph: GraphFile, recipe: _Recipe, process: BuilderProcess, timeline: Timeline
 ) -> _Built:
-    graph = bundle.graphs("bf16")[name]
-
     def make(folder: Path) -> None:
         bundle.check((graph.path, *graph.weights))
         paths = bytes(bundle.folder / graph.path), bytes(folder / _ENGINE)
@@ -215,32 +284,32 @@ def _engine(
     return _Built(entry, footprint)
 
 
-def _with_engines(bundle: Bundle, record: Build, entries: Mapping[str, CacheEntry]) -> Bundle:
-    """The bundle with the engines of `entries`, by their paths in it. If it has them, it is left alone."""
-    old = set(bundle.files_under(ENGINES))
+def _with_build(bundle: Bundle, record: Build, entries: Mapping[str, tuple[CacheEntry, str]]) -> Bundle:
+    """Put cached files into the bundle, in place of its last build's. If it has them, it is left alone."""
+    old = _built_files(bundle)
     kept = {name: file for name, file in bundle.manifest.files.items() if name not in old}
-    added = {path: entry.files[_ENGINE] for path, entry in entries.items()}
+    added = {path: entry.files[name] for path, (entry, name) in entries.items()}
     manifest = dataclasses.replace(bundle.manifest, build=record, files=kept | added)
     if manifest == bundle.manifest and _holds(bundle, entries):
         return bundle
     if not same_disk(bundle.folder, cache_folder()):  # so they are copied, not linked
         require_disk(bundle.folder, sum(file.size for file in added.values()), "Storing the engines")
     with rewritten(bundle, bundle.folder, kept) as staging:
-        for path, entry in entries.items():
+        for path, (entry, name) in entries.items():
             if os.path.lexists(staging / path):  # writing through a link would change the file behind it
-                raise BundleError(f"The engine would replace {bundle.folder / path}. Move that first.")
-            link_or_copy(entry.folder / _ENGINE, staging / path)
+                raise BundleError(f"The build would replace {bundle.folder / path}. Move that first.")
+            link_or_copy(entry.folder / name, staging / path)
         manifest = write_manifest(staging, manifest)
     return Bundle(bundle.folder, manifest)
 
 
-def _holds(bundle: Bundle, entries: Mapping[str, CacheEntry]) -> bool:
+def _holds(bundle: Bundle, entries: Mapping[str, tuple[CacheEntry, str]]) -> bool:
     try:
         # The cache has just checked its files, and so the links to them.
         bundle.check(
             path
-            for path, entry in entries.items()
-            if not (bundle.folder / path).samefile(entry.folder / _ENGINE)
+            for path, (entry, name) in entries.items()
+            if not (bundle.folder / path).samefile(entry.folder / name)
         )
     except (BundleError, OSError):
         return False

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from s1rt.runtime.errors import BuildError
 
+RTX_TARGETS = (80, 86, 89, 120, 121)
+"""Every compute capability that TensorRT-RTX has, but for SM75, which cannot multiply BF16."""
+
 
 @dataclass(frozen=True)
 class Card:

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from s1rt.engines.build.gpus import Card, card_named
-from s1rt.runtime.backends.tensorrt.buffers import Buffers
-from s1rt.runtime.bundle.manifest import Build, Manifest
-from s1rt.runtime.bundle.shapes import CHUNK, axis_limits
+from s1rt.runtime.backends.tensorrt.buffers import ALIGNMENT, Buffers, aligned, tensor_bytes
+from s1rt.runtime.backends.tensorrt.mixers import scratch_bytes
+from s1rt.runtime.backends.tensorrt.transfers import USUAL_BYTES
+from s1rt.runtime.bundle.manifest import Build, EngineKind, Kernel, Manifest
+from s1rt.runtime.bundle.shapes import CHUNK, axis_limits, shape_at
 from s1rt.runtime.errors import BuildError
 
-RESERVE_BYTES = 1 << 30
-"""An allowance, not a measurement: for the driver, the CUDA context, kernels, inputs and logits."""
+RESERVE_BYTES = 3 << 29
+"""An allowance, not a measurement: for the driver, the contexts and the kernels' code."""
 
 
 @dataclass(frozen=True)
@@ -21,15 +23,22 @@ class MemoryBudget:
     weight_bytes: int
     activation_bytes: Mapping[int, int]
     """By each profile's tokens: the most that any one engine needs."""
+    kind: EngineKind = "staged"
+    kernels: tuple[Kernel, ...] = ()
 
     @property
     def max_tokens(self) -> int:
         return max(self.activation_bytes)
 
     def device_bytes(self, tokens: int) -> int:
-        """Weights, activations and buffers, for passes of up to `tokens` tokens."""
-        buffers = Buffers.plan(self.manifest.graphs, axis_limits(self.manifest, tokens))
-        return self.weight_bytes + self._activations(tokens) + buffers.size
+        """Add up what the backend allocates at load, for passes of up to `tokens` tokens."""
+        order, limits = self.manifest.running_order(self.kind), axis_limits(self.manifest, tokens)
+        mixers = [graph.variants["bf16"] for graph in order if graph.mixer]
+        taps = sum(self.manifest.files[name].size for mixer in mixers for name in mixer.weights)
+        scratch = max(ALIGNMENT, self._activations(tokens), scratch_bytes(self.kernels, limits["chunks"]))
+        pixels = [spec for g in order if g.role == "encoder" for spec in g.variants["bf16"].inputs]
+        transfers = 2 * USUAL_BYTES + sum(tensor_bytes(spec, shape_at(spec, limits)) for spec in pixels)
+        return self.weight_bytes + taps + Buffers.plan(order, limits).size + aligned(scratch) + transfers
 
     def require_fit(self, card: Card) -> None:
         room = card.memory_bytes - RESERVE_BYTES

@@ -44,7 +44,7 @@ class ShapeRange:
 @dataclass(frozen=True)
 class BuilderOptions:
     flavour: TensorRtEdition
-    capability: int
+    targets: tuple[int, ...]
     profiles: tuple[dict[str, ShapeRange], ...]
     """Each by input name."""
 
@@ -108,6 +108,8 @@ class _Child:
             stdout=subprocess.PIPE,
             stderr=self._stderr,
             start_new_session=True,
+            # This variable would be baked into the engine, which may then load only where it is set alike.
+            env={name: value for name, value in os.environ.items() if name != "NVIDIA_TF32_OVERRIDE"},
         )
 
     def ask(self, job: BuildJob) -> _Reply:
@@ -187,7 +189,7 @@ def _config(library: Library, log: Log, builder: trt.Builder, options: BuilderOp
     config.clear_flag(library.api.BuilderFlag.TF32)  # it would round the FP32 products to 10 bits
     config.max_aux_streams = 0  # concurrent branches could not share their buffers
     if options.flavour == "rtx":  # classic TensorRT builds for the GPU that is present
-        _set_target_gpu(library, config, options.capability)
+        _set_targets(library, config, options.targets)
     for ranges in options.profiles:
         profile = builder.create_optimization_profile()
         for name, shapes in ranges.items():
@@ -197,12 +199,14 @@ def _config(library: Library, log: Log, builder: trt.Builder, options: BuilderOp
     return config
 
 
-def _set_target_gpu(library: Library, config: trt.IBuilderConfig, capability: int) -> None:
+def _set_targets(library: Library, config: trt.IBuilderConfig, targets: tuple[int, ...]) -> None:
     # Otherwise an engine may allocate as it runs, which the logged activation memory leaves out.
     config.set_flag(library.api.BuilderFlag.REQUIRE_USER_ALLOCATION)
-    config.num_compute_capabilities = 1
-    if not config.set_compute_capability(getattr(library.api.ComputeCapability, f"SM{capability}"), 0):
-        raise BuildError(f"{library.title} {library.version} cannot target SM{capability}.")
+    config.num_compute_capabilities = len(targets)
+    for index, target in enumerate(targets):
+        capability = getattr(library.api.ComputeCapability, f"SM{target}", None)
+        if capability is None or not config.set_compute_capability(capability, index):
+            raise BuildError(f"{library.title} {library.version} cannot target SM{target}.")
 
 
 def _read_log(text: str, profiles: int) -> Footprint:

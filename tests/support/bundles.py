@@ -16,7 +16,7 @@ def exported(checkpoint, output, *, adapter=None, max_pixels=None, **options):
     return export(opened, output, **options)
 
 
-def compiled(checkpoint, output, *, max_tokens=None, **options):
+def compiled(checkpoint, output, *, max_tokens=None, engines=None, **options):
     from s1rt.engines.build.build import build
 
-    return build(exported(checkpoint, output, **options), max_tokens=max_tokens)
+    return build(exported(checkpoint, output, **options), max_tokens=max_tokens, engines=engines)
