@@ -14,7 +14,7 @@ from s1rt.export.exporter import export
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.storage.outputs import staged_output
 from s1rt.runtime.backends.names import BackendChoice
-from s1rt.runtime.bundle.manifest import FORMAT, TensorRtEdition
+from s1rt.runtime.bundle.manifest import FORMAT, EngineKind, TensorRtEdition
 from s1rt.runtime.families.cua.config import Modality
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.samples import Mode
@@ -32,6 +32,7 @@ def compile(
     gpu: str = "rtx4090",
     max_tokens: int | None = None,
     tensorrt: TensorRtEdition = "rtx",
+    engines: EngineKind | None = None,
     backend: BackendChoice = "auto",
     mode: Mode = "standard",
     report: str | PathLike[str] | None = None,
@@ -46,7 +47,7 @@ def compile(
     # Whatever would stop a later step should stop us now, not after minutes of exporting.
     if report:
         prepare_report_folder(Path(report), output)
-    require_builder(gpu, tensorrt)
+    require_builder(gpu, tensorrt, engines)
     require_device(backend)
     with staged_output(output, FORMAT) as staging:
         with timeline.activity("read checkpoint"):
@@ -60,7 +61,9 @@ def compile(
             )
         profile_tokens(opened.model.backbone.max_tokens, max_tokens)
         exported = export(opened, staging, mode=mode, timeline=timeline)
-        built = build(exported, gpu=gpu, max_tokens=max_tokens, flavour=tensorrt, timeline=timeline)
+        built = build(
+            exported, gpu=gpu, max_tokens=max_tokens, flavour=tensorrt, engines=engines, timeline=timeline
+        )
         carry_qualification(output, built)
     timeline.listener = lambda activity: None  # from here on, the checks show the progress
     verification = verify(output, VerifyOptions(backend, mode), timeline, on_check)

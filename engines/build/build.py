@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import inspect
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -102,10 +103,11 @@ def build(
     mixers = [graph.mixer for graph in manifest.running_order(kind) if graph.mixer]
     kernels, files = compile_kernels(mixers, builder.kernel_targets, timeline)
     built: dict[str, _Built] = {}
+    check = functools.cache(lambda name: bundle.check([name]))  # split graphs share their weight files
     with contextlib.closing(BuilderProcess()) as process:
         # The backbone comes last. Its graphs are alike, so after the first few the budget is close to final.
         for name, graph in _backbone_last(bundle, kind):
-            built[name] = _engine(bundle, name, graph, recipes[name], process, timeline)
+            built[name] = _engine(bundle, name, graph, recipes[name], process, check, timeline)
             budget = _budget(bundle, kind, list(limits), built, kernels)
             if _is_backbone(bundle, name):
                 budget.require_fit(card)
@@ -224,12 +226,9 @@ def _built_files(bundle: Bundle) -> set[str]:
     return {*bundle.files_under(ENGINES), *bundle.files_under(KERNELS)}
 
 
-def _weight_files(graphs: Iterable[GraphFile]) -> set[str]:
-    return {name for graph in graphs for name in graph.weights}
-
-
 def _weight_bytes(bundle: Bundle, graphs: Iterable[GraphFile]) -> int:
-    return sum(bundle.manifest.files[name].size for name in _weight_files(graphs))
+    """Count each file once: several split graphs read the same stage's."""
+    return sum(bundle.manifest.files[name].size for name in {n for graph in graphs for n in graph.weights})
 
 
 def _budget(
@@ -239,21 +238,16 @@ def _budget(
     built: Mapping[str, _Built],
     kernels: tuple[Kernel, ...],
 ) -> MemoryBudget:
-    """Budget a build so far. Engines that are still to come count with their weight files alone."""
+    """Budget a build so far. Until its last engine is built, the weight files stand in for the weights."""
     graphs = bundle.engine_graphs(kind)
-    to_come = [graph for name, graph in graphs.items() if name not in built]
     weights = sum(one.footprint.weight_bytes for one in built.values())
+    if len(built) < len(graphs):
+        weights = max(weights, _weight_bytes(bundle, graphs.values()))
     activations = {
         tokens: max((one.footprint.activation_bytes[index] for one in built.values()), default=0)
         for index, tokens in enumerate(lengths)
     }
-    return MemoryBudget(
-        bundle.manifest,
-        weights + (0 if built else _weight_bytes(bundle, to_come)),
-        activations,
-        kind,
-        kernels,
-    )
+    return MemoryBudget(bundle.manifest, weights, activations, kind, kernels)
 
 
 def _is_backbone(bundle: Bundle, name: str) -> bool:
@@ -265,10 +259,17 @@ def _backbone_last(bundle: Bundle, kind: EngineKind) -> list[tuple[str, GraphFil
 
 
 def _engine(
-    bundle: Bundle, name: str, graph: GraphFile, recipe: _Recipe, process: BuilderProcess, timeline: Timeline
+    bundle: Bundle,
+    name: str,
+    graph: GraphFile,
+    recipe: _Recipe,
+    process: BuilderProcess,
+    check: Callable[[str], None],
+    timeline: Timeline,
 ) -> _Built:
     def make(folder: Path) -> None:
-        bundle.check((graph.path, *graph.weights))
+        for file in (graph.path, *graph.weights):
+            check(file)
         paths = bytes(bundle.folder / graph.path), bytes(folder / _ENGINE)
         job = BuildJob(*paths, recipe.graph_digest, recipe.options)
         write_json(folder / _FOOTPRINT, process.build(name, job))

@@ -1,5 +1,6 @@
-"""The GPUs that engines can be built for."""
+"""The GPUs that engines run on, and the memory that a build may count on."""
 
+import re
 from dataclasses import dataclass
 
 from s1rt.runtime.errors import BuildError
@@ -12,14 +13,35 @@ RTX_TARGETS = (80, 86, 89, 120, 121)
 class Card:
     name: str
     title: str
-    capability: int
     memory_bytes: int
 
 
-CARDS = {card.name: card for card in [Card("rtx4090", "RTX 4090", 89, 24_564 << 20)]}
+CARDS = {
+    name: Card(name, title, mebibytes << 20)
+    for name, title, mebibytes in [  # the totals that nvidia-smi shows, with ECC where that is the default
+        ("rtx4090", "RTX 4090", 24_564),
+        ("rtx3090", "RTX 3090", 24_576),
+        ("rtx5090", "RTX 5090", 32_607),
+        ("l4", "L4", 23_034),
+        ("l40s", "L40S", 46_068),
+        ("a10", "A10", 23_028),
+        ("a100", "A100 40GB", 40_960),
+        ("a100-80gb", "A100 80GB", 81_920),
+    ]
+}
+_ALIASES = {"a10g": "a10", "a10040gb": "a100", "a10080gb": "a100-80gb"}
+_UNITS = {"GB": 10**9, "GiB": 1 << 30, "MB": 10**6, "MiB": 1 << 20}
 
 
 def card_named(name: str) -> Card:
-    if name not in CARDS:
-        raise BuildError(f"s1rt cannot build for the GPU {name!r}. Choose from: {', '.join(CARDS)}.")
-    return CARDS[name]
+    """Look up a card, in any usual spelling, or make one of a memory size such as 16GB or 24GiB."""
+    for unit, unit_bytes in _UNITS.items():
+        if size := re.fullmatch(rf"\s*(\d{{1,7}}(?:\.\d+)?)\s*{unit}\s*", name, re.IGNORECASE):
+            return Card(f"{size[1]}{unit}", f"{size[1]} {unit} GPU", int(float(size[1]) * unit_bytes))
+    plain = re.sub(r"nvidia|geforce|sxm4?|pcie|[\s_-]", "", name.lower())
+    if card := CARDS.get(_ALIASES.get(plain, plain)) or CARDS.get(f"rtx{plain}"):
+        return card
+    raise BuildError(
+        f"s1rt does not know the memory of the GPU {name!r}. Choose from {', '.join(CARDS)}, "
+        "or give a size such as 16GB or 24GiB."
+    )

@@ -41,20 +41,20 @@ class MemoryBudget:
         return self.weight_bytes + taps + Buffers.plan(order, limits).size + aligned(scratch) + transfers
 
     def require_fit(self, card: Card) -> None:
-        room = card.memory_bytes - RESERVE_BYTES
+        room = max(0, card.memory_bytes - RESERVE_BYTES)
         if (needed := self.device_bytes(self.max_tokens)) <= room:
             return
         step = 1024 if self.device_bytes(min(1024, self.max_tokens)) <= room else CHUNK
         fitting = [n for n in range(step, self.max_tokens, step) if self.device_bytes(n) <= room]
         if not fitting:
-            remedy = "No --max-tokens would fit: use a smaller model."
+            remedy = "No --max-tokens would fit: use a smaller model, or a larger --gpu."
         elif fitting[-1] >= min(self.activation_bytes):
             remedy = f"--max-tokens {fitting[-1]} would fit."
         else:
             remedy = f"Try --max-tokens {fitting[-1]} or less."
         raise BuildError(
             f"At {self.max_tokens} tokens the engines need at least {needed / 1e9:.1f} GB "
-            f"({self.weight_bytes / 1e9:.1f} GB of it weights), and an {card.title} has room for "
+            f"({self.weight_bytes / 1e9:.1f} GB of it weights), and the {card.title} has room for "
             f"{room / 1e9:.1f} GB. {remedy}"
         )
 
@@ -76,7 +76,7 @@ def memory_summary(build: Build) -> str:
     card = card_named(build.gpu)
     return (
         f"weights {_amount(weights)}; activations {activations}; "
-        f"{_amount(build.device_bytes)} in all, of an {card.title}'s {_amount(card.memory_bytes)}"
+        f"{_amount(build.device_bytes)} in all, of the {card.title}'s {_amount(card.memory_bytes)}"
     )
 
 

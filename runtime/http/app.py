@@ -47,16 +47,19 @@ def create_app(
     name: str | None = None,
     api_key: str | None = None,
     body_timeout: float = BODY_TIMEOUT,
+    device: int | None = None,
 ) -> FastAPI:
     """Create the System One API for a loaded model, or for a bundle, which it first loads on `backend`.
 
     The app needs no lifespan events, so it can be mounted in another. A model that it loaded is closed at
     shutdown, or else when the process exits; one that it was given stays the caller's to close.
-    `name` and `api_key` default to the environment's settings.
+    `name` and `api_key` default to the environment's settings, and `device`, the GPU's number, to 0.
     """
     if isinstance(model, Model) and backend not in ("auto", model.backend):
         raise S1rtError(f"The model already runs on {model.backend}. Give a bundle to choose {backend}.")
-    loaded = model if isinstance(model, Model) else load(model, backend)
+    if isinstance(model, Model) and device is not None:
+        raise S1rtError("The model is already loaded. Give a bundle to choose its device.")
+    loaded = model if isinstance(model, Model) else load(model, backend, device=device or 0)
     service = Service(
         family_named(loaded.family),
         loaded.planner,

@@ -36,6 +36,7 @@ def serve(
     api_key: str | None,
     max_queue: int,
     body_timeout: float,
+    device: int = 0,
     **options: object,
 ) -> None:
     """Serve until SIGTERM or SIGINT. Call it on the main thread, which loads the model and then waits."""
@@ -51,7 +52,7 @@ def serve(
         _announce(service, listener)
         thread.start()
         try:
-            model = start_model(bundle, planner, backend, max_queue)
+            model = start_model(bundle, planner, backend, max_queue, device)
         except BaseException:
             service.start(None)
             server.should_exit = True

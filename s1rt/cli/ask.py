@@ -17,6 +17,7 @@ def ask(
     bundle: options.BundlePath,
     file: Annotated[str, Argument(help="A System One request as JSON; - is standard input.")] = "-",
     backend: options.Backend = "auto",
+    device: options.Device = 0,
 ) -> None:
     """Answer one request, as JSON on standard output."""
     from s1rt.runtime.bundle.bundle import Bundle
@@ -30,7 +31,7 @@ def ask(
     body = parse_json(text, source)
     try:
         open_planner(opened).plan(body)  # a bad request should not have to wait for the weights
-        with load(bundle, backend) as model:
+        with load(bundle, backend, device=device) as model:
             print_json(model.system_one_request(body))
     except RequestError as error:
         raise S1rtError(f"The request was refused ({error.status}): {error}") from error

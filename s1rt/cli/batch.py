@@ -37,6 +37,7 @@ def batch(
     encoding: Annotated[str | None, Option(help="The input's encoding.", show_default="detected")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, replacing the output.")] = False,
     backend: options.Backend = "auto",
+    device: options.Device = 0,
     overflow: Annotated[
         Overflow | None,
         Option(
@@ -61,6 +62,8 @@ def batch(
 
     runner: BatchRunner = in_this_process
     if ray is not None:
+        if device:
+            raise S1rtError("--device does not go with --ray, which gives each actor its own GPU.")
         require("s1rt.runtime.cluster.data", "ray")
         from s1rt.runtime.cluster.data import RayCluster
 
@@ -73,7 +76,7 @@ def batch(
     rows = InputRows.open(
         input, asked, texts=[legible(name) for name in text or ()], id=id and legible(id), encoding=encoding
     )
-    choice = ModelChoice(bundle, backend, {"overflow": overflow} if overflow else {})
+    choice = ModelChoice(bundle, backend, {"overflow": overflow} if overflow else {}, device)
     with _progress() as show:
         tally = run_batch(choice, rows, output, runner, overwrite=overwrite, on_progress=show)
     stderr.print(f"{output}: {tally.rows - tally.bad:,} answered, {tally.bad:,} bad.")

@@ -1,9 +1,12 @@
 """inspect."""
 
+from collections.abc import Iterable, Sequence
+
 from rich.table import Table
 
 from s1rt.cli import options
 from s1rt.cli.console import print_json, stdout
+from s1rt.runtime.bundle.manifest import Build, Kernel
 
 
 def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None:
@@ -33,9 +36,8 @@ def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None
         "Graphs": ", ".join(graph.name for graph in manifest.graphs),
         "Files": f"{len(manifest.files)}, {opened.size / 1e6:,.1f} MB, format version {manifest.version}",
         "Exported with": ", ".join(f"{tool} {version}" for tool, version in manifest.tools.items()),
-        "Engines": f"TensorRT ({build.flavour}) {build.tensorrt_version}, for {build.gpu}"
-        if build
-        else "none",
+        "Engines": _engines(build) if build else "none",
+        "Kernels": _kernels(build.kernels) if build and build.kernels else None,
         "GPU memory": memory_summary(build) if build else None,
         "Run on a GPU": f"passed {record.mode} verification on {record.gpu}, {record.date}"
         if record
@@ -48,3 +50,17 @@ def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None
         if value:
             table.add_row(label, value)
     stdout.print(table)
+
+
+def _engines(build: Build) -> str:
+    builder = f"TensorRT ({build.flavour}) {build.tensorrt_version}"
+    return f"{len(build.engines)}, {build.kind}, by {builder}, for {_targets(build.targets)}"
+
+
+def _kernels(kernels: Sequence[Kernel]) -> str:
+    mixers = ", ".join(dict.fromkeys(kernel.mixer for kernel in kernels))
+    return f"{mixers}, for {_targets(kernel.target for kernel in kernels)}"
+
+
+def _targets(capabilities: Iterable[int]) -> str:
+    return ", ".join(f"SM{capability}" for capability in sorted(set(capabilities)))

@@ -25,7 +25,16 @@ Revision = Annotated[str | None, Option(help="The branch, tag or commit of a Hub
 MaxPixels = Annotated[
     int | None, Option(help="Cua-S1's largest image, as width times height; 2073600 for 1920x1080.")
 ]
-Gpu = Annotated[str, Option(help="The card to build for.")]
+Gpu = Annotated[
+    str, Option(help="The memory to fit into: a card, such as l4, a100 or rtx5090, or a size, such as 16GB.")
+]
+Engines = Annotated[
+    Literal["split", "staged"] | None,
+    Option(
+        help="split runs s1rt's own kernels between engines. staged is TensorRT alone.",
+        show_default="split, if the bundle has split graphs",
+    ),
+]
 MaxTokens = Annotated[
     int | None, Option(help="The most tokens in one pass.", show_default="the model's window")
 ]
@@ -35,6 +44,7 @@ TensorRt = Annotated[
 Backend = Annotated[
     BackendChoice, Option(help="`auto` takes the first of tensorrt, cuda and cpu that can run.")
 ]
+Device = Annotated[int, Option(min=0, help="The number of the GPU, among those that CUDA shows.")]
 ModeOption = Annotated[
     Mode,
     Option(help="fast: one request. standard: all question kinds. audit: also edges, windows, the longest."),

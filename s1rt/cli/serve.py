@@ -18,6 +18,7 @@ def serve(
         Option(min=0, max=65535, help="0 takes a free one.", show_default="8001 for Vela, 8000 for Cua-S1"),
     ] = None,
     backend: options.Backend = "auto",
+    device: options.Device = 0,
     name: Annotated[
         str | None, Option(help="The model name that requests give.", show_default="the model's own")
     ] = None,
@@ -42,6 +43,7 @@ def serve(
     server.serve(
         bundle,
         backend,
+        device=device,
         host=host,
         port=port,
         name=name and legible(name),
