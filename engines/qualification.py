@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
 from s1rt.runtime.bundle.bundle import MODEL, Bundle
 from s1rt.runtime.bundle.formats import QUALIFICATION
 from s1rt.runtime.errors import BundleError
@@ -24,7 +25,7 @@ class Qualification:
 
 def qualified_files(bundle: Bundle) -> dict[str, str]:
     build = bundle.manifest.build
-    engines = [engine.path for engine in build.engines.values()] if build else []
+    engines = TensorRtBackend.files(bundle) if build else []
     names = {*engines, *bundle.files_under(MODEL)}
     return {name: record.sha256 for name, record in sorted(bundle.manifest.files.items()) if name in names}
 

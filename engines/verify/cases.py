@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from s1rt.engines.verify.run import GraphOutputs, run_on_cpu
+from s1rt.engines.verify.run import GraphOutputs, graphs_of, run_on_cpu
 from s1rt.export.frozen.format import (
     FINAL,
     Frozen,
@@ -106,7 +106,7 @@ class PackedCase:
     @classmethod
     def of(cls, case: PlannedCase, manifest: Manifest, backend: Backend) -> "PackedCase":
         pieces = split(case.trees, Size.capacity(backend.limits))
-        return cls(case, pieces, [Pass([piece], manifest, backend.graphs) for piece in pieces])
+        return cls(case, pieces, [Pass([piece], manifest, graphs_of(backend)) for piece in pieces])
 
     def tokens(self, head_rows_only: bool) -> Ints:
         """List the tokens that have a row in a graph's output."""
@@ -171,6 +171,8 @@ def recorded_columns(graph: Graph, manifest: Manifest) -> dict[str, slice]:
     The rotary columns are recorded only at the input graph, since the stages pass them on unchanged.
     """
     width = manifest.backbone.hidden_size
+    if graph.role in ("split", "mixer"):
+        return {graph.stage: slice(width)} if graph.stage else {}
     return {graph.name: slice(width)} | ({ROTARY: slice(width, None)} if graph.role == "input" else {})
 
 

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from s1rt.runtime.backends.contract import Program
 from s1rt.runtime.backends.ort.cpu import CpuBackend, cpu_session
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.manifest import Variant
+from s1rt.runtime.bundle.manifest import EngineKind, Variant
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BackendError
 from s1rt.scoring.arrays import Floats
@@ -31,8 +31,9 @@ class TwinBackend(CpuBackend):
 
     variant: Variant = "fp32"
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, kind: EngineKind = "staged") -> None:
         super().__init__(bundle)
+        self.graphs = bundle.graphs(self.variant, kind)
         self._long = False
 
     def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
@@ -45,6 +46,7 @@ class TwinBackend(CpuBackend):
     def _open(self, graph: str) -> "InferenceSession":
         path = self._folder / self.graphs[graph].path
         model = read_graph(path, graph)
+        _cross_in_fp32(model.graph)
         _emulate_bf16(model.graph)
         if self._long:
             _split_attention(model.graph)
@@ -70,6 +72,22 @@ def read_graph(path: Path, name: str) -> ir.Model:
 
 def is_cast_to_bf16(node: ir.Node) -> bool:
     return node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.BFLOAT16
+
+
+def _cross_in_fp32(graph: ir.Graph) -> None:
+    """Make the graph take and give its BF16 tensors as FP32, as a backend's host arrays are."""
+    for value in (value for value in graph.inputs if value.dtype == ir.DataType.BFLOAT16):
+        uses, value.dtype = list(value.uses()), ir.DataType.FLOAT
+        cast = _cast(value, ir.DataType.BFLOAT16, f"{value.name}/rounded")
+        graph.insert_before(graph[0], cast)
+        for node, index in uses:
+            node.replace_input_with(index, cast.outputs[0])
+    for index, value in enumerate(graph.outputs):
+        if value.dtype == ir.DataType.BFLOAT16:
+            name, value.name = str(value.name), f"{value.name}/rounded"
+            graph.append(cast := _cast(value, ir.DataType.FLOAT, name))
+            graph.outputs[index] = cast.outputs[0]
+            cast.outputs[0].dtype, cast.outputs[0].shape = ir.DataType.FLOAT, value.shape
 
 
 def _emulate_bf16(graph: ir.Graph) -> None:

@@ -23,7 +23,7 @@ from s1rt.export.frozen.format import Frozen
 from s1rt.export.storage.cache import CacheEntry, cached, source_digest
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import MANIFEST, QUALIFICATION
-from s1rt.runtime.bundle.manifest import GraphFile, Variant
+from s1rt.runtime.bundle.manifest import EngineKind, GraphFile, Variant
 from s1rt.runtime.errors import BackendError, BundleError, StorageError
 from s1rt.runtime.files.digests import FileRecord, damaged_files, record_of
 from s1rt.runtime.requests.samples import Mode
@@ -70,7 +70,13 @@ class FileSnapshot:
 
 def check_hashes(bundle: Bundle, snapshot: FileSnapshot) -> Check:
     """Check that every graph has a hash, and that every file matches its own."""
-    needed = {name for variant in get_args(Variant) for name in bundle.graph_files(variant)}
+    needed = {
+        name
+        for variant in get_args(Variant)
+        for kind in get_args(EngineKind)
+        for name in bundle.graph_files(variant, kind)
+    }
+    needed |= {kernel.path for kernel in bundle.manifest.build.kernels} if bundle.manifest.build else set()
     absent = [] if bundle.is_slim else sorted(needed - bundle.manifest.files.keys())
     unlisted = [f"The manifest has no hash for {name}." for name in absent]
     return Check.from_faults(_BUNDLE, "files", "hashes", [*unlisted, *snapshot.changes()])
@@ -94,7 +100,7 @@ def check_engines_match_graphs(bundle: Bundle) -> Check | Note:
     if not (build := bundle.manifest.build):
         return Note("The bundle has no engines yet. `s1rt build` adds them.")
     faults = []
-    for name, graph in bundle.graphs("bf16").items():
+    for name, graph in bundle.engine_graphs(build.kind).items():
         engine, digest = build.engines.get(name), bundle.graph_digest(graph)
         if engine is None or engine.path not in bundle.manifest.files:
             faults.append(f"Graph {name} has no engine.")
@@ -105,8 +111,9 @@ def check_engines_match_graphs(bundle: Bundle) -> Check | Note:
 
 def check_bf16_matches_fp32(bundle: Bundle) -> Check:
     """Check that each engine graph has its twin's nodes, and its weights rounded to the nearest BF16."""
-    faults, all_cached, twins = [], True, bundle.graphs("fp32")
-    for name, graph in bundle.graphs("bf16").items():
+    kind = bundle.manifest.engine_kind
+    faults, all_cached, twins = [], True, bundle.graphs("fp32", kind)
+    for name, graph in bundle.graphs("bf16", kind).items():
         if name not in twins:
             faults.append(f"The engine graph {name} has no FP32 twin.")
             continue
@@ -192,6 +199,9 @@ def _difference(twin_path: Path, engine_path: Path) -> str:
     twin, engine = (read_graph(path, path.name).graph for path in (twin_path, engine_path))
     for node in filter(is_cast_to_bf16, engine):
         node.attributes.add(ir.AttrInt64("to", int(ir.DataType.FLOAT)))
+    for value in (*engine.inputs, *engine.outputs):
+        if value.dtype == ir.DataType.BFLOAT16:
+            value.dtype = ir.DataType.FLOAT
     if _structure(twin) != _structure(engine):
         return "its nodes"
     fp32_weights, bf16_weights = _weights(twin), _weights(engine)

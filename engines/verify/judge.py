@@ -18,7 +18,15 @@ from s1rt.engines.verify.cases import (
 )
 from s1rt.engines.verify.compare import Pair, change_of, compare, response_differences
 from s1rt.engines.verify.results import Check, Finding, GraphInputs, Hardware, Note, Subject
-from s1rt.engines.verify.run import GraphError, GraphOutputs, RunGraph, run_on_cpu, steps_of
+from s1rt.engines.verify.run import (
+    GraphError,
+    GraphOutputs,
+    RunGraph,
+    graphs_of,
+    run_on_cpu,
+    running_order,
+    steps_of,
+)
 from s1rt.engines.verify.targets import TargetBackend
 from s1rt.export.frozen.format import Frozen
 from s1rt.export.frozen.gates import Gate, Gates, PrecisionGates, coarsest
@@ -118,12 +126,12 @@ def check_model(setup: Setup, source: TargetBackend, cases: Sequence[PlannedCase
             return
         capacity = Size.capacity(shared_limits(manifest, backend.limits["tokens"]))
         groups = shared_groups(packed, capacity) if setup.mode == "audit" else []
-        shared = {Pass(group, manifest, backend.graphs): group for group in groups}
+        shared = {Pass(group, manifest, graphs_of(backend)): group for group in groups}
         start = GraphOutputs.at_start([*(each for case in packed for each in case.passes), *shared])
 
         gates = setup.gates.at(coarsest(backend.precision, setup.frozen.reference_precision))
         target = _Loaded(name, backend, source.run, packed, gates)
-        if outputs := (yield from _check_graphs(setup, target, manifest.graphs, start)):
+        if outputs := (yield from _check_graphs(setup, target, running_order(manifest, backend), start)):
             yield from _check_logits(target, outputs)
             yield from _check_answers(target, outputs)
             yield from _check_shared_passes(target, outputs, shared)
@@ -175,7 +183,7 @@ def _inputs_of(graph: Graph, packed: Pass, earlier: GraphOutputs) -> Iterator[Gr
 def _check_states(
     target: _Loaded, outputs: GraphOutputs, graph: Graph, manifest: Manifest
 ) -> Iterator[Finding]:
-    head_rows_only = graph.name == manifest.last_stage
+    head_rows_only = manifest.last_stage in (graph.name, graph.stage)
     for name, columns in recorded_columns(graph, manifest).items():
         pairs = {}
         for case in target.cases:

@@ -11,10 +11,10 @@ import s1rt.engines.verify
 import s1rt.runtime.backends
 from s1rt.export.storage.cache import cached, source_digest
 from s1rt.export.storage.staging import require_disk
-from s1rt.runtime.backends.contract import Backend, Program, Step
+from s1rt.runtime.backends.contract import BACKBONE, Backend, Program, Step
 from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.manifest import Graph
+from s1rt.runtime.bundle.manifest import Graph, GraphFile, Manifest
 from s1rt.runtime.errors import BackendError, BundleError, StorageError
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.files.digests import array_digest
@@ -55,7 +55,7 @@ def run_on_cpu(bundle: Bundle, backend: Backend, graph: Graph, earlier: GraphOut
     It is unloaded afterwards, since a 9B model has 32 GB in FP32.
     """
     programs = [
-        (packed, step.alone(tensors))
+        (packed, Program(step.alone(tensors).steps, tuple(step.outputs(backend.graphs[graph.name]))))
         for packed, tensors in earlier.by_pass.items()
         for step in steps_of(packed, graph)
     ]
@@ -68,11 +68,11 @@ def run_on_cpu(bundle: Bundle, backend: Backend, graph: Graph, earlier: GraphOut
     finally:
         backend.unload()
 
-    graphs = bundle.manifest.graphs
+    graphs = running_order(bundle.manifest, backend)
     later = {each.name for each in graphs[graphs.index(graph) + 1 :]}
     by_pass = {packed: _still_needed(packed, tensors, later) for packed, tensors in earlier.by_pass.items()}
-    for (packed, program), result in zip(programs, results, strict=True):
-        by_pass[packed][program.fetch[0]] = result
+    for (packed, _), result in zip(programs, results, strict=True):
+        by_pass[packed] |= result
     return GraphOutputs(by_pass, earlier.cached | {graph.name} if was_cached else earlier.cached)
 
 
@@ -96,6 +96,16 @@ def run_on_device(bundle: Bundle, backend: Backend, graph: Graph, earlier: Graph
         raise GraphError(str(error)) from error
 
 
+def running_order(manifest: Manifest, backend: Backend) -> tuple[Graph, ...]:
+    """List the graphs of a pass on this backend."""
+    return manifest.running_order("staged" if manifest.last_stage in backend.graphs else "split")
+
+
+def graphs_of(backend: Backend) -> dict[str, GraphFile]:
+    """List a backend's graphs without the fused backbone, so that a pass has a step for each."""
+    return {name: file for name, file in backend.graphs.items() if name != BACKBONE}
+
+
 def steps_of(packed: Pass, graph: Graph) -> list[Step]:
     """List the steps of a pass that run a graph. A head may have several, or none."""
     return [step for step in packed.program.steps if step.graph == graph.name]
@@ -110,10 +120,12 @@ def _still_needed(packed: Pass, tensors: Tensors, later: set[str]) -> dict[str, 
 
 def _cached_results(
     bundle: Bundle, backend: Backend, graph: Graph, programs: list[Program]
-) -> tuple[list[Floats], bool]:
+) -> tuple[list[dict[str, Floats]], bool]:
     """Run each program, or read its output from the cache. Also says whether it was the cache."""
     if not programs:
         return [], False
+    if graph.role in ("split", "mixer"):
+        return [backend.run(program) for program in programs], False
     file = backend.graphs[graph.name]
 
     def make(folder: Path) -> None:
@@ -129,4 +141,6 @@ def _cached_results(
     code = [source_digest(package) for package in (s1rt.engines.verify, s1rt.runtime.backends)]
     key = code, onnx_runtime().__version__, backend.hardware, file, bundle.graph_digest(file), inputs
     entry = cached("outputs", key, make)
-    return [np.load(entry.folder / f"{index}.npy") for index in range(len(programs))], entry.cached
+    return [
+        {p.fetch[0]: np.load(entry.folder / f"{index}.npy")} for index, p in enumerate(programs)
+    ], entry.cached

@@ -24,6 +24,7 @@ SCORING = Target("scoring", "Tokens, and scoring on the frozen logits", Evidence
 HEADS = Target("heads", "Heads on the frozen hidden states", Evidence.CPU)
 CPU = Target("cpu", "CPU graphs", Evidence.CPU)
 FP32 = Target("fp32", "Engine graphs' FP32 twins", Evidence.CPU)
+STAGES = Target("stages", "The stages' FP32 twins, which the cuda backend runs", Evidence.CPU)
 BF16 = Target("bf16", "BF16 engine graphs, emulated by rounding", Evidence.CPU)
 CUDA = Target("cuda", "FP32 graphs on ONNX Runtime's CUDA provider", Evidence.GPU)
 ENGINES = Target("tensorrt", "TensorRT engines", Evidence.GPU)
@@ -47,24 +48,41 @@ class TargetBackend:
     run: RunGraph
 
 
-def backends_for(bundle: Bundle, choice: BackendChoice, mode: Mode) -> list[TargetBackend]:
+def backends_for(bundle: Bundle, choice: BackendChoice, mode: Mode, device: int) -> list[TargetBackend]:
     """List the targets in running order. One that cannot run is marked skipped, unless `choice` names it."""
-    if choice != "auto" and (reason := why_unavailable(bundle, choice)):
+    if choice != "auto" and (reason := why_unavailable(bundle, choice, device)):
         raise BackendError(f"The {choice} backend cannot run {bundle.folder}. {reason}")
+    kind = bundle.manifest.engine_kind
+
+    def on_cpu(target: Target, load: Callable[[Bundle], Backend], files: list[str]) -> TargetBackend:
+        slimmed = None if bundle.manifest.files.keys() >= set(files) else "The bundle was slimmed."
+        return TargetBackend(replace(target, skipped=slimmed), load, run_on_cpu)
+
     found = [
-        TargetBackend(replace(target, skipped=_why_lacking(bundle, backend)), backend, run_on_cpu)
-        for target, backend in ((CPU, CpuBackend), (FP32, TwinBackend), (BF16, Bf16Emulation))
+        on_cpu(CPU, CpuBackend, bundle.graph_files("cpu")),
+        on_cpu(FP32, partial(TwinBackend, kind=kind), bundle.graph_files("fp32", kind)),
+        on_cpu(BF16, partial(Bf16Emulation, kind=kind), bundle.graph_files("bf16", kind)),
     ]
+    if kind == "split":
+        found.append(on_cpu(STAGES, TwinBackend, bundle.graph_files("fp32")))
     if choice == "cuda":
-        found.append(TargetBackend(CUDA, CudaBackend, run_on_device))
+        found.append(TargetBackend(CUDA, partial(CudaBackend, device=device), run_on_device))
     reason = (
-        why_unavailable(bundle, "tensorrt") if choice in ("auto", "tensorrt") else f"--backend is {choice}."
+        why_unavailable(bundle, "tensorrt", device)
+        if choice in ("auto", "tensorrt")
+        else f"--backend is {choice}."
     )
-    found.append(TargetBackend(replace(ENGINES, skipped=reason), TensorRtBackend, run_on_device))
+    found.append(
+        TargetBackend(
+            replace(ENGINES, skipped=reason), partial(TensorRtBackend, device=device), run_on_device
+        )
+    )
     if mode == "audit" and not reason:
         for strategy, target in _STRATEGIES.items():
             found.append(
-                TargetBackend(target, partial(TensorRtBackend, specialisation=strategy), run_on_device)
+                TargetBackend(
+                    target, partial(TensorRtBackend, device=device, specialisation=strategy), run_on_device
+                )
             )
     if all(each.target.skipped for each in found):
         raise BackendError(f"Nothing in {bundle.folder} can run here. Verify the full bundle. {reason}")
@@ -77,7 +95,3 @@ def require_device(choice: BackendChoice) -> None:
         Device().close()
     elif choice == "cuda":
         require_cuda()
-
-
-def _why_lacking(bundle: Bundle, backend: type[CpuBackend]) -> str | None:
-    return None if bundle.manifest.files.keys() >= set(backend.files(bundle)) else "The bundle was slimmed."

@@ -56,6 +56,7 @@ class VerifyOptions:
     require_gpu: bool = False
     tighten: float = 1.0
     """Multiplies every gate."""
+    device: int = 0
 
 
 def verify(
@@ -129,7 +130,7 @@ def _run_checks(
 ) -> Generator[Finding, None, None]:
     """Check the files, then what they compute, then the files again. Damaged files end the run."""
     snapshots = [manifest.with_files(bundle.manifest.files)]
-    backends = targets.backends_for(bundle, options.backend, options.mode)
+    backends = targets.backends_for(bundle, options.backend, options.mode, options.device)
     yield targets.BUNDLE
     with timeline.activity("hash the files"):
         yield (hashes := integrity.check_hashes(bundle, snapshots[0]))

@@ -33,6 +33,7 @@ def verify(
         bool, Option("--require-gpu", help="Fail unless these engines have passed on a GPU.")
     ] = False,
     tighten: Annotated[float, Option(help="Multiply every gate by this factor, of at most 1.")] = 1.0,
+    device: options.Device = 0,
     as_json: options.AsJson = False,
 ) -> None:
     """Compare a bundle's graphs and engines with frozen tensors. Exits 1 on a mismatch."""
@@ -42,7 +43,7 @@ def verify(
 
     if report:
         prepare_report_folder(report, bundle)
-    chosen = verifier.VerifyOptions(backend, mode, frozen, require_gpu, tighten)
+    chosen = verifier.VerifyOptions(backend, mode, frozen, require_gpu, tighten, device)
     verification = verifier.verify(bundle, chosen, Timeline(), check_printer())
     if report:
         write_report(verification, report)
