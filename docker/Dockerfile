@@ -16,6 +16,7 @@ RUN python -m venv /opt/s1rt
 
 FROM source AS builder-packages
 # Exporting runs on the CPU, and PyPI's torch would bring gigabytes of CUDA libraries.
+# [export] and [verify] bring Triton, which compiles the kernels. The serving images only launch them.
 RUN pip install -c constraints.txt --index-url https://download.pytorch.org/whl/cpu torch \
     && pip install -c constraints.txt '.[cpu,rtx,export,verify]'
 

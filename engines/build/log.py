@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Log:
     """Collects what TensorRT logs, from any thread. Its calls fail with a bare None or False, and log why."""
 
-    def __init__(self, library: Library, level: Literal["ERROR", "INFO"]) -> None:
+    def __init__(self, library: Library, level: Literal["ERROR", "INFO", "VERBOSE"]) -> None:
         base = library.api.ILogger
         threshold = int(getattr(base.Severity, level))
         self._error = int(base.Severity.ERROR)

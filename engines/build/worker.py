@@ -29,8 +29,8 @@ from s1rt.runtime.files.text import encode_json
 if TYPE_CHECKING:
     import tensorrt_rtx as trt
 
-_RETIRE_AFTER_BYTES = 32 << 20
-"""A child that has built this much is replaced. Smaller graphs build faster than a new one starts."""
+_RETIRE_AFTER_BYTES = 256 << 20
+"""A child that has built this much is replaced, which returns its memory. Small engines share one."""
 _PR_SET_PDEATHSIG = 1
 
 
@@ -57,6 +57,8 @@ class BuildJob:
     label: str
     """Becomes the engine's name, which stands in its file as plain text."""
     options: BuilderOptions
+    log_path: bytes | None = None
+    """Where to write the builder's whole log, which then lists each of the engine's kernels."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,14 @@ class BuilderProcess:
         if self._child:
             self._child.end()
         self._child, self._built_bytes = None, 0
+
+
+def detailed_log(graph: Path, options: BuilderOptions) -> str:
+    """Build one graph, past the cache, and return the builder's log. The engine is discarded."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(BuilderProcess()) as process:
+        engine, log = Path(folder, "engine"), Path(folder, "log")
+        process.build(graph.name, BuildJob(bytes(graph), bytes(engine), graph.name, options, bytes(log)))
+        return log.read_text(encoding="utf-8")
 
 
 class _Child:
@@ -153,7 +163,7 @@ def _serve(parent: int) -> None:
         job = msgspec.json.decode(line, type=BuildJob)
         try:
             library = library_for(job.options.flavour, BuildError)
-            log = logs.setdefault(job.options.flavour, Log(library, "INFO"))
+            log = logs.setdefault(job.options.flavour, Log(library, "VERBOSE"))
             reply = _Reply(_build(library, log, job))
         except (S1rtError, OSError) as error:
             reply = _Reply(None, str(error))
@@ -171,10 +181,16 @@ def _build(library: Library, log: Log, job: BuildJob) -> Footprint:
         errors = "; ".join(str(parser.get_error(index)) for index in range(min(parser.num_errors, 3)))
         raise BuildError(f"{library.title} cannot parse its graph: {errors}")
     network.name = job.label
-    engine = builder.build_serialized_network(network, _config(library, log, builder, job.options))
+    config = _config(library, log, builder, job.options)
+    if job.log_path:
+        config.profiling_verbosity = api.ProfilingVerbosity.DETAILED
+    engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise BuildError(log.explained(f"{library.title} refused its graph"))
-    footprint = _read_log("\n".join(log.drain()), len(job.options.profiles))
+    text = "\n".join(log.drain())
+    footprint = _read_log(text, len(job.options.profiles))
+    if job.log_path:
+        Path(os.fsdecode(job.log_path)).write_text(text, encoding="utf-8")
     try:
         Path(os.fsdecode(job.engine_path)).write_bytes(engine)
     except OSError as error:

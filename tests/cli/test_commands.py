@@ -5,6 +5,8 @@ from functools import partial
 
 import pytest
 
+from s1rt.runtime.errors import BackendError
+from s1rt.runtime.http.app import create_app
 from tests.support import bundles, commands
 from tests.support.stand_in import stand_in_device
 from tests.support.tampering import copy_of, edit_weight, reseal
@@ -33,7 +35,7 @@ def test_compiling_again_keeps_the_qualification_and_a_refused_build_keeps_the_b
     with stand_in_device(bundle):
         s1rt("verify", bundle.folder, "--mode", "fast")
     assert "These engines passed" in s1rt("compile", bundles.VELA, "-o", bundle.folder, "--mode", "fast").out
-    monkeypatch.setattr("s1rt.engines.build.memory.RESERVE_BYTES", 24_000 << 20)
+    monkeypatch.setattr("s1rt.engines.build.memory.RESERVE_BYTES", 24_530 << 20)
     assert "--max-tokens" in s1rt("compile", bundles.VELA, "-o", bundle.folder).err
     assert s1rt("verify", bundle.folder, "--mode", "fast", "--require-gpu").status == 0
 
@@ -53,6 +55,41 @@ def test_the_steps_work_one_by_one(s1rt, vela_bundle, tmp_path):
     assert s1rt("freeze", bundles.VELA, "-o", frozen, "--requests", REQUEST).status == 0
     verified = s1rt("verify", bundle, "--frozen", frozen)
     assert verified.status == 0 and verified.out.startswith("PASSED")
+
+
+def test_inspect_shows_the_kind_the_targets_and_the_kernels_for_any_gpu(s1rt, vela_bundle, tmp_path):
+    def shown():
+        return " ".join(s1rt("inspect", bundle).out.split())
+
+    bundle = copy_of(vela_bundle, tmp_path / "bundle", engines=True).folder
+    assert s1rt("build", bundle, "--gpu", "16GiB").status == 0
+    text = shown()
+    assert ", split," in text and "SM80, SM86, SM89, SM120, SM121" in text and "16 GiB GPU" in text
+    assert "attention, for SM80, SM86, SM89, SM90" in text
+    assert s1rt("build", bundle, "--gpu", "L4", "--engines", "staged").status == 0
+    text = shown()
+    assert ", staged," in text and "the L4" in text and "Kernels" not in text
+
+
+def test_compile_builds_the_kind_of_engines_that_it_is_asked_for(s1rt, tmp_path):
+    outcome = s1rt("compile", bundles.VELA, "-o", tmp_path, "--engines", "staged", "--mode", "fast", "--json")
+    assert outcome.status == 0 and json.loads(outcome.out)["build"]["kind"] == "staged"
+
+
+@pytest.mark.parametrize("command", ["ask {request}", "batch {tmp}/in.jsonl -o {tmp}/out", "serve --port 0"])
+def test_the_device_reaches_the_backend(s1rt, vela_bundle, tmp_path, command):
+    (tmp_path / "in.jsonl").write_text(json.dumps(json.loads(REQUEST.read_text())))
+    name, *rest = (part.format(request=REQUEST, tmp=tmp_path) for part in command.split())
+    with stand_in_device(vela_bundle) as gpu:
+        gpu.count, gpu.capabilities = 2, {1: (7, 5)}
+        outcome = s1rt(name, vela_bundle.folder, *rest, "--backend", "tensorrt", "--device", "1")
+    assert outcome.status == 2 and "SM75" in outcome.err
+
+
+def test_the_device_reaches_an_apps_backend(vela_bundle):
+    with stand_in_device(vela_bundle) as gpu, pytest.raises(BackendError, match="SM75"):
+        gpu.count, gpu.capabilities = 2, {1: (7, 5)}
+        create_app(vela_bundle.folder, "tensorrt", device=1)
 
 
 def test_a_mismatch_exits_1_and_names_the_place(s1rt, vela_bundle, tmp_path):
@@ -125,6 +162,7 @@ def test_bench_accounts_for_every_graph_on_the_cpu_and_on_a_device(s1rt, vela_bu
         ("ask {bundle} {tmp}/missing.json", "missing.json"),
         ("ask {bundle} {tmp}/bad.json", "(422)"),
         ("bench {bundle} {tmp}/bad.json", "model: Field required"),
+        ("batch {bundle} {tmp}/bad.json -o {tmp}/out --ray auto --device 1", "its own GPU"),
         ("slim {bundle} -o {bundle} --backend cpu", "elsewhere"),
     ],
 )

@@ -38,3 +38,10 @@ def test_slimming_never_replaces_the_bundle_or_a_users_files(vela_bundle, tmp_pa
         with pytest.raises(s1rt.BundleError):
             slim(bundle, output, "cpu")
     bundle.check(bundle.manifest.files)
+
+
+def test_a_bundle_slimmed_for_tensorrt_keeps_the_kernels_and_their_taps_but_no_graph(vela_bundle, tmp_path):
+    engines = slim(vela_bundle, tmp_path / "engines", "tensorrt")
+    assert sorted(engines.files_under("kernels")) == sorted(vela_bundle.files_under("kernels")) != []
+    assert engines.files_under("graphs") == [f"graphs/mixer{layer}.bin" for layer in range(3)]
+    assert not slim(vela_bundle, tmp_path / "cpu", "cpu").files_under("kernels")

@@ -1,17 +1,20 @@
 """Builds with the real TensorRT-RTX builder, on small hand-made graphs."""
 
 import dataclasses
+import os
 import re
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import tensorrt_rtx
 
 from s1rt.engines.build import memory as budget
-from s1rt.engines.build.build import build
+from s1rt.engines.build.build import build, require_builder
 from s1rt.engines.build.gpus import CARDS
+from s1rt.engines.build.worker import BuilderProcess, Footprint
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import QUALIFICATION
 from s1rt.runtime.bundle.shapes import axis_limits
@@ -201,12 +204,39 @@ def test_a_flavour_that_is_unknown_or_not_installed_says_so(bundle, monkeypatch)
         build(bundle, flavour="classic")
 
 
-@pytest.mark.parametrize(
-    ("setting", "value", "message"),
-    [("driver", 0, "No NVIDIA driver"), ("capability", (9, 0), "SM90, not SM89")],
-)
-def test_classic_tensorrt_needs_the_target_gpu(bundle, setting, value, message):
-    with stand_in_device(with_build(build(bundle), flavour="classic")) as gpu:
-        setattr(gpu, setting, value)
-        with pytest.raises(BuildError, match=f"{message}.*`--tensorrt rtx` needs no GPU"):
-            build(bundle, flavour="classic")
+def test_the_gpu_sets_only_the_budget(bundle):
+    default = build(bundle)
+    assert default.manifest.build.targets == (80, 86, 89, 120, 121)
+    other = build(default, gpu="16 gb")
+    assert other.manifest.build == dataclasses.replace(default.manifest.build, gpu="16GB")
+    assert other.manifest.files == default.manifest.files
+    with pytest.raises(BuildError, match=r"the 1 GB GPU has room for 0\.0 GB"):
+        build(other, gpu="1GB")
+
+
+def test_a_bundle_without_split_graphs_gets_staged_engines_and_needs_no_triton(bundle, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    record = build(bundle).manifest.build
+    assert (record.kind, record.kernels) == ("staged", ())
+    with pytest.raises(BuildError, match="Export it again, or use --engines staged"):
+        build(bundle, engines="split")
+    with pytest.raises(BuildError, match="split or staged, not 'whole'"):
+        build(bundle, engines="whole")
+
+
+def test_classic_tensorrt_builds_for_the_gpu_that_is_present(bundle, empty_cache, monkeypatch):
+    def pretend(process, name, job):
+        Path(os.fsdecode(job.engine_path)).write_text(name)
+        return Footprint(0, (0, 0))
+
+    monkeypatch.setattr(BuilderProcess, "build", pretend)
+    built = build(bundle)
+    with stand_in_device(with_build(built, flavour="classic")) as gpu:
+        gpu.capability = (9, 0)
+        assert build(built, flavour="classic").manifest.build.targets == (90,)
+        gpu.capability = (10, 0)
+        with pytest.raises(BuildError, match=r"SM100, which the kernels .* Use --engines staged"):
+            require_builder("rtx4090", "classic")
+        gpu.driver = 0
+        with pytest.raises(BuildError, match=r"No NVIDIA driver.*`--tensorrt rtx` needs no GPU"):
+            build(built, flavour="classic")

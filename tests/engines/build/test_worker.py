@@ -13,10 +13,12 @@ import pytest
 import tensorrt_rtx
 
 from s1rt.engines.build import worker
-from s1rt.engines.build.build import build
-from s1rt.engines.build.worker import BuilderOptions
+from s1rt.engines.build.build import build, builder_options
+from s1rt.engines.build.gpus import RTX_TARGETS
 from s1rt.engines.build.log import Log
+from s1rt.engines.build.worker import BuilderOptions, detailed_log
 from s1rt.runtime.backends.tensorrt.library import Rtx
+from s1rt.runtime.bundle.shapes import axis_limits
 from s1rt.runtime.errors import BuildError
 from s1rt.runtime.progress import Timeline
 from tests.support.stand_in_toy import toy_bundle
@@ -69,7 +71,7 @@ def is_running(pid):
     return False
 
 
-@pytest.mark.parametrize(("retire_after", "expected"), [(32 << 20, 1), (1, 5)])
+@pytest.mark.parametrize(("retire_after", "expected"), [(worker._RETIRE_AFTER_BYTES, 1), (1, 5)])
 def test_small_graphs_share_a_child_and_large_ones_do_not(
     bundle, children, monkeypatch, retire_after, expected
 ):
@@ -115,12 +117,26 @@ def test_a_killed_parent_leaves_no_orphan(bundle):
         pytest.fail("The builder outlived its parent.")
 
 
-def test_the_builder_targets_sm89_without_tf32_or_hidden_allocations():
+def test_nvidia_tf32_override_does_not_reach_an_engine(bundle, tmp_path, monkeypatch):
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    plain = build(bundle)
+    monkeypatch.setenv("S1RT_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
+    assert build(plain).manifest.files == plain.manifest.files
+
+
+def test_the_detailed_log_lists_an_engines_kernels(bundle):
+    graph = bundle.graphs("bf16")["stage0"]
+    options = builder_options(graph, [axis_limits(bundle.manifest, 1024)], targets=(89,))
+    assert "__myl_" in detailed_log(bundle.folder / graph.path, options)
+
+
+def test_the_builder_takes_every_target_without_tf32_or_hidden_allocations():
     library = Rtx()
     log = Log(library, "ERROR")
     builder = tensorrt_rtx.Builder(log.logger)
-    config = worker._config(library, log, builder, BuilderOptions("rtx", 89, ()))
-    assert config.num_compute_capabilities == 1
-    assert config.get_compute_capability(0) == tensorrt_rtx.ComputeCapability.SM89
+    config = worker._config(library, log, builder, BuilderOptions("rtx", RTX_TARGETS, ()))
+    targets = [config.get_compute_capability(index).name for index in range(config.num_compute_capabilities)]
+    assert targets == ["SM80", "SM86", "SM89", "SM120", "SM121"]
     assert not config.get_flag(tensorrt_rtx.BuilderFlag.TF32)
     assert config.get_flag(tensorrt_rtx.BuilderFlag.REQUIRE_USER_ALLOCATION)
