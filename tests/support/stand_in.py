@@ -1,4 +1,4 @@
-"""A stand-in GPU, on which the real TensorRT backend runs unchanged. It proves nothing about kernels."""
+"""A stand-in GPU, on which the real TensorRT backend runs unchanged. It runs no compiled code."""
 
 import contextlib
 import sys
@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import pytest
 
 from s1rt.runtime.bundle.bundle import Bundle
-from tests.support.stand_in_cuda import Cuda, Gpu
+from tests.support.stand_in_cuda import Gpu
+from tests.support.stand_in_driver import Driver
+from tests.support.stand_in_runtime import Cuda
 from tests.support.stand_in_tensorrt import tensorrt_module
 
 
@@ -21,6 +23,7 @@ def stand_in_device(bundle: Bundle) -> Iterator[Gpu]:
     module = {"rtx": "tensorrt_rtx", "classic": "tensorrt"}[bundle.manifest.build.flavour]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cuda.bindings.runtime", Cuda(gpu))
+        patch.setitem(sys.modules, "cuda.bindings.driver", Driver(gpu, bundle))
         patch.setitem(sys.modules, module, tensorrt_module(gpu, bundle))
         yield gpu
     # A lost device refuses to free anything.

@@ -1,22 +1,21 @@
-"""A strict stand-in for `cuda.bindings.runtime`, with the state of the GPU behind it.
+"""The state of the stand-in GPU: its memory, its streams, and all that a test may set, read and break.
 
 "Device" addresses cannot be dereferenced. Queued work runs only at a synchronise, and fresh memory is
 poisoned, so code that reads too early or relies on zeros gets NaN and wild indices.
 """
 
 import contextlib
-import functools
+import math
 import threading
 from collections import Counter
-from dataclasses import dataclass
-from types import SimpleNamespace
+from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
-from cuda.bindings import runtime as real
 
-POISON = 0x7FFFFFFF  # NaN as float32, and the largest int32
+POISON = 0x7FFF7FFF  # NaN as float32 and as BF16, and a huge int32
 STICKY = {700, 702, 710, 719}
-SUCCESS = real.cudaError_t.cudaSuccess
+DTYPES = {"float32": np.float32, "int32": np.int32, "bfloat16": ml_dtypes.bfloat16}
 
 
 class Violation(BaseException):
@@ -30,56 +29,105 @@ class Counts:
     downloads: int = 0
     synchronises: int = 0
     enqueues: int = 0
+    """Of engines, kernels and whole CUDA graphs."""
+
+
+@dataclass
+class Stream:
+    device: int
+    queued: list = field(default_factory=list)
+    captured: list | None = None
+    """The work recorded so far, during a capture."""
+    invalidated: bool = False
 
 
 class Gpu:
-    """What a test may set, read and break."""
-
     def __init__(self):
         self.name, self.capability = "Stand-in RTX 4090", (8, 9)
-        self.driver, self.count, self.memory_bytes = 13_000, 1, 24_564 << 20
+        self.driver, self.count, self.memory_bytes = 13_010, 1, 24_564 << 20
+        self.capabilities = {}
+        """Those of any devices that differ from `capability`, by ordinal."""
         self.zero_outputs = False
         """Engines run without complaint and put out zeros, as one did on an unsupported card."""
+        self.computes = True
+        """If not, every call is checked, but engines and kernels write only zeros."""
+        self.rounds = False
+        """Whether BF16 tensors lose their low bits. By default the next reader gets them back."""
+        self.interprets = False
+        """Whether a kernel runs its own source, in Triton's interpreter. That is slow, and it rounds."""
+        self.refuses_capture = False
         self.counts = Counts()
+        self.calls = Counter()
+        """Every call into CUDA and TensorRT since `reset_counts`, by name."""
         self.launches = []
-        """The graph, profile and {tensor: (address, shape)} of every enqueue."""
+        """The graph, profile and {tensor: (address, shape)} of every engine that was enqueued or replayed."""
+        self.kernel_launches = []
+        """The symbol, grid and pointers of every kernel that was."""
         self.compilations = 0
         """Contexts whose kernels the JIT cache did not hold."""
         self.error = 0
         """The sticky error, once there is one."""
         self.violations = []
-        self.blocks, self.pinned, self.streams = {}, {}, {}
-        self._calls, self._faults = Counter(), {}
+        self.blocks, self.pinned, self.streams, self.graphs, self.modules = {}, {}, {}, {}, {}
+        self.contexts = set()
+        """A serial number for each living execution context."""
+        self._ever, self._failures, self._faults, self._shadows = Counter(), {}, {}, {}
         self._next_address = 0x7000_0000_0000_0000
         self._busy, self._thread = threading.RLock(), threading.local()
 
     def fail(self, function, *, on_call=1, code=700):
         """Make the n-th call from now of a CUDA function or a TensorRT method fail."""
-        self._faults[function, self._calls[function] + on_call] = code
+        self._failures[function, self._ever[function] + on_call] = code
+
+    def plant(self, name, *, inputs=None, outputs=None):
+        """Plant a fault in the engine of a graph, or in the kernels of a `Mixer.name`. No fault removes it.
+
+        Each function changes in place a dict of arrays by name: what is about to be read, or was computed.
+        """
+        self._faults[name] = inputs, outputs
 
     def reset_counts(self):
-        self.counts = Counts()
+        self.counts, self.calls = Counts(), Counter()
 
     @property
     def allocated_bytes(self):
         return sum(block.size for block in self.blocks.values())
+
+    @property
+    def device(self):
+        """The calling thread's current device, if it has chosen one."""
+        return getattr(self._thread, "device", None)
+
+    @device.setter
+    def device(self, ordinal):
+        self._thread.device = ordinal
+
+    def capability_of(self, device):
+        return self.capabilities.get(device, self.capability)
+
+    @property
+    def target(self):
+        major, minor = self.capability_of(self.device)
+        return 10 * major + minor
 
     def require(self, condition, rule):
         if not condition:
             self.violations.append(rule)
             raise Violation(rule)
 
+    def require_no_capture(self, function):
+        self.require(all(s.captured is None for s in self.streams.values()), f"{function} during a capture")
+
     @contextlib.contextmanager
     def call(self, function, *, needs_device=True):
-        """Guards every call, and yields the error code that it must fail with, or 0."""
+        """Guards and counts every call, and yields the error code that it must fail with, or 0."""
         self.require(self._busy.acquire(blocking=False), f"{function} was called by two threads at once")
         try:
-            if function == "cudaSetDevice":
-                self._thread.entered = True
-            entered = getattr(self._thread, "entered", False)
+            entered = self.device is not None
             self.require(entered or not needs_device or self.error, f"{function} came before cudaSetDevice")
-            self._calls[function] += 1
-            code = self._faults.pop((function, self._calls[function]), 0)
+            self._ever[function] += 1
+            self.calls[function] += 1
+            code = self._failures.pop((function, self._ever[function]), 0)
             if code in STICKY:
                 self.error = code
             yield self.error or code
@@ -100,139 +148,64 @@ class Gpu:
         kind = "device" if blocks is None else "pinned"
         return self.require(False, f"{size} bytes at {address:#x} are not inside a {kind} allocation")
 
-    def queue(self, stream, work):
-        self.require(int(stream) in self.streams, "work was queued on the default stream, or a destroyed one")
-        self.streams[int(stream)].append(work)
+    def tensor(self, address, dtype, shape):
+        size = math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize
+        return self.memory(address, size).view(DTYPES[dtype]).reshape(shape)
+
+    def compute(self, name, function, inputs, outputs):
+        """Run `function` from one dict of tensors in GPU memory into another, with any planted fault."""
+        before, after = self._faults.get(name, (None, None))
+        feed = {key: self._read(tensor) for key, tensor in inputs.items()}
+        if before:
+            before(feed)
+        results = function(feed)
+        if after:
+            after(results)
+        for key, tensor in outputs.items():
+            tensor[...] = values = np.reshape(results[key], tensor.shape)
+            if tensor.dtype == ml_dtypes.bfloat16:
+                self._shadows[tensor.ctypes.data] = tensor.view(np.uint16).ravel().copy(), values.ravel()
+
+    def stream(self, handle):
+        self.require(int(handle) in self.streams, "the default stream was used, or a destroyed one")
+        self.require(self.streams[int(handle)].device == self.device, "the stream is another device's")
+        return self.streams[int(handle)]
+
+    def queue(self, handle, work, *, log=None):
+        """Add work to a stream, or to its capture. `log` is called each time that it is really queued."""
+        stream = self.stream(handle)
+        if stream.captured is not None:
+            stream.captured.append((work, log))
+            return
+        stream.queued.append(work)
+        if log:
+            log()
 
     def leaks(self):
-        held = {"device blocks": self.blocks, "pinned blocks": self.pinned, "streams": self.streams}
+        held = {
+            "device blocks": self.blocks,
+            "pinned blocks": self.pinned,
+            "streams": self.streams,
+            "CUDA graphs": self.graphs,
+            "modules": self.modules,
+        }
         return [f"{len(items)} {kind} leaked" for kind, items in held.items() if items]
+
+    def _read(self, tensor):
+        """Copy a tensor. A BF16 value that is still as it was written gets its FP32 shadow's precision."""
+        if tensor.dtype != ml_dtypes.bfloat16:
+            return tensor.copy()
+        values = tensor.astype(np.float32).ravel()
+        if not self.rounds and (shadow := self._shadows.get(tensor.ctypes.data)):
+            bits, exact = (part[: values.size] for part in shadow)
+            np.copyto(values[: bits.size], exact, where=tensor.view(np.uint16).ravel()[: bits.size] == bits)
+        return values.reshape(tensor.shape)
 
 
 def poisoned(size):
     return np.full(-(-size // 4), POISON, np.uint32).view(np.uint8)[:size]
 
 
-def _cuda_call(values=0, *, needs_device=True):
-    """Give a method the bindings' convention: a tuple of the status and `values` results."""
-
-    def decorate(method):
-        @functools.wraps(method)
-        def call(self, *arguments):
-            with self._gpu.call(method.__name__, needs_device=needs_device) as code:
-                try:
-                    if code:
-                        raise _Status(code)
-                    return (SUCCESS, *(method(self, *arguments) or ()))
-                except _Status as status:
-                    return (real.cudaError_t(status.args[0]), *[None] * values)
-
-        return call
-
-    return decorate
-
-
-class _Status(Exception):
-    pass
-
-
-class Cuda:
-    cudaMemcpyKind = real.cudaMemcpyKind
-    cudaStreamNonBlocking = real.cudaStreamNonBlocking
-    cudaHostAllocDefault = real.cudaHostAllocDefault
-    cudaGetErrorString = staticmethod(real.cudaGetErrorString)
-
-    def __init__(self, gpu):
-        self._gpu = gpu
-
-    def cudaGetLastError(self):
-        return (real.cudaError_t(self._gpu.error),)
-
-    @_cuda_call(1, needs_device=False)
-    def cudaDriverGetVersion(self):
-        return (self._gpu.driver,)
-
-    @_cuda_call(1, needs_device=False)
-    def cudaGetDeviceCount(self):
-        if self._gpu.driver < 13_000 or not self._gpu.count:
-            raise _Status(100 if self._gpu.driver >= 13_000 else 35)
-        return (self._gpu.count,)
-
-    @_cuda_call()
-    def cudaSetDevice(self, device):
-        self._gpu.require(0 <= device < self._gpu.count, "there is no such device")
-
-    @_cuda_call(1)
-    def cudaGetDeviceProperties(self, device):
-        major, minor = self._gpu.capability
-        return (SimpleNamespace(name=self._gpu.name.encode(), major=major, minor=minor),)
-
-    @_cuda_call(2)
-    def cudaMemGetInfo(self):
-        return self._gpu.memory_bytes - self._gpu.allocated_bytes, self._gpu.memory_bytes
-
-    @_cuda_call(1)
-    def cudaStreamCreateWithFlags(self, flags):
-        self._gpu.require(flags == real.cudaStreamNonBlocking, "the stream would wait for the default one")
-        stream = max(self._gpu.streams, default=0) + 0x100
-        self._gpu.streams[stream] = []
-        return (real.cudaStream_t(stream),)
-
-    @_cuda_call()
-    def cudaStreamDestroy(self, stream):
-        self._gpu.require(self._gpu.streams.pop(int(stream), None) == [], "the stream is busy or unknown")
-
-    @_cuda_call(1)
-    def cudaMalloc(self, size):
-        self._gpu.require(size > 0, "an empty allocation has a null address")
-        if self._gpu.allocated_bytes + size > self._gpu.memory_bytes:
-            raise _Status(2)
-        self._gpu.counts.allocations += 1
-        return (self._gpu.allocate(size),)
-
-    @_cuda_call(1)
-    def cudaHostAlloc(self, size, flags):
-        self._gpu.counts.allocations += 1
-        block = poisoned(size)
-        self._gpu.pinned[block.ctypes.data] = block
-        return (block.ctypes.data,)
-
-    @_cuda_call()
-    def cudaFree(self, devPtr):
-        if devPtr:
-            self._free(self._gpu.blocks, devPtr)
-
-    @_cuda_call()
-    def cudaFreeHost(self, ptr):
-        self._free(self._gpu.pinned, ptr)
-
-    def cudaStreamSynchronize(self, stream):
-        gpu = self._gpu
-        with gpu.call("cudaStreamSynchronize") as code:
-            gpu.require(int(stream) in gpu.streams, "the stream is unknown")
-            gpu.counts.synchronises += 1
-            queued, gpu.streams[int(stream)] = gpu.streams[int(stream)], []
-            for work in [] if code else queued:
-                work()
-            return (real.cudaError_t(code),)
-
-    def cudaMemcpyAsync(self, dst, src, count, kind, stream):
-        gpu = self._gpu
-        gpu.require(not gpu.error, "a copy was queued on a lost device")
-        with gpu.call("cudaMemcpyAsync") as code:
-            if code:
-                return (real.cudaError_t(code),)
-            if kind == real.cudaMemcpyKind.cudaMemcpyHostToDevice:
-                gpu.counts.uploads += 1
-                target, source = gpu.memory(dst, count), gpu.memory(src, count, gpu.pinned)
-            else:
-                gpu.require(kind == real.cudaMemcpyKind.cudaMemcpyDeviceToHost, f"{kind!r} is not modelled")
-                gpu.counts.downloads += 1
-                target, source = gpu.memory(dst, count, gpu.pinned), gpu.memory(src, count)
-                target[:] = poisoned(count)
-            gpu.queue(stream, lambda: np.copyto(target, source))
-            return (SUCCESS,)
-
-    def _free(self, blocks, address):
-        self._gpu.require(not any(self._gpu.streams.values()), "memory was freed while work was queued")
-        self._gpu.require(blocks.pop(address, None) is not None, f"{address:#x} is not an allocation")
+def scribble(memory):
+    """Spoil the start of some scratch memory, as any user of it may."""
+    memory[: 1 << 16] = poisoned(min(memory.size, 1 << 16))

@@ -82,6 +82,7 @@ class TensorRtBackend(Backend):
             resources.callback(self._engines.close)
             self._workspace = Workspace(bundle, build, self._device, self._engines)
             resources.callback(self._workspace.close)
+            resources.callback(self._device.destroy_graphs)
             pixels = [spec for g in self._order if g.role == "encoder" for spec in files[g.name].inputs]
             self._transfers = Transfers(
                 self._device, sum(tensor_bytes(s, shape_at(s, self.limits)) for s in pixels)

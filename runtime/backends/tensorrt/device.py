@@ -99,16 +99,17 @@ class Device:
         # Other threads of a program that embeds us may go on using CUDA meanwhile.
         mode = self._cuda.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
         self._call("cudaStreamBeginCapture", self.stream, mode)
-        graph = 0
         try:
-            try:
-                enqueue()
-            finally:
-                (graph,) = self._call("cudaStreamEndCapture", self.stream)
+            enqueue()
+        except BaseException:
+            with contextlib.suppress(BackendError):  # it would say only that the capture was invalidated
+                self._call("cudaGraphDestroy", *self._call("cudaStreamEndCapture", self.stream))
+            raise
+        (graph,) = self._call("cudaStreamEndCapture", self.stream)
+        try:
             (executable,) = self._call("cudaGraphInstantiate", graph, 0)
         finally:
-            if graph:
-                self._call("cudaGraphDestroy", graph)
+            self._call("cudaGraphDestroy", graph)
         self._graphs.append(executable)
         return partial(self._call, "cudaGraphLaunch", executable, self.stream)
 
@@ -117,11 +118,15 @@ class Device:
         (status,) = self._cuda.cudaStreamSynchronize(self.stream)
         self.check("cudaStreamSynchronize", status, fatal=True)
 
-    def close(self) -> None:
-        """Free everything. On a lost GPU these calls fail, and nothing is left to do about it."""
+    def destroy_graphs(self) -> None:
+        """Destroy the CUDA graphs, which must go before the contexts and kernels that they hold."""
         while self._graphs:
             with contextlib.suppress(BackendError):
                 self._call("cudaGraphExecDestroy", self._graphs.pop())
+
+    def close(self) -> None:
+        """Free everything. On a lost GPU these calls fail, and nothing is left to do about it."""
+        self.destroy_graphs()
         for address in list(self._owned):
             with contextlib.suppress(BackendError):
                 self.free(address)
@@ -143,7 +148,7 @@ class Device:
                 "The NVIDIA driver finds no GPU. Check CUDA_VISIBLE_DEVICES and, in Docker, --gpus."
             )
         self.check("cudaGetDeviceCount", status)
-        if self._ordinal >= count:
+        if not 0 <= self._ordinal < count:
             raise BackendError(f"There is no GPU {self._ordinal}. Choose a device from 0 to {count - 1}.")
 
     def _call(self, function: str, *arguments: object) -> list[int]:

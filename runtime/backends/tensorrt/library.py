@@ -76,9 +76,8 @@ class Rtx(Library):
     ) -> bool:
         strategies = self.api.DynamicShapesKernelSpecializationStrategy
         config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, specialisation.upper())
-        config.cuda_graph_strategy = (
-            self.api.CudaGraphStrategy.DISABLED
-        )  # we capture, engines and kernels together
+        # The backend captures engines and kernels together.
+        config.cuda_graph_strategy = self.api.CudaGraphStrategy.DISABLED
         return cache is not None and bool(config.set_runtime_cache(cache))
 
 
@@ -127,10 +126,11 @@ class Errors:
             texts.append(description)
             return False  # not fatal
 
-        # TensorRT only writes to a recorder. It is read through `explain`.
+        # To TensorRT it stays empty, and is read through `explain`. The 1.7 bindings call `get_num_errors`,
+        # though they document `num_errors`.
         methods = {
             "report_error": report_error,
-            "num_errors": lambda _: 0,
+            "get_num_errors": lambda _: 0,
             "has_overflowed": lambda _: False,
             "clear": lambda _: None,
         }

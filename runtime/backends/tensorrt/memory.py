@@ -73,13 +73,13 @@ def lay_out(
         return place
 
     # Tables of tokens come first, so that the size of an image or of a head's inputs does not move them.
-    uploads: dict[tuple[int, tuple[int, ...]], tuple[Array, Place]] = {}
+    uploads: dict[tuple[int, tuple[int, ...], str], tuple[Array, Place]] = {}
     tensors: dict[Step, dict[str, Place]] = {step: {} for step in program.steps}
     given = [(step, spec) for step in program.steps for spec in graphs[step.graph].inputs]
     for step, spec in sorted(given, key=lambda pair: _upload_order(pair[1])):
         if not isinstance(array := step.inputs[spec.name], str):
             shape = shape_at(spec, padded[step])
-            if (key := (id(array), shape)) not in uploads:
+            if (key := (id(array), shape, spec.dtype)) not in uploads:
                 uploads[key] = array, append("inputs", spec, shape)
             tensors[step][spec.name] = uploads[key][1]
 

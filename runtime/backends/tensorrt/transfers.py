@@ -86,7 +86,8 @@ class Transfers:
 def _to_bf16(values: Floats) -> Array:
     """Return the bits of the nearest BF16 values, with ties to even."""
     bits = values.view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return np.where(np.isnan(values), 0x7FFF, rounded).astype(np.uint16)  # rounding could make a NaN zero
 
 
 def _unpadded(shape: tuple[int, ...]) -> tuple[slice, ...]:
