@@ -67,19 +67,22 @@ def compile_mixer(mixer: Mixer, targets: Sequence[int]) -> list[CompiledKernel]:
     launches = launches_of(mixer)
     # Each ptxas is a process, which runs while Triton generates the next PTX.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, len(KERNEL_TARGETS))) as pool:
+        bases = {target: _ptx_target(mixer, target) for target in targets}
         jobs = {}
         for launch in launches:
-            generated = {base: _ptx(launch, base) for base in dict.fromkeys(map(_ptx_target, targets))}
+            generated = {base: _ptx(launch, base) for base in dict.fromkeys(bases.values())}
             for target in targets:
-                jobs[target, launch] = pool.submit(
-                    _cubin, mixer, launch, target, generated[_ptx_target(target)]
-                )
+                jobs[target, launch] = pool.submit(_cubin, mixer, launch, target, generated[bases[target]])
         return [jobs[target, launch].result() for target in targets for launch in launches]
 
 
-def _ptx_target(target: int) -> int:
-    """Return the target whose PTX serves. All but SM90 multiply BF16 with SM80's instructions."""
-    return 90 if target == 90 else 80
+def _ptx_target(mixer: Mixer, target: int) -> int:
+    """Return the target whose PTX serves, since Triton takes several times as long as ptxas.
+
+    SM80's PTX is valid for every later card. Only SM90 has other instructions for BF16 products, and they
+    are worth a second compilation only for wide heads.
+    """
+    return 90 if target == 90 and mixer.key_size > 64 else 80
 
 
 def _ptx(launch: Launch, target: int) -> CacheEntry:

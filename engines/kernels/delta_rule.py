@@ -13,7 +13,7 @@ the unit queries and keys. From the state S [key_size, value_size] that the chun
 Products take BF16 operands and accumulate in FP32, and the state stays FP32. Between the two kernels lie:
 
     query_keys           [chunks, KEY_HEADS, 2, CHUNK, KEY_TILE]   not normalised; zero past a chunk's end
-    transforms, scores   [chunks, HEADS, CHUNK, CHUNK]
+    transforms, scores   [chunks, HEADS, CHUNK, CHUNK]             FP16 and BF16
     factors              [chunks, HEADS, FACTORS, CHUNK]           FP32: each token's decays and norms
     states               [slots, HEADS, KEY_TILE, VALUE_TILE]      FP32: the state at the end of a prefix
     output               [tokens, HEADS, VALUE_SIZE]               holds V until `carry` replaces it
@@ -92,9 +92,8 @@ def prepare(
     """Compute all that does not depend on the state. One program takes one chunk and key head."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
     GROUP: tl.constexpr = HEADS // KEY_HEADS
-    OPERAND: tl.constexpr = query_keys.dtype.element_ty
     # FP16 has TF32's precision at twice its speed, and serves for matrices whose entries are at most 1.
-    BOUNDED: tl.constexpr = tl.float16 if tl.bfloat16 == OPERAND else OPERAND
+    BOUNDED: tl.constexpr = transforms.dtype.element_ty
 
     chunk, key_head = locate(KEY_HEADS)
     start, stop = (
@@ -214,14 +213,18 @@ def carry(
         own_factors = factors + block * FACTORS * CHUNK
         recall, read = tl.load(own_factors + RECALL * CHUNK + i), tl.load(own_factors + READ * CHUNK + i)
         write, keep = tl.load(own_factors + WRITE * CHUNK + i), tl.load(own_factors + KEEP * CHUNK)
-        # Triton 3.9 loads the other operands ahead by itself, but not one that is used in two layouts.
-        next_key = tl.load(keys + (first_chunk + tl.minimum(step + 1, chunks - 1)) * STRIDE + tile)
 
         rounded = state.to(OPERAND)
-        error = tl.load(cells, live, 0.0).to(tl.float32) - tl.dot(key, rounded) * recall
-        update = tl.dot(
-            tl.load(transforms + block * CHUNK * CHUNK + square), error.to(OPERAND)
-        )  # [CHUNK, SLICE]
+        error = (tl.load(cells, live, 0.0).to(tl.float32) - tl.dot(key, rounded) * recall).to(OPERAND)
+        # On a run of equal tokens, T's rounding errors add up over the chunk: to 13% in BF16. The other
+        # operand could overflow FP16, so T goes in as two BF16 terms.
+        transform = tl.load(transforms + block * CHUNK * CHUNK + square).to(tl.float32)
+        leading = transform.to(OPERAND)
+        update = tl.dot((transform - leading.to(tl.float32)).to(OPERAND), error)
+        update = tl.dot(leading, error, update)  # [CHUNK, SLICE]
+
+        # Triton 3.9 loads the other operands ahead by itself, but not one that is used in two layouts.
+        next_key = tl.load(keys + (first_chunk + tl.minimum(step + 1, chunks - 1)) * STRIDE + tile)
         result = tl.dot(tl.load(queries + chunk * STRIDE + tile), rounded) * read
         result = tl.dot(tl.load(scores + block * CHUNK * CHUNK + square), update.to(OPERAND), result)
         tl.store(cells, result, live)

@@ -19,7 +19,12 @@ FP32_LIMIT = 1e-4
 SAMPLE: Forest = ((66, (2, 0, 5)), (3, (1, 2)))
 """Two trees that fork, with a full chunk, a state carried on, and an empty block."""
 
-_DTYPES: Mapping[Element, type] = {"bf16": ml_dtypes.bfloat16, "fp32": np.float32, "i32": np.int32}
+_DTYPES: Mapping[Element, type] = {
+    "bf16": ml_dtypes.bfloat16,
+    "fp16": np.float16,
+    "fp32": np.float32,
+    "i32": np.int32,
+}
 _SPARE_TOKENS, _SPARE_CHUNKS = 3, 1
 
 
@@ -65,12 +70,12 @@ def interpret_mixer(
     """Run a mixer's launches on its inputs, padded as a bucket would be, and return the padded output.
 
     Padding, scratch and the output start as NaN, and an access outside them raises IndexError. Unless
-    `rounded`, every BF16 buffer and product is FP32 instead. `key_heads` limits the run to their programs.
+    `rounded`, every 16-bit buffer and product is FP32 instead. `key_heads` limits the run to their programs.
     """
     run_programs = require(f"{__package__}.interpreter", "build").run_programs
 
     def widened(element: Element) -> Element:
-        return "fp32" if element == "bf16" and not rounded else element
+        return "fp32" if element in ("bf16", "fp16") and not rounded else element
 
     table = np.pad(inputs["chunk_table"].astype(np.int32), ((0, _SPARE_CHUNKS), (0, 0)))
     chunks, tokens = len(table), int(table[:, ChunkColumn.STOP].max())

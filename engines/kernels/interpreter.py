@@ -34,7 +34,7 @@ def run_programs(
     for name, (address, element) in pointers.items():
         kind = tl.str_to_ty(f"*{element}", None)
         arguments[name] = tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), kind), kind)
-    with TRITON_LOCK, _interpreting(function, bounds), np.errstate(over="ignore"):  # a sigmoid may overflow
+    with TRITON_LOCK, _interpreting(function, bounds), np.errstate(all="ignore"):  # as on a GPU
         _builder.set_grid_dim(*grid)
         for program in programs:
             _builder.set_grid_idx(*program)
@@ -58,6 +58,7 @@ def _interpreting(function: Any, bounds: Sequence[range] | None) -> Iterator[Non
         for name in ("cast_impl", "create_fp_to_fp"):
             replace(_builder, name, _cast)
         replace(_builder, "create_dot", _dot)
+        replace(_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))  # for speed
         if bounds is not None:
             replace(_builder, "create_masked_load", _guarded(_builder.create_masked_load, 0, bounds))
             replace(_builder, "create_masked_store", _guarded(_builder.create_masked_store, 1, bounds))

@@ -10,7 +10,7 @@ from s1rt.runtime.bundle.manifest import Mixer
 from s1rt.runtime.bundle.shapes import CHUNK
 from s1rt.runtime.errors import BuildError, require
 
-Element = Literal["bf16", "fp32", "i32"]
+Element = Literal["bf16", "fp16", "fp32", "i32"]
 """A buffer's type, by Triton's name for it."""
 
 KERNELS = "kernels"
@@ -26,7 +26,7 @@ CHUNKS_PER_STATE = 3
 TRITON_LOCK = threading.Lock()
 """Triton's interpreter rewires `triton.language` while it runs, so it and the compiler must take turns."""
 
-_BYTES: Mapping[Element, int] = {"bf16": 2, "fp32": 4, "i32": 4}
+_BYTES: Mapping[Element, int] = {"bf16": 2, "fp16": 2, "fp32": 4, "i32": 4}
 _MULTIPROCESSORS = 128  # of an RTX 4090
 _SMALLEST_TILE = 16  # of a matrix product
 
@@ -109,7 +109,7 @@ def buffers_of(mixer: Mixer) -> dict[str, Buffer]:
             "output": output,
         }
     gates = Buffer("fp32", mixer.heads)
-    squares = Buffer("bf16", mixer.heads * CHUNK * CHUNK, scratch=True)
+    squares = mixer.heads * CHUNK * CHUNK
     state = mixer.heads * _tile(mixer.key_size) * _tile(mixer.value_size)
     channels = 2 * mixer.key_heads * mixer.key_size + output.size
     return {
@@ -118,8 +118,8 @@ def buffers_of(mixer: Mixer) -> dict[str, Buffer]:
         "log_decay": gates,
         "beta": gates,
         "query_keys": Buffer("bf16", mixer.key_heads * 2 * CHUNK * _tile(mixer.key_size), scratch=True),
-        "transforms": squares,
-        "scores": squares,
+        "transforms": Buffer("fp16", squares, scratch=True),
+        "scores": Buffer("bf16", squares, scratch=True),
         "factors": Buffer("fp32", mixer.heads * FACTORS * CHUNK, scratch=True),
         "states": Buffer("fp32", -(-state // CHUNKS_PER_STATE), scratch=True),
         "output": output,

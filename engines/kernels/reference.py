@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from s1rt.engines.kernels.forests import Forest, bf16
-from s1rt.engines.kernels.launches import L2_EPSILON
+from s1rt.engines.kernels.launches import L2_EPSILON, LEAST_LOG2_DECAY
 from s1rt.runtime.bundle.manifest import Mixer
 from s1rt.runtime.bundle.shapes import CHUNK
 from s1rt.scoring.arrays import Array, Doubles
@@ -90,6 +90,7 @@ def _delta_rule(mixer: Mixer, forest: Forest, inputs: Mapping[str, Array]) -> Do
 def _chunked_delta_rule(mixer: Mixer, forest: Forest, inputs: Mapping[str, Array]) -> Array:
     """Follow the formulas at the top of `delta_rule.py`, with heads first."""
     queries, keys, values = (bf16(rows).swapaxes(0, 1) for rows in _convolved(mixer, forest, inputs))
+    log_decay = np.maximum(inputs["log_decay"], LEAST_LOG2_DECAY * np.log(2))
     output = np.empty_like(values)
     saved = zero = np.zeros((mixer.heads, mixer.key_size, mixer.value_size), np.float32)
     for past, own in _segments([_joined(*tree) for tree in forest]):
@@ -99,11 +100,11 @@ def _chunked_delta_rule(mixer: Mixer, forest: Forest, inputs: Mapping[str, Array
             query, key, value = queries[:, chunk], keys[:, chunk], values[:, chunk]
             query_scale, key_scale = _inverse_norm(query) * mixer.key_size**-0.5, _inverse_norm(key)
             beta = inputs["beta"][chunk].T[..., None]
-            g = inputs["log_decay"][chunk].T[..., None].cumsum(1, np.float64)
+            g = log_decay[chunk].T[..., None].cumsum(1)
             decay = np.tril(np.exp(np.minimum(g - g.mT, 0)))
             scores = bf16(_fp16(query @ key.mT * query_scale * key_scale.mT) * decay)
             inverse = _invert(_fp16(key @ key.mT * key_scale * key_scale.mT) * decay * beta)
-            update = bf16(inverse * beta.mT) @ bf16(value - key @ bf16(state) * np.exp(g) * key_scale)
+            update = _fp16(inverse * beta.mT) @ bf16(value - key @ bf16(state) * np.exp(g) * key_scale)
             output[:, chunk] = query @ bf16(state) * np.exp(g) * query_scale + scores @ bf16(update)
             state = state * np.exp(g[:, -1:]) + key.mT @ bf16(update * np.exp(g[:, -1:] - g) * key_scale)
         if not past:

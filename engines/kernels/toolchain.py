@@ -23,7 +23,12 @@ def generate_ptx(launch: Launch, target: int) -> tuple[str, Interface]:
         name: f"*{pointers[name]}" if name in pointers else "constexpr" for name in function.arg_names
     }
     aligned = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in pointers}
-    options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
+    options = {
+        "num_warps": launch.warps,
+        "num_stages": launch.stages,
+        "enable_fp_fusion": True,
+        "sanitize_overflow": False,  # its checks are dropped outside debugging, but take time to generate
+    }
     knobs = triton.knobs
     with TRITON_LOCK, tempfile.TemporaryDirectory() as folder, knobs.cache.scope(), knobs.compilation.scope():
         knobs.cache.dir = folder  # by default it is in the home folder, which a container may lack
