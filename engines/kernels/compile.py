@@ -24,6 +24,8 @@ SHARED_MEMORY: Mapping[int, int] = {
 """The bytes that one program may have, by compute capability."""
 KERNEL_TARGETS = tuple(SHARED_MEMORY)
 
+__all__ = ["KERNELS", "KERNEL_TARGETS", "SHARED_MEMORY", "CompiledKernel", "compile_kernels", "compile_mixer"]
+
 _log = logging.getLogger("s1rt")
 _PTX, _CUBIN, _INTERFACE, _USAGE = "kernel.ptx", "kernel.cubin", "interface.json", "usage.json"
 
