@@ -16,10 +16,11 @@ from s1rt.engines.build import worker
 from s1rt.engines.build.gpus import RTX_TARGETS, card_named
 from s1rt.engines.build.memory import MemoryBudget, memory_summary
 from s1rt.engines.build.worker import BuilderOptions, BuilderProcess, BuildJob, Footprint, ShapeRange
-from s1rt.engines.kernels.compile import KERNEL_TARGETS, KERNELS, compile_kernels
+from s1rt.engines.kernels.compile import KERNEL_TARGETS, compile_kernels
+from s1rt.engines.kernels.launches import KERNELS
 from s1rt.export.storage.bundles import require_writable, rewritten, write_manifest
 from s1rt.export.storage.cache import CacheEntry, cached, is_cached
-from s1rt.export.storage.staging import link_or_copy, require_disk, same_disk
+from s1rt.export.storage.staging import clone_or_copy, require_disk
 from s1rt.runtime.backends.tensorrt import library as tensorrt_library
 from s1rt.runtime.backends.tensorrt.device import Device
 from s1rt.runtime.backends.tensorrt.library import Library, Rtx, library_for
@@ -293,25 +294,19 @@ def _with_build(bundle: Bundle, record: Build, entries: Mapping[str, tuple[Cache
     manifest = dataclasses.replace(bundle.manifest, build=record, files=kept | added)
     if manifest == bundle.manifest and _holds(bundle, entries):
         return bundle
-    if not same_disk(bundle.folder, cache_folder()):  # so they are copied, not linked
-        require_disk(bundle.folder, sum(file.size for file in added.values()), "Storing the engines")
+    require_disk(bundle.folder, sum(file.size for file in added.values()), "Storing the engines")
     with rewritten(bundle, bundle.folder, kept) as staging:
         for path, (entry, name) in entries.items():
             if os.path.lexists(staging / path):  # writing through a link would change the file behind it
                 raise BundleError(f"The build would replace {bundle.folder / path}. Move that first.")
-            link_or_copy(entry.folder / name, staging / path)
+            clone_or_copy(entry.folder / name, staging / path)
         manifest = write_manifest(staging, manifest)
     return Bundle(bundle.folder, manifest)
 
 
 def _holds(bundle: Bundle, entries: Mapping[str, tuple[CacheEntry, str]]) -> bool:
     try:
-        # The cache has just checked its files, and so the links to them.
-        bundle.check(
-            path
-            for path, (entry, name) in entries.items()
-            if not (bundle.folder / path).samefile(entry.folder / name)
-        )
+        bundle.check(entries)
     except (BundleError, OSError):
         return False
     return True
