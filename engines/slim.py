@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from s1rt.export.storage.bundles import rewritten, write_manifest
-from s1rt.export.storage.staging import link_or_copy
+from s1rt.export.storage.staging import clone_or_copy
 from s1rt.runtime.backends.names import BackendName
 from s1rt.runtime.backends.selection import backend_class
-from s1rt.runtime.bundle.bundle import MODEL, Bundle
+from s1rt.runtime.bundle.bundle import FROZEN, MODEL, Bundle
 from s1rt.runtime.bundle.formats import QUALIFICATION
 from s1rt.runtime.errors import BundleError
 
@@ -17,6 +17,9 @@ def slim(bundle: Bundle, output: Path, backend: BackendName) -> Bundle:
     if target.is_relative_to(source):
         raise BundleError(f"{output} is, or lies inside, the bundle itself. Write the slim one elsewhere.")
     names = {*bundle.files_under(MODEL), *backend_class(backend).files(bundle)}
+    if backend == "tensorrt":  # so that the engines can be qualified on another GPU
+        names |= {*bundle.files_under(FROZEN)}
+    bundle.refuse_if_failed()
     bundle.check(names)
     build = bundle.manifest.build
     has_engines = build is not None and all(engine.path in names for engine in build.engines.values())
@@ -24,6 +27,6 @@ def slim(bundle: Bundle, output: Path, backend: BackendName) -> Bundle:
     manifest = replace(bundle.manifest, files=files, build=build if has_engines else None)
     with rewritten(bundle, output, names) as staging:
         if has_engines and (source / QUALIFICATION).is_file():
-            link_or_copy(source / QUALIFICATION, staging / QUALIFICATION)
+            clone_or_copy(source / QUALIFICATION, staging / QUALIFICATION)
         manifest = write_manifest(staging, manifest)
     return Bundle(output, manifest)

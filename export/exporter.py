@@ -1,6 +1,7 @@
 """From a checkpoint to a bundle of graphs and frozen tensors."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import numpy as np
 
 from s1rt.export.checkpoint.graphs import GraphSource
 from s1rt.export.families.open import Checkpoint, write_model_files
+from s1rt.export.frozen.format import FrozenCase
+from s1rt.export.frozen.gates import Gates
 from s1rt.export.frozen.read import read_frozen
 from s1rt.export.graphs import GRAPHS, graph_key, write_graph
 from s1rt.export.reference.freeze import frozen_entry
@@ -43,7 +46,7 @@ def export(
             with timeline.activity(f"export {source.name}") as activity:
                 entry = cached(GRAPHS, graph_key(source), partial(write_graph, source))
                 activity.cached = entry.cached
-                files |= entry.link_into(staging, GRAPHS)
+                files |= entry.copy_into(staging, GRAPHS)
             listing = f"{GRAPHS}/{source.name}.json"
             graphs.append(read_json(staging / listing, Graph))
             (staging / listing).unlink()
@@ -54,7 +57,7 @@ def export(
             files |= records_of(staging, files_of(split_graphs) - files.keys())
 
         requests = checkpoint.family.samples("audit" if mode == "audit" else "standard", checkpoint.planner)
-        files |= frozen_entry(checkpoint, requests, timeline).link_into(staging, FROZEN)
+        files |= frozen_entry(checkpoint, requests, timeline).copy_into(staging, FROZEN)
         write_model_files(model, staging / MODEL)
         write_json(staging / KNOWN_ANSWER, _known_answer(checkpoint, staging / FROZEN))
         files |= records_of(staging, (f"{MODEL}/{path.name}" for path in (staging / MODEL).iterdir()))
@@ -74,14 +77,26 @@ def export(
 
 
 def _known_answer(checkpoint: Checkpoint, folder: Path) -> KnownAnswer:
+    """Take the first frozen case, and each later one that is the first to reach a head."""
     frozen = read_frozen(folder)
-    case, gates = frozen.cases[0], frozen.gates
-    assert gates is not None
-    trees = checkpoint.planner.plan(case.request).trees
-    heads = [gates.tensors[branch.head] for _, branches in trimmed_blocks(trees) for branch in branches]
-    logits = np.concatenate([block.ravel() for block in case.logits]).tolist()
-    fp32, bf16 = (max(gate[each].worst for gate in heads) for each in (Precision.FP32, Precision.BF16))
-    return KnownAnswer(case.request, logits, fp32, bf16)
+    assert frozen.gates is not None
+    answers, reached = [], set[str]()
+    for case in frozen.cases:
+        trees = checkpoint.planner.plan(case.request).trees
+        heads = {branch.head for _, branches in trimmed_blocks(trees) for branch in branches}
+        if not heads <= reached:
+            answers.append(_answer_of(case, heads, frozen.gates))
+            reached |= heads
+    return replace(answers[0], others=tuple(answers[1:]))
+
+
+def _answer_of(case: FrozenCase, heads: set[str], gates: Gates) -> KnownAnswer:
+    rows = max(len(block) for block in case.logits)
+    fp32, bf16 = (
+        max(gates.tensors[head][precision].largest(rows) for head in heads)
+        for precision in (Precision.FP32, Precision.BF16)
+    )
+    return KnownAnswer(case.request, np.concatenate([b.ravel() for b in case.logits]).tolist(), fp32, bf16)
 
 
 def _require_disk(graphs: tuple[GraphSource, ...], staging: Path) -> None:
@@ -93,5 +108,5 @@ def _require_disk(graphs: tuple[GraphSource, ...], staging: Path) -> None:
 
     missing = sum(size(source) for source in graphs if not is_cached(GRAPHS, graph_key(source)))
     require_disk(cache_folder(), missing, "Exporting")
-    if not same_disk(cache_folder(), staging):
-        require_disk(staging, sum(map(size, graphs)), "Storing the bundle")  # as copies, not links
+    beside = missing if same_disk(cache_folder(), staging) else 0
+    require_disk(staging, sum(map(size, graphs)) + beside, "Storing the bundle")

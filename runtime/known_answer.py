@@ -1,15 +1,18 @@
-"""One frozen request that every load replays, since a backend that starts may still compute nonsense."""
+"""A few frozen requests that every load replays, since a backend that starts may still compute nonsense."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from s1rt.runtime.bundle.bundle import MODEL, Bundle
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BackendError, BundleError, RequestError
+from s1rt.runtime.execution.packing import Size, split
 from s1rt.runtime.execution.scheduler import Scheduler
 from s1rt.runtime.files.text import Json, read_json
-from s1rt.runtime.plan import Planner
+from s1rt.runtime.plan import Planner, Tree
+from s1rt.scoring.arrays import Floats
 
 KNOWN_ANSWER = f"{MODEL}/known-answer.json"
 
@@ -21,28 +24,50 @@ class KnownAnswer:
     """Those of all blocks, flattened."""
     fp32_limit: float
     bf16_limit: float
+    others: tuple["KnownAnswer", ...] = ()
+    """Further requests, which reach the heads that this one does not."""
 
     def limit(self, precision: Precision) -> float:
         return {Precision.FP32: self.fp32_limit, Precision.BF16: self.bf16_limit}[precision]
 
 
 def check_known_answer(bundle: Bundle, planner: Planner, scheduler: Scheduler) -> None:
-    known = read_json(bundle.folder / KNOWN_ANSWER, KnownAnswer, BundleError)
+    """Run the known requests together, so that they share a pass, and fail if one's logits are off."""
+    first = read_json(bundle.folder / KNOWN_ANSWER, KnownAnswer, BundleError)
     try:
-        blocks = scheduler.run(planner.plan(known.request).trees)
+        planned = [(known, planner.plan(known.request).trees) for known in (first, *first.others)]
+        # Engines built with a low --max-tokens may be too small for the others.
+        planned[1:] = [pair for pair in planned[1:] if _fits(pair[1], scheduler)]
+        company = [] if len(planned) > 1 else [_neighbour_of(planned[0][1][0])]
+        blocks = iter(
+            scheduler.run([*company, *(tree for _, trees in planned for tree in trees)])[len(company) :]
+        )
     except RequestError as refusal:
         raise BundleError(f"{bundle.folder} refuses its own known-answer request: {refusal}") from refusal
-    logits = np.concatenate([block.ravel() for block in blocks])
-    limit = known.limit(scheduler.backend.precision)
-    error = np.abs(logits - known.logits).max() if len(logits) == len(known.logits) else np.inf
+    for known, trees in planned:
+        logits = np.concatenate([next(blocks).ravel() for tree in trees for _ in tree.blocks])
+        if fault := _fault(known, logits, known.limit(scheduler.backend.precision)):
+            name = scheduler.backend.name
+            raise BackendError(
+                f"The {name} backend failed the known-answer check: {fault}. "
+                f"`s1rt verify --backend {name}` shows where they go wrong."
+            )
+
+
+def _fits(trees: Sequence[Tree], scheduler: Scheduler) -> bool:
+    try:
+        return bool(split(trees, Size.capacity(scheduler.backend.limits)))
+    except RequestError:
+        return False
+
+
+def _neighbour_of(tree: Tree) -> Tree:
+    """Make other tokens to share a pass with. They have no image, since a pass holds only one."""
+    return replace(tree, prefix=tree.prefix[::-1], blocks=tree.blocks[:1], image=None)
+
+
+def _fault(known: KnownAnswer, logits: Floats, limit: float) -> str | None:
     if any(known.logits) and not logits.any():  # which would be within the limit of logits that are all small
-        fault = "its logits are all zero"
-    elif not error <= limit:
-        fault = f"its logits are off by {error:.3g}, and the limit is {limit:.3g}"
-    else:
-        return
-    name = scheduler.backend.name
-    raise BackendError(
-        f"The {name} backend failed the known-answer check: {fault}. "
-        f"`s1rt verify --backend {name}` shows where they go wrong."
-    )
+        return "its logits are all zero"
+    error = np.abs(logits - known.logits).max() if len(logits) == len(known.logits) else np.inf
+    return None if error <= limit else f"its logits are off by {error:.3g}, and the limit is {limit:.3g}"

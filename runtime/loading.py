@@ -50,6 +50,7 @@ def start_model(
         raise S1rtError(f"max_queue must be a whole number of at least 1, not {max_queue!r}.")
     if not isinstance(device, int) or device < 0:
         raise S1rtError(f"device must be the number of a GPU, from 0, not {device!r}.")
+    bundle.refuse_if_failed()
     scheduler = Scheduler(start_backend(bundle, backend, device), bundle.manifest, max_queue)
     try:
         scheduler.backend.warm_up()

@@ -108,6 +108,8 @@ class SpanDecision:
     """On probabilities."""
     spans: tuple[MarkedSpan, ...]
     windowed: bool = False
+    probe_threshold: float | None = None
+    """If there is one, the number of spans at this threshold chose `threshold`."""
     kind: ClassVar[str] = "span"
 
     @property

@@ -115,15 +115,19 @@ class _StoredGate:
     bf16: float
     drift: float
     bf16_mean: float | None = None
+    bf16_bulk: float | None = None
 
     @classmethod
     def of(cls, gates: GateByPrecision) -> "_StoredGate":
         fp32, bf16 = gates[Precision.FP32], gates[Precision.BF16]
         assert bf16.reference_drift is not None
-        return cls(fp32.worst, bf16.worst, bf16.reference_drift, bf16.mean)
+        return cls(fp32.worst, bf16.worst, bf16.reference_drift, bf16.mean, bf16.bulk)
 
     def gates(self) -> GateByPrecision:
-        return {Precision.FP32: Gate(self.fp32), Precision.BF16: Gate(self.bf16, self.bf16_mean, self.drift)}
+        return {
+            Precision.FP32: Gate(self.fp32),
+            Precision.BF16: Gate(self.bf16, self.bf16_mean, self.drift, self.bf16_bulk),
+        }
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,7 @@ class _StoredGates:
     answers: dict[str, _StoredGate]
     scoring: float = 1e-6
     margin: float = 0.05
+    cases: dict[str, "_StoredGates"] = field(default_factory=dict)
 
     @classmethod
     def of(cls, gates: Gates) -> "_StoredGates":
@@ -144,6 +149,7 @@ class _StoredGates:
             {kind: _StoredGate.of(each) for kind, each in gates.answers.items()},
             gates.scoring,
             gates.margins[Precision.BF16],
+            {name: cls.of(own) for name, own in gates.cases.items()},
         )
 
     def gates(self) -> Gates:
@@ -153,6 +159,7 @@ class _StoredGates:
             {kind: stored.gates() for kind, stored in self.answers.items()},
             self.scoring,
             {Precision.BF16: self.margin},
+            {name: own.gates() for name, own in self.cases.items()},
         )
 
 

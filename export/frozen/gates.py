@@ -4,14 +4,18 @@ Each follows from the reference drift: how far the reference itself moves when i
 how much this model amplifies rounding on these requests.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import S1rtError
-from s1rt.scoring.arrays import Floats
+from s1rt.scoring.arrays import Array, Floats
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 ROTARY = "rotary"
 """The name of the input graph's cosines and sines, which are compared apart from its embeddings."""
@@ -19,8 +23,41 @@ ROTARY = "rotary"
 _FP32_SHARE = 1 / 200
 """FP32's part of the reference drift. Its rounding is 65,536 times finer, but it sums in other orders."""
 
-_SUMMED_PROBABILITIES = 10
+SUMMED_PROBABILITIES = 10
 """A response's numbers are sums of at most this many probabilities, such as a score over its levels."""
+
+MANY_ROWS = 32
+"""The tokens, or words, that a case needs for their mean error and their bulk to be steady."""
+_OUTLIER_ONE_IN = 100
+
+
+def bulk_of(errors: Array) -> Array:
+    """List the rows that are left without the worst in each hundred. Of a few rows, all are left.
+
+    In BF16 a few tokens amplify rounding a hundredfold, and differently in every implementation.
+    """
+    outliers = -(-len(errors) // _OUTLIER_ONE_IN) if len(errors) >= MANY_ROWS else 0
+    return np.sort(errors.reshape(len(errors), -1).max(axis=1).argsort()[: len(errors) - outliers])
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far the reference moved in BF16, by each of the statistics that are gated."""
+
+    worst: float = 0.0
+    mean: float = 0.0
+    bulk: float = 0.0
+
+    @classmethod
+    def of(cls, errors: Array) -> "Drift":
+        sizes = np.abs(errors)
+        if not sizes.size:
+            return cls()
+        return cls(float(sizes.max()), float(sizes.mean()), float(sizes[bulk_of(sizes)].max()))
+
+    @classmethod
+    def largest(cls, drifts: Iterable["Drift"]) -> "Drift":
+        return cls(*np.max([(d.worst, d.mean, d.bulk) for d in (cls(), *drifts)], axis=0).tolist())
 
 
 @dataclass(frozen=True)
@@ -32,26 +69,58 @@ class Gate:
     """The largest of a million errors varies widely and needs slack. Their mean does not."""
     reference_drift: float | None = None
     """For reports, where it is what sets the gate."""
+    bulk: float | None = None
+    """For the largest error in `bulk_of` a case. The first release froze none, and `worst` stands in."""
+
+    def has_bulk(self, rows: int) -> bool:
+        """Say whether a case of this many rows is judged by its mean and its bulk too."""
+        return self.mean is not None and rows >= MANY_ROWS
+
+    def largest(self, rows: int) -> float:
+        """Return the limit on every value of a case. Rows outside a gated bulk get twice `worst`."""
+        return 2 * self.worst if self.has_bulk(rows) else self.worst
 
     def scaled(self, factor: float) -> "Gate":
-        return Gate(self.worst * factor, self.mean and self.mean * factor, self.reference_drift)
+        mean, bulk = (limit and limit * factor for limit in (self.mean, self.bulk))
+        return Gate(self.worst * factor, mean, self.reference_drift, bulk)
+
+    @classmethod
+    def combined(cls, gates: Sequence["Gate"], choose: "Choose") -> "Gate":
+        def chosen(limits: Iterable[float | None]) -> float | None:
+            given = [limit for limit in limits if limit is not None]
+            return choose(given) if given else None
+
+        return cls(
+            choose([gate.worst for gate in gates]),
+            chosen(gate.mean for gate in gates),
+            chosen(gate.reference_drift for gate in gates),
+            chosen(gate.bulk for gate in gates),
+        )
+
+
+Choose = Callable[[Sequence[float]], float]
+"""Makes one limit of several."""
 
 
 GateByPrecision = Mapping[Precision, Gate]
 
 
-def gate_for_states(drift: float, mean_drift: float) -> GateByPrecision:
+def gate_for_states(drift: Drift) -> GateByPrecision:
     """Derive the gates on errors divided by `error_scale`."""
     return {
-        Precision.FP32: Gate(1e-4 + _FP32_SHARE * drift),
-        Precision.BF16: Gate(0.01 + 2 * drift, 0.001 + 2 * mean_drift, drift),
+        Precision.FP32: Gate(1e-4 + _FP32_SHARE * drift.worst),
+        Precision.BF16: Gate(
+            0.01 + 2 * drift.worst, 0.001 + 2 * drift.mean, drift.worst, 0.01 + 2 * drift.bulk
+        ),
     }
 
 
-def gate_for_logits(drift: float, mean_drift: float, largest_logit: float) -> GateByPrecision:
+def gate_for_logits(drift: Drift, largest_logit: float) -> GateByPrecision:
     return {
-        Precision.FP32: Gate(2e-4 + 1e-5 * largest_logit + _FP32_SHARE * drift),
-        Precision.BF16: Gate(0.04 + 3 * drift, 0.01 + 2 * mean_drift, drift),
+        Precision.FP32: Gate(2e-4 + 1e-5 * largest_logit + _FP32_SHARE * drift.worst),
+        Precision.BF16: Gate(
+            0.04 + 3 * drift.worst, 0.01 + 2 * drift.mean, drift.worst, 0.04 + 3 * drift.bulk
+        ),
     }
 
 
@@ -62,14 +131,16 @@ def gate_for_probabilities(drift: float) -> GateByPrecision:
     }
 
 
-def gate_for_words(drift: float, mean_drift: float) -> GateByPrecision:
+def gate_for_words(drift: Drift) -> GateByPrecision:
     """Derive the gates on logits over the temperature.
 
     The sigmoid's slope is at most 1/4, so 0.04 in a logit is at most 0.01 in a probability.
     """
     return {
-        Precision.FP32: Gate(4e-4 + _FP32_SHARE * drift),
-        Precision.BF16: Gate(0.04 + 2 * drift, 0.01 + 2 * mean_drift, drift),
+        Precision.FP32: Gate(4e-4 + _FP32_SHARE * drift.worst),
+        Precision.BF16: Gate(
+            0.04 + 2 * drift.worst, 0.01 + 2 * drift.mean, drift.worst, 0.04 + 2 * drift.bulk
+        ),
     }
 
 
@@ -106,7 +177,7 @@ class PrecisionGates:
         """For the numbers of a whole response. None if outcomes may change, as its structure then may too."""
         if self.margin is not None:
             return None
-        return _SUMMED_PROBABILITIES * max((gate.worst for gate in self.answers.values()), default=0)
+        return SUMMED_PROBABILITIES * max((gate.worst for gate in self.answers.values()), default=0)
 
 
 @dataclass(frozen=True)
@@ -123,6 +194,33 @@ class Gates:
     """For answers that are computed from the frozen logits."""
     margins: Mapping[Precision, float] = field(default_factory=lambda: {Precision.BF16: 0.05})
     """A choice must stay if its frozen lead is this large. Where there is none, no outcome may change."""
+    cases: Mapping[str, "Gates"] = field(default_factory=dict)
+    """The wider gates of those cases on which the reference itself drifts further, by name."""
+
+    @classmethod
+    def combined(cls, several: Sequence["Gates"], choose: Choose) -> "Gates":
+        """Make each limit from those of `several` that have it."""
+
+        def merged(
+            tables: Sequence[Mapping[Key, Value]], merge: Callable[[list[Value]], Value]
+        ) -> dict[Key, Value]:
+            keys = dict.fromkeys(key for table in tables for key in table)
+            return {key: merge([table[key] for table in tables if key in table]) for key in keys}
+
+        def one(gates: list[Gate]) -> Gate:
+            return Gate.combined(gates, choose)
+
+        def by_precision(gates: list[GateByPrecision]) -> GateByPrecision:
+            return merged(gates, one)
+
+        return cls(
+            merged([each.tensors for each in several], by_precision),
+            merged([each.heads_alone for each in several], one),
+            merged([each.answers for each in several], by_precision),
+        )
+
+    def of_case(self, name: str) -> "Gates":
+        return self.cases.get(name, self)
 
     def at(self, precision: Precision) -> PrecisionGates:
         def chosen(gates: Mapping[str, GateByPrecision]) -> dict[str, Gate]:
@@ -145,6 +243,7 @@ class Gates:
             {kind: all_scaled(gates) for kind, gates in self.answers.items()},
             self.scoring * factor,
             {precision: margin * factor for precision, margin in self.margins.items()},
+            {name: gates.scaled(factor) for name, gates in self.cases.items()},
         )
 
 

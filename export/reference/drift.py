@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from s1rt.export.frozen.gates import (
     ROTARY,
+    Drift,
     GateByPrecision,
     Gates,
     gate_for_head_alone,
@@ -26,30 +28,42 @@ Cases = Sequence[tuple[Plan, Sequence[TokenPath]]]
 
 def gates_from(
     graphs: Sequence[str],
-    state_drifts: Sequence[Mapping[str, tuple[float, float]]],
+    state_drifts: Sequence[Mapping[str, Drift]],
     cases: Cases,
     logits: Mapping[TokenPath, States],
 ) -> Gates:
     """Derive every gate from how far the reference's BF16 run lies from its FP32 run.
 
-    `state_drifts` has each case's largest and mean drift in `graphs`, which are in running order.
+    `state_drifts` has each case's drift in `graphs`, which are in running order.
     """
     # A graph's drift is the largest seen there or in any earlier graph, because the last stage records too
     # few tokens to show how far one can drift.
-    tensors, seen = {ROTARY: gate_for_states(0, 0)}, [(0.0, 0.0)]
+    tensors, seen = {ROTARY: gate_for_states(Drift())}, Drift()
     for graph in graphs:
-        seen += [drifts[graph] for drifts in state_drifts if graph in drifts]
-        tensors[graph] = gate_for_states(*np.max(seen, axis=0).tolist())
+        seen = Drift.largest([seen, *(drifts[graph] for drifts in state_drifts if graph in drifts)])
+        tensors[graph] = gate_for_states(seen)
 
     heads_alone, errors = {}, {}
     for head in dict.fromkeys(path.branch.head for path in logits):
         own = [pair for path, pair in logits.items() if path.branch.head == head]
-        by_block = [(pair.bf16 - pair.fp32).numpy().ravel() for pair in own]
-        errors[head] = np.concatenate(by_block)
+        by_block = [(pair.bf16 - pair.fp32).numpy() for pair in own]
+        errors[head] = np.concatenate([block.ravel() for block in by_block])
         largest = max(float(pair.fp32.abs().max()) for pair in own)
-        tensors[head] = gate_for_logits(*_largest_and_mean(by_block), largest)
+        tensors[head] = gate_for_logits(_largest(by_block), largest)
         heads_alone[head] = gate_for_head_alone(largest)
     return Gates(tensors, heads_alone, _answer_gates(cases, logits, errors))
+
+
+def gates_for_traffic(built_in: Gates, own: Mapping[str, Gates]) -> Gates:
+    """Derive the gates on a user's requests from each one's `own`, so that an odd one widens only its own.
+
+    All share the gates of the built-in requests, or if that is wider, what nine in ten of the user's stay
+    within. That never is the largest drift.
+    """
+    usual = Gates.combined([*own.values()], lambda limits: float(np.quantile(limits, 0.9, method="lower")))
+    shared = Gates.combined([built_in, usual], max)
+    widened = {name: Gates.combined([shared, gates], max) for name, gates in own.items()}
+    return replace(shared, cases={name: gates for name, gates in widened.items() if gates != shared})
 
 
 def _answer_gates(
@@ -85,11 +99,9 @@ def _answer_gates(
         for kind, drift in measure(wanted, redrawn):
             if kind in few:
                 drifts[kind].append(drift)
-    gates = {kind: gate_for_probabilities(_largest_and_mean(seen)[0]) for kind, seen in drifts.items()}
-    return gates | ({SpanDecision.kind: gate_for_words(*_largest_and_mean(words))} if words else {})
+    gates = {kind: gate_for_probabilities(_largest(seen).worst) for kind, seen in drifts.items()}
+    return gates | ({SpanDecision.kind: gate_for_words(_largest(words))} if words else {})
 
 
-def _largest_and_mean(errors: Sequence[Array]) -> tuple[float, float]:
-    """Find the largest error, and the largest of the arrays' mean errors."""
-    sizes = [np.abs(each) for each in errors if each.size]
-    return max((float(s.max()) for s in sizes), default=0), max((float(s.mean()) for s in sizes), default=0)
+def _largest(errors: Sequence[Array]) -> Drift:
+    return Drift.largest(map(Drift.of, errors))

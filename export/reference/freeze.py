@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from s1rt.export.families.open import Checkpoint
-from s1rt.export.frozen.format import FORMAT, write_frozen
+from s1rt.export.frozen.format import FORMAT, read_native, write_frozen
+from s1rt.export.frozen.gates import Gates
 from s1rt.export.storage.cache import CacheEntry, cached, tool_versions
 from s1rt.export.storage.keys import TOOLS, code_key, runtime_key
 from s1rt.export.storage.outputs import staged_output
@@ -31,6 +32,7 @@ def freeze(
 ) -> None:
     """Write frozen tensors to `output`. `requests`, by name, take the place of the built-in ones."""
     timeline = timeline or Timeline()
+    is_traffic = requests is not None
     if requests is None:
         requests = checkpoint.family.samples(mode, checkpoint.planner)
     formats = (NATIVE, BOUNDARY) if checkpoint.family is CUA else (NATIVE,)
@@ -45,27 +47,36 @@ def freeze(
         freeze_boundary(checkpoint, requests, output, timeline)
     else:
         with staged_output(output, FORMAT) as staging:
-            frozen_entry(checkpoint, requests, timeline).link_into(staging, ".")
+            frozen_entry(checkpoint, requests, timeline, is_traffic).copy_into(staging, ".")
 
 
-def frozen_entry(checkpoint: Checkpoint, requests: Mapping[str, Json], timeline: Timeline) -> CacheEntry:
-    """The cache's folder of frozen tensors for these requests."""
+def frozen_entry(
+    checkpoint: Checkpoint, requests: Mapping[str, Json], timeline: Timeline, is_traffic: bool = False
+) -> CacheEntry:
+    """Return the cache's folder of frozen tensors for these requests, built-in ones or a user's traffic."""
     model, source = checkpoint.model, checkpoint.source
 
     def make(folder: Path) -> None:
         from s1rt.export.reference.record import record  # transformers takes seconds to import
 
-        cases, gates = record(model, _planned(checkpoint, requests), timeline)
+        planned = _planned(checkpoint, requests)
+        built_in = _built_in_gates(checkpoint, timeline) if is_traffic else None
+        cases, gates = record(model, planned, timeline, built_in)
         write_frozen(folder, cases, gates, source.digest, tool_versions(*TOOLS))
 
     files = {name: hashlib.sha256(content).hexdigest() for name, content in model.model_files.items()}
     settings = [graph.module.settings for graph in model.graphs]
     # As text, since the order of a request's keys matters and a digest sorts them.
-    key = code_key(), runtime_key(), source.digest, settings, files, repr(requests)
+    key = code_key(), runtime_key(), source.digest, settings, files, repr(requests), is_traffic
     with timeline.activity("freeze answers and gates") as activity:
         entry = cached("frozen", key, make)
         activity.cached, activity.note = entry.cached, f"{len(requests)} requests"
     return entry
+
+
+def _built_in_gates(checkpoint: Checkpoint, timeline: Timeline) -> Gates | None:
+    requests = checkpoint.family.samples("standard", checkpoint.planner)
+    return read_native(frozen_entry(checkpoint, requests, timeline).folder).gates
 
 
 def _planned(checkpoint: Checkpoint, requests: Mapping[str, Json]) -> dict[str, tuple[Json, Plan]]:

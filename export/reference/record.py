@@ -7,8 +7,8 @@ import torch
 
 from s1rt.export.families.contract import ExportableModel
 from s1rt.export.frozen.format import FrozenCase, Recording, block_starts, sample_tokens, token_ids_of
-from s1rt.export.frozen.gates import ROTARY, Gates, error_scale
-from s1rt.export.reference.drift import gates_from
+from s1rt.export.frozen.gates import ROTARY, Drift, Gates, error_scale
+from s1rt.export.reference.drift import gates_for_traffic, gates_from
 from s1rt.export.reference.run import ReferenceRun, States, TokenPath, paths_of
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.files.text import Json
@@ -27,8 +27,7 @@ class _Case:
         self.name, self.request, self.plan = name, request, plan
         self.paths = paths_of(plan.trees)
         self.recordings: dict[str, Recording] = {}
-        self.drifts: dict[str, tuple[float, float]] = {}
-        """The largest and the mean."""
+        self.drifts: dict[str, Drift] = {}
         numbers = [
             np.r_[prefix : prefix + len(p.tree.prefix), block : block + len(p.branch.ids)].astype(np.int32)
             for p, (prefix, block) in zip(self.paths, block_starts(plan.trees), strict=True)
@@ -47,7 +46,7 @@ class _Case:
             )
         errors = np.abs(bf16 - fp32) / error_scale(fp32)
         self.recordings[name] = Recording(fp32, tokens)
-        self.drifts[name] = float(errors.max()), float(errors.mean())
+        self.drifts[name] = Drift.of(errors)
 
     def frozen(self, logits: Sequence[Floats]) -> FrozenCase:
         ids = token_ids_of(self.plan.trees)
@@ -56,8 +55,12 @@ class _Case:
 
 @torch.inference_mode()
 def record(
-    model: ExportableModel, planned: Mapping[str, tuple[Json, Plan]], timeline: Timeline
+    model: ExportableModel,
+    planned: Mapping[str, tuple[Json, Plan]],
+    timeline: Timeline,
+    built_in: Gates | None,
 ) -> tuple[list[FrozenCase], Gates]:
+    """Run the reference on some requests. For a user's own, give the gates of the `built_in` ones."""
     cases = [_Case(name, request, plan) for name, (request, plan) in planned.items()]
     logits: dict[TokenPath, States] = {}
     groups = _groups(cases, _GROUP_VALUES // model.config.hidden_size)
@@ -66,10 +69,14 @@ def record(
         logits |= _record(ReferenceRun(model, paths, timeline, keep=len(groups) == 1), group, len(cases))
     frozen = [case.frozen([logits[path].fp32.numpy() for path in case.paths]) for case in cases]
     graphs = [graph.name for graph in model.graphs if graph.role != "head"]
-    gates = gates_from(
-        graphs, [case.drifts for case in cases], [(case.plan, case.paths) for case in cases], logits
-    )
-    return frozen, gates
+
+    def gates_of(some: Sequence[_Case]) -> Gates:
+        own = {path: logits[path] for case in some for path in case.paths}
+        return gates_from(graphs, [case.drifts for case in some], [(c.plan, c.paths) for c in some], own)
+
+    if built_in is None:
+        return frozen, gates_of(cases)
+    return frozen, gates_for_traffic(built_in, {case.name: gates_of([case]) for case in cases})
 
 
 def _groups(cases: Sequence[_Case], most_tokens: int) -> list[list[_Case]]:

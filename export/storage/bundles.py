@@ -1,4 +1,4 @@
-"""Writes a bundle's manifest, and new bundles that share files with an existing one."""
+"""Writes a bundle's manifest, and new bundles from the files of an existing one."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from s1rt.export.storage.outputs import staged_output, unlisted_files
-from s1rt.export.storage.staging import link_or_copy
+from s1rt.export.storage.staging import carry_over, clone_or_copy, require_disk
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import MANIFEST
 from s1rt.runtime.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest, Source
@@ -35,7 +35,7 @@ def require_writable(bundle: Bundle) -> None:
 
 @contextlib.contextmanager
 def rewritten(bundle: Bundle, target: Path, keep: Iterable[str]) -> Iterator[Path]:
-    """Yield a folder with links to the files in `keep`. It replaces `target` once it has a manifest.
+    """Yield a folder with the files in `keep`. It replaces `target` once it has a manifest.
 
     In its own place, a bundle also keeps its symbolic links as they are, and the files that others put
     in it. A snapshot in the Hub's cache has both.
@@ -43,6 +43,9 @@ def rewritten(bundle: Bundle, target: Path, keep: Iterable[str]) -> Iterator[Pat
     if in_place := target.resolve() == bundle.folder.resolve():
         require_writable(bundle)
     carried = unlisted_files(bundle.folder) if in_place else set()
+    keep = list(keep)
+    if not in_place:
+        require_disk(target, sum(bundle.manifest.files[name].size for name in keep), "Copying the bundle")
     with staged_output(target, FORMAT, carried) as staging:
         for name in {*keep, *carried}:
             source, copy = bundle.folder / name, staging / name
@@ -50,7 +53,7 @@ def rewritten(bundle: Bundle, target: Path, keep: Iterable[str]) -> Iterator[Pat
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.symlink_to(source.readlink())
             else:
-                link_or_copy(source, copy)
+                (carry_over if in_place else clone_or_copy)(source, copy)
         yield staging
 
 

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
-from s1rt.export.storage.staging import link_or_copy, staged_folder
+from s1rt.export.storage.staging import clone_or_copy, staged_folder
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import FileRecord, damaged_files, digest_of, records_of
@@ -25,10 +25,10 @@ class CacheEntry:
     cached: bool
     """Whether an earlier run made it."""
 
-    def link_into(self, target: Path, under: str) -> dict[str, FileRecord]:
+    def copy_into(self, target: Path, under: str) -> dict[str, FileRecord]:
         """Put the files in `target / under`, and return their records by their paths in `target`."""
         for name in self.files:
-            link_or_copy(self.folder / name, target / under / name)
+            clone_or_copy(self.folder / name, target / under / name)
         return {f"{under}/{name}": record for name, record in self.files.items()}
 
 
@@ -38,7 +38,6 @@ def cached(kind: str, key: object, make: Callable[[Path], None]) -> CacheEntry:
     if present := os.access(folder, os.F_OK):  # Path.exists raises if we may not look
         with contextlib.suppress(S1rtError, OSError):
             files = _listed(folder)
-            # Bundles hard-link these files, so an edit to a bundle reaches the cache too.
             if not damaged_files(folder, files):
                 with contextlib.suppress(OSError):  # another user's entry serves as well
                     os.utime(folder)  # so that unused entries can be found by age

@@ -13,6 +13,7 @@ from pathlib import Path
 from s1rt.runtime.errors import StorageError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_FICLONE = 0x40049409
 _CONTENT = "content"
 _FULL = errno.ENOSPC, errno.EDQUOT
 _WHERE = "(S1RT_CACHE names the cache folder)"
@@ -53,18 +54,26 @@ def staged_folder(target: Path, *, replace: bool = True) -> Iterator[Path]:
             shutil.rmtree(holder, ignore_errors=True)
 
 
-def link_or_copy(source: Path, target: Path) -> None:
-    """Hard-link a file where the disk allows.
+def clone_or_copy(source: Path, target: Path) -> None:
+    """Copy a file. Where the file system has reflinks, the two share their blocks until one is written.
 
-    A file behind a symbolic link is copied. It belongs to another store, such as the Hub's cache, which an
-    edit to `target` must not reach.
+    A hard link would let an edit to one reach the other, and the `onnx` package refuses linked weights.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
-    if not source.is_symlink():
-        with contextlib.suppress(OSError):  # another file system, or one without hard links
+    with source.open("rb") as original, target.open("wb") as copy, contextlib.suppress(OSError):
+        fcntl.ioctl(copy, _FICLONE, original.fileno())
+        return
+    shutil.copyfile(source, target)
+
+
+def carry_over(source: Path, target: Path) -> None:
+    """Put a file into the folder that is about to replace its own, with no copy unless it has other names."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.stat().st_nlink == 1:
+        with contextlib.suppress(OSError):  # a file system without hard links
             target.hardlink_to(source)
             return
-    shutil.copyfile(source, target)
+    clone_or_copy(source, target)
 
 
 def require_disk(folder: Path, needed: int, purpose: str) -> None:
@@ -77,7 +86,7 @@ def require_disk(folder: Path, needed: int, purpose: str) -> None:
 
 
 def same_disk(first: Path, second: Path) -> bool:
-    """Whether files can be linked between two folders, which need not exist yet."""
+    """Say whether two folders, which need not exist yet, draw on the same free space."""
     return _nearest_existing(first).stat().st_dev == _nearest_existing(second).stat().st_dev
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from s1rt.runtime.bundle.formats import MANIFEST
+from s1rt.runtime.bundle.formats import FAILED, MANIFEST
 from s1rt.runtime.bundle.manifest import EngineKind, GraphFile, Manifest, Variant
 from s1rt.runtime.bundle.manifest_file import read_manifest
 from s1rt.runtime.errors import BackendError, BundleError
@@ -47,7 +47,14 @@ class Bundle:
 
     @property
     def is_slim(self) -> bool:
-        return not self.files_under(FROZEN)
+        return not self.files_under(FROZEN) or not any(name.endswith(".onnx") for name in self.manifest.files)
+
+    def refuse_if_failed(self) -> None:
+        if (self.folder / FAILED).exists():
+            raise BundleError(
+                f"{self.folder} failed verification, and was kept only for inspection. "
+                f"`s1rt verify` shows why. To use it all the same, delete its {FAILED}."
+            )
 
     @property
     def size(self) -> int:

@@ -9,6 +9,8 @@ from s1rt.runtime.files.text import read_json
 MANIFEST = "manifest.json"
 QUALIFICATION = "gpu-qualification.json"
 """Written by `verify` on a GPU. It names the engines by digest, and is the one file outside a manifest."""
+FAILED = "failed-verification.txt"
+"""Marks what `compile` kept for inspection, which must not load."""
 
 
 @dataclass(frozen=True)

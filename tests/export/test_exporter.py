@@ -52,10 +52,10 @@ def test_the_manifest_lists_every_file_and_none_tells_of_this_machine(vela_bundl
             assert not [place for place in places if str(place).encode() in content], name
 
 
-def test_a_weight_is_stored_once_per_precision_and_linked_from_the_cache(vela_bundle):
+def test_a_weight_is_stored_once_per_precision_and_is_no_link_into_the_cache(vela_bundle):
     stage = [vela_bundle.graphs(variant)["stage0"].weights for variant in ("cpu", "fp32", "bf16")]
     assert stage[0] == stage[1] == stage[2]
-    assert all((vela_bundle.folder / name).stat().st_nlink > 1 for name in stage[0])
+    assert all((vela_bundle.folder / name).stat().st_nlink == 1 for name in stage[0])
 
 
 def test_an_export_from_nothing_gives_the_same_bytes(cua_text_bundle, tmp_path, monkeypatch):

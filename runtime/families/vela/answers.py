@@ -114,7 +114,7 @@ class SpanAnswer:
         return self.scorer.question
 
     def decision(self) -> SpanDecision:
-        names = list(self.question.entries)
+        names, sparse = list(self.question.entries), self.scorer.route.threshold.sparse
         return SpanDecision(
             self.question.id,
             self.scorer.words.text,
@@ -122,6 +122,7 @@ class SpanAnswer:
             self.threshold.value,
             tuple(MarkedSpan(span.start, span.end, names[span.label]) for span in self.spans),
             windowed=self.scorer.windows > 0,
+            probe_threshold=sparse.probe_threshold if sparse else None,
         )
 
 

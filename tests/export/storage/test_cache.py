@@ -32,10 +32,10 @@ def test_an_entry_is_made_once_for_each_kind_and_key():
     assert is_cached(*asked[0]) and not is_cached("a", 0)
 
 
-def test_linked_files_share_the_caches_storage_and_come_with_their_records(tmp_path):
+def test_copied_files_are_apart_from_the_caches_and_come_with_their_records(tmp_path):
     entry = cached("kind", 1, make)
-    assert entry.link_into(tmp_path / "bundle", "graphs") == records_of(tmp_path / "bundle")
-    assert (tmp_path / "bundle/graphs/result").samefile(entry.folder / "result")
+    assert entry.copy_into(tmp_path / "bundle", "graphs") == records_of(tmp_path / "bundle")
+    assert not (tmp_path / "bundle/graphs/result").samefile(entry.folder / "result")
 
 
 @pytest.mark.parametrize(

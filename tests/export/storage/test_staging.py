@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from s1rt.export.storage import staging
-from s1rt.export.storage.staging import link_or_copy, require_disk, staged_folder
+from s1rt.export.storage.staging import carry_over, clone_or_copy, require_disk, staged_folder
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.files.atomic import write_atomically
 
@@ -131,10 +131,11 @@ def test_a_file_is_replaced_whole_or_not_at_all(target, monkeypatch):
     assert contents(target) == {"old": "newer"}
 
 
-def test_files_are_linked_or_else_copied(target, monkeypatch):
-    link_or_copy(target / "old", target / "a/linked")
-    monkeypatch.setattr(Path, "hardlink_to", failing(errno.EXDEV))
-    link_or_copy(target / "old", target / "a/copied")
+def test_a_file_is_linked_only_on_its_way_out_and_only_if_it_has_no_other_name(target):
+    clone_or_copy(target / "old", target / "a/cloned")
+    carry_over(target / "old", target / "a/linked")
+    carry_over(target / "old", target / "a/copied")
+    assert [(target / "a" / name).stat().st_nlink for name in ("cloned", "copied")] == [1, 1]
     assert (target / "a/linked").samefile(target / "old")
     assert (target / "a/copied").read_text() == "old"
 
