@@ -51,18 +51,19 @@ def assemble(ptx: Path, target: int, cubin: Path) -> Usage:
     """Write the cubin for a target."""
     # Triton 3.9 passes the same allocator level, to avoid a fault in ptxas 13.
     options = ["-v", "--regAllocOptLevel=2", f"--gpu-name={sm_arch_from_capability(target)}"]
-    run = subprocess.run([_ptxas(target), *options, ptx, "-o", cubin], capture_output=True, text=True)
+    run = subprocess.run([_ptxas(ptx, target), *options, ptx, "-o", cubin], capture_output=True, text=True)
     usage = re.search(r"(\d+) bytes spill stores.*?Used (\d+) registers", run.stderr, re.DOTALL)
     if run.returncode or not usage:
         raise BuildError(f"ptxas could not compile a kernel for SM{target}: {run.stderr.strip()}")
     return Usage(registers=int(usage[2]), spilled_bytes=int(usage[1]))
 
 
-def _ptxas(target: int) -> str:
+def _ptxas(ptx: Path, target: int) -> str:
     """Return the path of one of Triton's two assemblers.
 
-    For SM120 and SM121, version 13.4 spills where 12.9 does not, so the older serves if it knows both.
+    On SM80's PTX, version 13.4 spills where 12.9 does not, so the older serves if it knows every target.
     """
     older = get_ptxas(80)
-    knows_both = tuple(map(int, older.version.split("."))) >= (12, 9)
-    return str((older if target >= 120 and knows_both else get_ptxas(target)).path)
+    portable = ".target sm_80" in ptx.read_text(encoding="utf-8")
+    knows_all = tuple(map(int, older.version.split("."))) >= (12, 9)
+    return str((older if portable and knows_all else get_ptxas(target)).path)
