@@ -34,5 +34,5 @@ types: install
 	@tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT && \
 	cp -rs $(CURDIR)/s1rt "$$tree" && cp -rs $(addprefix $(CURDIR)/,$(SOURCES)) "$$tree/s1rt" && cd "$$tree" && \
 	$(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache \
-		s1rt $(wildcard $(CURDIR)/benchmarks/*.py) && \
+		s1rt $(CURDIR)/benchmarks && \
 	$(CURDIR)/$(BIN)/lint-imports --config $(CURDIR)/pyproject.toml --no-cache --no-logo

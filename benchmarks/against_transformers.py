@@ -25,12 +25,11 @@ import s1rt
 from s1rt.export.checkpoint.locate import locate
 from s1rt.export.checkpoint.tensors import model_tensors
 from s1rt.export.families.vela.checkpoint import BACKBONE
-from s1rt.export.frozen.format import token_ids_of
 from s1rt.runtime.backends.host import thread_count
 from s1rt.runtime.benchmark.floor import Floor
 from s1rt.runtime.benchmark.measuring import seconds_of
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.execution.packing import trimmed_blocks
+from s1rt.runtime.execution.packing import computed_tokens, trimmed_blocks
 from s1rt.runtime.files.text import Json, read_json
 from s1rt.runtime.plan import Tree
 from s1rt.scoring.arrays import Ints
@@ -65,9 +64,9 @@ class Stock:
 
     def _last_state(self, parts: list[Ints], cache: DynamicCache | None) -> torch.Tensor:
         ids = torch.cat([torch.tensor(part) for part in parts]).long().to(self._device)
-        state: torch.Tensor = self._model(
-            ids[None], cache=cache, use_cache=cache is not None
-        ).last_hidden_state[0, -1]
+        # The cache goes by position, as older versions of transformers give it another name.
+        output = self._model(ids[None], None, None, cache, use_cache=cache is not None)
+        state: torch.Tensor = output.last_hidden_state[0, -1]
         return state
 
 
@@ -99,7 +98,7 @@ def main() -> None:
                     floor.probe()
                 times.append([seconds_of(rival) for rival in rivals])
             ours, theirs = map(statistics.median, zip(*times[1:], strict=True))
-            results.append((path.stem, len(token_ids_of(trees)), ours, theirs))
+            results.append((path.stem, computed_tokens(trees), ours, theirs))
 
     columns = ["", "tokens", "s1rt", "transformers", "speed-up"]
     table = Table(*columns, *(["s1rt / floor", "transformers / floor"] if floor else []), box=None)

@@ -1,0 +1,91 @@
+"""The kernels that ours must match in speed, each in its best fair form for a forest of trees.
+
+Moving tokens into the order that a peer wants is done in advance, and so is not timed.
+"""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+from s1rt.runtime.bundle.manifest import Mixer
+from s1rt.runtime.execution.tables import Segment
+
+
+@dataclass(frozen=True)
+class Peer:
+    run: Callable[[], list[Tensor]]
+    """The work that is timed."""
+    gather: Callable[[list[Tensor]], Tensor]
+    """Makes [tokens, heads, value_size] of its results, to compare with ours."""
+
+
+def fused_attention(mixer: Mixer, tensors: Mapping[str, Tensor], segments: list[Segment]) -> Peer:
+    """PyTorch's attention, with a call for each segment. The output's gate is not timed."""
+    query, key, value = (
+        tensors[name].unflatten(1, (-1, mixer.key_size)).transpose(0, 1)[None]  # [1, heads, tokens, size]
+        for name in ("query", "key", "value")
+    )
+
+    def path(tensor: Tensor, s: Segment) -> Tensor:
+        return torch.cat([tensor[:, :, s.past_start : s.past_stop], tensor[:, :, s.start : s.stop]], 2)
+
+    operands = [(query[:, :, s.start : s.stop], path(key, s), path(value, s)) for s in segments]
+    masks = [causal_lower_right(q.shape[2], k.shape[2]) for q, k, _ in operands]
+
+    def run() -> list[Tensor]:
+        return [
+            F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+            for (q, k, v), mask in zip(operands, masks, strict=True)
+        ]
+
+    def gather(outputs: list[Tensor]) -> Tensor:
+        mixed = torch.cat(outputs, 2)[0].transpose(0, 1).float()
+        return mixed * tensors["gate"].float().sigmoid().view(mixed.shape)
+
+    return Peer(run, gather)
+
+
+def flash_linear_attention(mixer: Mixer, tensors: Mapping[str, Tensor], segments: list[Segment]) -> Peer:
+    """Its convolution, and its chunked delta rule: one call for all prefixes, and one for all blocks."""
+    delta_rule = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    convolve = importlib.import_module("fla.modules.causal_conv1d").causal_conv1d
+    qkv, taps, device = tensors["qkv"], tensors["taps"], tensors["qkv"].device
+
+    # Its convolution knows no trees. It is timed on the pass as one sequence, and the rule is fed from this.
+    earlier = F.pad(qkv, (0, 0, 1, 0))[tensors["previous"].long()]  # [tokens, width - 1, channels]
+    mixed = F.silu((torch.cat([earlier, qkv[:, None]], 1).float() * taps.T).sum(1)).bfloat16()
+    keys = mixer.key_heads * mixer.key_size
+    query, key, value = mixed.split([keys, keys, mixer.heads * mixer.value_size], 1)
+    by_token = {
+        "q": query.unflatten(1, (mixer.key_heads, -1)),
+        "k": key.unflatten(1, (mixer.key_heads, -1)),
+        "v": value.unflatten(1, (mixer.heads, -1)),
+        "g": tensors["log_decay"],
+        "beta": tensors["beta"].bfloat16(),
+    }
+
+    def tokens_of(own: list[Segment]) -> Tensor:
+        return torch.cat([torch.arange(s.start, s.stop, device=device) for s in own])
+
+    def arguments(own: list[Segment]) -> dict[str, object]:
+        edges = torch.tensor([0, *accumulate(s.stop - s.start for s in own)], device=device)
+        packed = {name: tensor[tokens_of(own)][None] for name, tensor in by_token.items()}
+        return {**packed, "cu_seqlens": edges, "use_qk_l2norm_in_kernel": True}
+
+    roots, forks = [s for s in segments if s.is_prefix], [s for s in segments if not s.is_prefix]
+    starts = [s.start for s in roots]
+    parents = torch.tensor([starts.index(s.past_start) for s in forks], dtype=torch.long, device=device)
+    first, second = arguments(roots), arguments(forks) if forks else None
+
+    def run() -> list[Tensor]:
+        convolve(qkv[None], taps, activation="silu")
+        output, states = delta_rule(**first, output_final_state=bool(forks))
+        return [output, delta_rule(**second, initial_state=states[parents])[0]] if second else [output]
+
+    return Peer(run, lambda outputs: torch.cat(outputs, 1)[0].float()[tokens_of(roots + forks).argsort()])
