@@ -15,7 +15,7 @@ import numpy as np
 
 POISON = 0x7FFF7FFF  # NaN as float32 and as BF16, and a huge int32
 STICKY = {700, 702, 710, 719}
-DTYPES = {"float32": np.float32, "int32": np.int32, "bfloat16": ml_dtypes.bfloat16}
+DTYPES = {"float32": np.float32, "int32": np.int32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
 class Violation(BaseException):

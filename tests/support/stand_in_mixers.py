@@ -12,7 +12,7 @@ from s1rt.runtime.execution.tables import TILE, ChunkColumn, Resume
 from tests.support.stand_in_cuda import scribble
 from tests.support.stand_in_tensorrt import run_twin, twin_session
 
-_DTYPES = {"bf16": "bfloat16", "fp32": "float32", "i32": "int32"}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "i32": "int32"}
 
 
 class MixerRuns:
