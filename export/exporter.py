@@ -13,8 +13,9 @@ from s1rt.export.frozen.format import FrozenCase
 from s1rt.export.frozen.gates import Gates
 from s1rt.export.frozen.read import read_frozen
 from s1rt.export.graphs import GRAPHS, graph_key, write_graph
+from s1rt.export.qwen35.config import BackboneConfig
 from s1rt.export.reference.freeze import frozen_entry
-from s1rt.export.split_graphs import files_of, write_split_graphs
+from s1rt.export.split_graphs import write_split_graphs
 from s1rt.export.storage.bundles import write_manifest
 from s1rt.export.storage.cache import cached, is_cached, tool_versions
 from s1rt.export.storage.keys import TOOLS
@@ -30,6 +31,8 @@ from s1rt.runtime.files.text import read_json, write_json
 from s1rt.runtime.known_answer import KNOWN_ANSWER, KnownAnswer
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.samples import Mode
+
+_SPLIT_LISTING = "split.json"
 
 
 def export(
@@ -51,10 +54,15 @@ def export(
             graphs.append(read_json(staging / listing, Graph))
             (staging / listing).unlink()
             del files[listing]
-        with timeline.activity("export the split graphs"):
+        with timeline.activity("export the split graphs") as activity:
             stages = [source for source in model.graphs if source.role == "stage"]
-            split_graphs = tuple(write_split_graphs(model.config, stages, staging / GRAPHS))
-            files |= records_of(staging, files_of(split_graphs) - files.keys())
+            write = partial(_write_split_graphs, model.config, stages, staging / GRAPHS)
+            entry = cached(GRAPHS, [graph_key(stage) for stage in stages], write)
+            activity.cached = entry.cached
+            files |= entry.copy_into(staging, GRAPHS)
+        split_graphs = read_json(staging / GRAPHS / _SPLIT_LISTING, tuple[Graph, ...])
+        (staging / GRAPHS / _SPLIT_LISTING).unlink()
+        del files[f"{GRAPHS}/{_SPLIT_LISTING}"]
 
         requests = checkpoint.family.samples("audit" if mode == "audit" else "standard", checkpoint.planner)
         files |= frozen_entry(checkpoint, requests, timeline).copy_into(staging, FROZEN)
@@ -74,6 +82,12 @@ def export(
         )
         manifest = write_manifest(staging, manifest)
     return Bundle(output, manifest)
+
+
+def _write_split_graphs(
+    config: BackboneConfig, stages: list[GraphSource], staged: Path, folder: Path
+) -> None:
+    write_json(folder / _SPLIT_LISTING, list(write_split_graphs(config, stages, staged, folder)))
 
 
 def _known_answer(checkpoint: Checkpoint, folder: Path) -> KnownAnswer:

@@ -25,16 +25,16 @@ _Stored = Mapping[Variant, Mapping[str, ir.TensorProtocol]]
 
 
 def write_split_graphs(
-    config: BackboneConfig, stages: Sequence[GraphSource], folder: Path
+    config: BackboneConfig, stages: Sequence[GraphSource], staged: Path, folder: Path
 ) -> Iterator[Graph]:
-    """Add them to the folder that holds the stages' graphs, and yield their entries in running order."""
+    """Write them to `folder`, for use beside the stages' graphs in `staged`. Yields their entries."""
     layers = config.stages()
     weights = {shift_layer(n, layers[s.name].start): w for s in stages for n, w in s.weights.items()}
     stored: _Stored = {
         variant: {
             shift_layer(name, layers[stage.name].start): value.const_value
             for stage in stages
-            for name, value in ir.load(folder / f"{stage.name}.{variant}.onnx").graph.initializers.items()
+            for name, value in ir.load(staged / f"{stage.name}.{variant}.onnx").graph.initializers.items()
             if name in stage.weights and value.const_value is not None
         }
         for variant in _DTYPES
@@ -86,13 +86,6 @@ def _write_mixer(config: BackboneConfig, index: int, taps: Weight | None, folder
     }
     sources = {spec.name: f"split{index}.{spec.name}" for spec in module.inputs}
     return Graph(name, "mixer", variants, sources, mixer=mixer)
-
-
-def files_of(graphs: Sequence[Graph]) -> set[str]:
-    """Name the files in the bundle that these graphs use."""
-    return {
-        name for graph in graphs for file in graph.variants.values() for name in (file.path, *file.weights)
-    }
 
 
 def _renamed(tensor: ir.TensorProtocol, name: str) -> ir.ExternalTensor:

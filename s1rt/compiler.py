@@ -1,6 +1,8 @@
 """Compiles a checkpoint: export, build and verify, as one step."""
 
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -14,10 +16,16 @@ from s1rt.export.exporter import export
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.storage.outputs import staged_output
 from s1rt.runtime.backends.names import BackendChoice
+from s1rt.runtime.bundle.bundle import FROZEN
+from s1rt.runtime.bundle.formats import FAILED
 from s1rt.runtime.bundle.manifest import FORMAT, EngineKind, TensorRtEdition
 from s1rt.runtime.families.cua.config import Modality
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.samples import Mode
+
+
+class _Rejected(Exception):
+    """Leaves the staging folder without replacing the output."""
 
 
 def compile(
@@ -41,6 +49,7 @@ def compile(
 ) -> Verification:
     """Write a bundle to `output`, and return what verifying it found: see its `passed`.
 
+    A bundle that fails goes to OUTPUT.failed instead, where it does not load, and `output` stays as it was.
     The arguments are the options of `s1rt compile`. `timeline` and `on_check` hear of the progress.
     """
     output, timeline = Path(output), timeline or Timeline()
@@ -49,7 +58,7 @@ def compile(
         prepare_report_folder(Path(report), output)
     require_builder(gpu, tensorrt, engines)
     require_device(backend)
-    with staged_output(output, FORMAT) as staging:
+    with contextlib.suppress(_Rejected), staged_output(output, FORMAT) as staging:
         with timeline.activity("read checkpoint"):
             opened = open_checkpoint(
                 checkpoint,
@@ -65,8 +74,24 @@ def compile(
             exported, gpu=gpu, max_tokens=max_tokens, flavour=tensorrt, engines=engines, timeline=timeline
         )
         carry_qualification(output, built)
-    timeline.listener = lambda activity: None  # from here on, the checks show the progress
-    verification = verify(output, VerifyOptions(backend, mode), timeline, on_check)
+        timeline.listener = lambda activity: None  # from here on, the checks show the progress
+        verification = verify(staging, VerifyOptions(backend, mode), timeline, on_check)
+        place = output if verification.passed else _keep_apart(staging, output)
+        verification = replace(verification, bundle=str(place), frozen=str(place / FROZEN))
+        if not verification.passed:
+            note = f"{output} was left as it was. What failed is kept in {place}, and will not load."
+            verification = replace(verification, notes=(note, *verification.notes))
+            raise _Rejected
     if report:
         write_report(verification, Path(report))
     return verification
+
+
+def _keep_apart(failed: Path, output: Path) -> Path:
+    """Move a bundle that failed to a folder beside `output`, and mark it."""
+    place = Path(f"{output.resolve()}.failed")
+    with staged_output(place, FORMAT, carried={FAILED}) as staging:
+        (staging / FAILED).write_text("This bundle failed verification. `s1rt verify` shows why.\n", "utf-8")
+        for path in list(failed.iterdir()):
+            path.rename(staging / path.name)
+    return place

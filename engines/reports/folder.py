@@ -11,7 +11,7 @@ from s1rt.engines.reports.data import FORMAT, as_json
 from s1rt.engines.reports.junit import as_junit
 from s1rt.engines.reports.markdown import as_markdown
 from s1rt.engines.reports.page import as_page
-from s1rt.engines.reports.polygraphy_files import POLYGRAPHY, write_polygraphy_files
+from s1rt.engines.reports.polygraphy_files import POLYGRAPHY, write_engine_commands, write_polygraphy_files
 from s1rt.engines.verify.results import Verification
 from s1rt.runtime.errors import BundleError, S1rtError
 from s1rt.runtime.files.atomic import write_atomically
@@ -47,14 +47,15 @@ def write_report(verification: Verification, folder: Path) -> None:
     """Write every file of a report, into a folder that `prepare_report_folder` made ready."""
     with _writing_to(folder):
         polygraphy_commands = write_polygraphy_files(verification, folder)
+        engine_commands = write_engine_commands(verification, folder)
     texts = {
-        _PAGE: as_page(verification, polygraphy_commands),
+        _PAGE: as_page(verification, polygraphy_commands, engine_commands),
         _SUMMARY: as_markdown(verification),
         _JUNIT: as_junit(verification),
         _JSON: json.dumps(as_json(verification), indent=1, ensure_ascii=False) + "\n",
     }
     with _writing_to(folder):
-        _sign(folder / POLYGRAPHY, polygraphy_commands)
+        _sign(folder / POLYGRAPHY, polygraphy_commands, engine_commands)
         if [path.name for path in (folder / POLYGRAPHY).iterdir()] == [_NOTICE]:
             shutil.rmtree(folder / POLYGRAPHY)
         for name, text in texts.items():
@@ -62,10 +63,14 @@ def write_report(verification: Verification, folder: Path) -> None:
             write_atomically(folder / name, text.encode(errors="backslashreplace"))
 
 
-def _sign(polygraphy: Path, commands: Sequence[str] = ()) -> None:
+def _sign(polygraphy: Path, commands: Sequence[str] = (), on_gpu: Sequence[str] = ()) -> None:
     notice = f"This folder is part of an {_SIGNATURE}. The next report deletes it, with all that is in it.\n"
     if commands:
         notice += "\n\n".join(["To repeat the comparison, run these in the folder above:", *commands]) + "\n"
+    if on_gpu:
+        notice += (
+            "\n".join(["\nOn a GPU, these run each engine with Polygraphy's own runner:\n", *on_gpu]) + "\n"
+        )
     write_atomically(polygraphy / _NOTICE, notice.encode())
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from s1rt.engines.reports.data import FORMAT
 from s1rt.engines.reports.wording import (
     gpu_evidence,
+    headline,
     measurements,
     outcomes,
     printable,
@@ -27,7 +28,7 @@ def as_markdown(verification: Verification) -> str:
     changes = sorted(verification.changes, key=lambda change: change.allowed)
     blocks = [
         f'<!-- "{FORMAT}" -->',
-        f"## {'Passed' if verification.passed else 'Failed'}: {_code(verification.model)}",
+        f"## {headline(verification)}: {_code(verification.model)}",
         f"Bundle {_code(verification.bundle)}: {_prose(verdict(verification))}",
         f"**First failure:** {_failure(first)}" if first else "",
         _prose(gpu_evidence(verification)),

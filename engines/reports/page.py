@@ -13,7 +13,9 @@ from s1rt.engines.verify.results import Evidence, Verification
 MOST_CHANGES = 100
 
 
-def as_page(verification: Verification, polygraphy_commands: Sequence[str]) -> str:
+def as_page(
+    verification: Verification, polygraphy_commands: Sequence[str], engine_commands: Sequence[str] = ()
+) -> str:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -34,13 +36,14 @@ def as_page(verification: Verification, polygraphy_commands: Sequence[str]) -> s
         format=FORMAT,
         Evidence=Evidence,
         run=verification,
+        headline=wording.headline(verification),
         verdict=wording.verdict(verification),
         gpu_evidence=wording.gpu_evidence(verification),
         outcomes=wording.outcomes(verification),
         titles={target.name: target.title for target in verification.targets},
         changes=sorted(verification.changes, key=lambda change: change.allowed)[:MOST_CHANGES],
         memory=charts.memory_chart(verification.build),
-        commands=polygraphy_commands,
+        commands={"comparisons": polygraphy_commands, "engines": engine_commands},
     )
     return wording.printable(page)
 

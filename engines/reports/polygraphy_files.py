@@ -12,13 +12,27 @@ from s1rt.engines.verify.results import Verification
 
 POLYGRAPHY = "polygraphy"
 
+_LOADER = '''"""Feeds Polygraphy the file INPUTS. Numpy has no BF16, so those inputs go as torch tensors."""
+
+import os
+
+import torch
+from polygraphy.json import load_json
+
+
+def load_data():
+    bf16 = os.environ["BF16"].split(",")
+    for feed in load_json(os.environ["INPUTS"]):
+        yield {name: torch.tensor(x).bfloat16() if name in bf16 else x for name, x in feed.items()}
+'''
+
 
 def write_polygraphy_files(verification: Verification, report: Path) -> list[str]:
     """Write the files, and return the commands, which are to be run in the report's folder."""
     (report / POLYGRAPHY).mkdir(parents=True, exist_ok=True)
     commands = []
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
-        for inputs in verification.twin_inputs:
+        for inputs in {each.graph: each for each in verification.twin_inputs}.values():
             save_json([dict(inputs.feed)], str(report / POLYGRAPHY / f"{_plain(inputs.graph)}.inputs.json"))
         for target in dict.fromkeys(arrays.target for arrays in verification.compared):
             named = {_plain(each.name): each for each in verification.compared if each.target == target}
@@ -28,6 +42,42 @@ def write_polygraphy_files(verification: Verification, report: Path) -> list[str
             limits = (f"{name}:{output.limit!r}" for name, output in named.items())
             options = ["--check-error-stat", "max", "--rtol", "0", "--atol", *limits]
             commands.append(shlex.join(["polygraphy", "run", "--load-outputs", computed, frozen, *options]))
+    return commands
+
+
+def write_engine_commands(verification: Verification, report: Path) -> list[str]:
+    """Return a command for each engine that holds it to its FP32 twin, with Polygraphy's runners alone."""
+    build, bundle = verification.build, Path(verification.bundle).absolute()
+    if build is None:
+        return []
+    commands = []
+    for inputs in {
+        each.graph: each for each in verification.twin_inputs if each.graph in build.engines
+    }.values():
+        feed, outputs = (f"{POLYGRAPHY}/{_plain(inputs.graph)}.{kind}.json" for kind in ("inputs", "twin"))
+        twin = ["polygraphy", "run", str(bundle / inputs.twin), "--onnxrt", "--load-inputs", feed]
+        settings = [
+            f"POLYGRAPHY_USE_TENSORRT_RTX={int(build.flavour == 'rtx')}",
+            f"INPUTS={feed}",
+            f"BF16={','.join(inputs.bf16)}",
+        ]
+        engine = [
+            "polygraphy",
+            "run",
+            str(bundle / build.engines[inputs.graph].path),
+            "--model-type",
+            "engine",
+            "--trt",
+        ]
+        options = ["--data-loader-script", f"{POLYGRAPHY}/inputs.py", "--load-outputs", outputs]
+        gate = ["--check-error-stat", "median", "--rtol", "0.02", "--atol", "1e-5"]
+        first, second = (
+            shlex.join([*twin, "--save-outputs", outputs]),
+            shlex.join([*settings, *engine, *options, *gate]),
+        )
+        commands.append(f"{first} && {second}")
+    if commands:
+        (report / POLYGRAPHY / "inputs.py").write_text(_LOADER, "utf-8")
     return commands
 
 

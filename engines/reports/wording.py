@@ -51,13 +51,22 @@ def verdict(verification: Verification) -> str:
     return f"{_tally(verification.checks)}, on {cases} in {verification.mode} mode."
 
 
+def standing(verification: Verification) -> str:
+    """Say in a few words how far a verification that passed goes."""
+    return "qualified on a GPU" if verification.qualified else Evidence.CPU.value
+
+
+def headline(verification: Verification) -> str:
+    return f"Passed, {standing(verification)}" if verification.passed else "Failed"
+
+
 def gpu_evidence(verification: Verification) -> str:
     """What is known of the engines on a GPU. Only the record counts: other targets run there too."""
     ran = any(each.checks for each in outcomes(verification) if each.target.evidence is Evidence.GPU)
     sentences = [] if ran else ["Nothing ran on a GPU in this verification."]
     if record := verification.qualification:
         lead = "These engines" if ran and verification.passed else "Earlier, these engines"
-        sentences.append(f"{lead} passed {record.mode} verification on {record.gpu}, {record.date}.")
+        sentences.append(f"{lead} {record.summary}.")
     elif verification.build:
         sentences.append("The engines are built, and have no record of passing on a GPU.")
     else:
@@ -66,7 +75,7 @@ def gpu_evidence(verification: Verification) -> str:
 
 
 def measurements(check: Check) -> str:
-    named = (("largest", check.worst), ("mean", check.mean))
+    named = (("largest", check.worst), ("bulk", check.bulk), ("mean", check.mean), ("scale", check.slope))
     return "; ".join(f"{name} error {_against_gate(measure)}" for name, measure in named if measure)
 
 

@@ -1,15 +1,27 @@
 """Compares a bundle with frozen tensors, and returns a `Verification`.
 
     verify      the order of the checks, and the verdict
-    judge       checks on what the graphs compute
-    integrity   checks on the files, and the GPU qualification
     targets     what is verified: CPU graphs, FP32 twins, BF16 graphs, engines
-    cases       frozen requests, planned and packed by the bundle's own runtime
-    run         runs one graph, and returns its outputs
-    emulation   backends that run engine graphs on the CPU
-    compare     the distance between two tensors, or two answers
     results     the values that all of these return
 
-A new check is a function in `judge` or `integrity` that yields `Check` values. Call it from `verify`, or
-from `judge.check_model` if it applies to each target. The command line and the reports need no change.
+Checks, each a function that yields `Check` values, which the command line and the reports show as they are:
+
+    integrity   on the files, and the GPU qualification
+    judge       on a target's whole chain, from tokens to answers
+    device      on real engines: each alone, and passes of every size
+    kernels     on the kernels' source, in Triton's interpreter
+
+What they run:
+
+    cases       frozen requests, planned and packed by the bundle's own runtime
+    coverage    passes that reach every head and bucket
+    run         runs graphs on many passes
+    emulation   runs engine graphs on the CPU
+    expected    what each engine should give for the emulation's inputs
+
+How they judge, as pure functions:
+
+    compare     two tensors under a frozen gate
+    alone       one engine's output against one layer's rounding
+    answers     two responses, or two decisions
 """

@@ -165,8 +165,17 @@ def plan_cases(
     return cases, faults
 
 
+def fits(case: PlannedCase, backend: Backend) -> bool:
+    """Say whether each block of a case fits the backend's largest pass."""
+    try:
+        split(case.trees, Size.capacity(backend.limits))
+    except RequestError:
+        return False
+    return True
+
+
 def recorded_columns(graph: Graph, manifest: Manifest) -> dict[str, slice]:
-    """Name the parts of a graph's output that are recorded.
+    """Name the parts of a graph's first output that are recorded.
 
     The rotary columns are recorded only at the input graph, since the stages pass them on unchanged.
     """
@@ -223,7 +232,7 @@ def cases_from_cpu_graphs(
 
         outputs = GraphOutputs.at_start(packed for case in recordings for packed in case.passes)
         for graph in manifest.graphs:
-            outputs = run_on_cpu(bundle, backend, graph, outputs)
+            outputs = run_on_cpu(bundle, backend, [graph], outputs)
             for case, own in recordings.items() if graph.role != "head" else ():
                 own += _record(case, outputs, graph, manifest, len(requests))
     return [

@@ -1,20 +1,19 @@
-"""Compares two tensors, two responses or two decisions.
+"""Compares two tensors, or two JSON values.
 
 Polygraphy applies the gates to tensors. Version 0.53 passes missing outputs, empty arrays, other dtypes and a
 run with no iterations, so those are refused first.
 """
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from polygraphy.comparator import Comparator, RunResults, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
-from s1rt.engines.verify.results import Change, Check, ComparedArrays, Measure, Subject
-from s1rt.export.frozen.gates import Gate, Leeway, error_scale
-from s1rt.runtime.files.text import Json
-from s1rt.runtime.plan import Decision, OptionDecision, SpanDecision
+from s1rt.engines.verify.results import Check, ComparedArrays, Finding, Measure, Subject
+from s1rt.export.frozen.gates import Gate, bulk_of, error_scale
 from s1rt.scoring.arrays import Array
 
 _KEPT_VALUES = 1 << 17
@@ -23,9 +22,8 @@ _KEPT_VALUES = 1 << 17
 All of them would fill gigabytes in a report, and Polygraphy sorts them for statistics even when silent.
 """
 
-_ROWS_FOR_MEAN = 32
-"""The tokens, or words, that a case needs for their mean error to be steady."""
-_OUTLIER_ONE_IN = 100
+_ZEROED = 0.9
+"""A state of zeros is off by 1, which an outlier's allowance must not reach."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,62 +31,93 @@ class Pair:
     expected: Array
     actual: Array | None
     """None if nothing was computed."""
+    gate: Gate | None = None
+    """The case's own, in place of the common one."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Limited:
+    """The values of one case that one limit applies to."""
+
+    case: str
+    expected: Array
+    actual: Array
+    measure: Measure
+
+    @classmethod
+    def of(
+        cls, case: str, expected: Array, actual: Array, limit: float, drift: float | None = None
+    ) -> "_Limited":
+        return cls(case, expected, actual, Measure(float(np.abs(actual - expected).max()), limit, drift))
 
 
 def compare(
     target: str, subject: Subject, place: str, pairs: Mapping[str, Pair], gate: Gate, cached: bool = False
 ) -> tuple[Check, list[ComparedArrays]]:
-    """Compare each case's pair under one gate. Returns the check, and the arrays that Polygraphy was given.
+    """Compare each case's pair under its gate. Returns the check, and the arrays that Polygraphy was given.
 
     Errors in states are divided by `error_scale`. All others are absolute.
     """
     faults = [f"In {case}, {fault}." for case, pair in pairs.items() if (fault := _fault(pair))]
     if faults or not pairs:
         detail = faults[0] if faults else "No case has anything to compare."
-        mismatch = ComparedArrays(
-            target, place, np.zeros(1), np.full(1, np.nan), 0.0
-        )  # so that a repeat fails too
-        return Check(target, subject, place, False, detail, cached=cached), [mismatch]
+        return Check(target, subject, place, False, detail, cached=cached), [
+            ComparedArrays.failing(target, place)
+        ]
 
-    sides = {case: _scaled(pair, subject) for case, pair in pairs.items()}
-    means = {}
-    if gate.mean is not None:
-        means = {
-            case: _errors(*both).mean(dtype=float)
-            for case, both in sides.items()
-            if len(both[0]) >= _ROWS_FOR_MEAN
-        }
-        sides = {case: _without_outliers(*both) for case, both in sides.items()}
-    largest = {case: float(_errors(*both).max()) for case, both in sides.items()}
-    expected, actual = (
-        np.concatenate([x.ravel() for x in side]) for side in zip(*sides.values(), strict=True)
+    largest, bulks, means = [], [], []
+    for case, pair in pairs.items():
+        own, (expected, actual) = pair.gate or gate, _scaled(pair, subject)
+        limit = own.largest(len(expected))
+        limit = min(limit, max(own.worst, _ZEROED)) if subject == "states" else limit
+        largest.append(_Limited.of(case, expected, actual, limit, own.reference_drift))
+        if own.mean is not None and own.has_bulk(len(expected)):
+            errors = _errors(expected, actual)
+            bulk = bulk_of(errors)
+            bulks.append(_Limited.of(case, expected[bulk], actual[bulk], own.bulk or own.worst))
+            means.append(_Limited.of(case, np.zeros(1), errors.mean(dtype=float).reshape(1), own.mean))
+
+    statistics = (
+        (largest, place, "the error reaches"),
+        (bulks, f"{place} bulk", "the error, without the worst row in each hundred, reaches"),
+        (means, f"{place} mean error", "the mean error is"),
     )
-    outputs = [_worst_part(ComparedArrays(target, place, expected, actual, gate.worst))]
-    worst, mean = Measure(max(largest.values()), gate.worst, gate.reference_drift), None
-    detail = _excess("the error reaches", largest, gate.worst)
-    if means and gate.mean is not None:
-        outputs.append(
-            ComparedArrays(
-                target, f"{place} mean error", np.zeros(len(means)), np.array([*means.values()]), gate.mean
-            )
-        )
-        mean = Measure(float(max(means.values())), gate.mean)
-        detail = detail or _excess("the mean error is", means, gate.mean)
-    check = Check(
-        target, subject, place, _polygraphy_passes(outputs) and not detail, detail, worst, mean, cached
-    )
-    return check, outputs
+    outputs = [arrays for cases, name, _ in statistics for arrays in _by_limit(target, name, cases)]
+    detail = next(filter(None, (_excess(words, cases) for cases, _, words in statistics)), "")
+    worst, of_bulk, mean = (_reported(cases) for cases, _, _ in statistics)
+    passed = _polygraphy_passes(outputs) and not detail
+    return Check(target, subject, place, passed, detail, worst, mean, cached, of_bulk), outputs
+
+
+def compare_or_fail(
+    target: str,
+    subject: Subject,
+    place: str,
+    pairs: Mapping[str, Pair],
+    gate: Gate | None,
+    cached: bool = False,
+) -> Iterator[Finding]:
+    """Yield what `compare` finds, or a failure if there is no gate."""
+    if gate is None:
+        yield Check.from_faults(target, "structure", place, ["No gate was frozen for it."])
+        return
+    check, arrays = compare(target, subject, place, pairs, gate, cached)
+    yield from arrays
+    yield check
+
+
+def grouped(labelled: Iterable[tuple[str, str, Pair]]) -> Iterator[tuple[str, dict[str, Pair]]]:
+    """Group (key, label, pair) by key, in order of first appearance."""
+    groups = defaultdict(list)
+    for key, label, pair in labelled:
+        groups[key].append((label, pair))
+    return ((key, dict(group)) for key, group in groups.items())
 
 
 def run_results(runner: str, arrays: Mapping[str, Array]) -> RunResults:
     results = RunResults()
     results.add([dict(arrays)], runner_name=runner)
     return results
-
-
-def response_differences(expected: Json | None, actual: Json, tolerance: float) -> Iterator[str]:
-    """Compare all but the model's name: the same weights may be compiled from folders with other names."""
-    return differences(expected and expected | {"model": actual.get("model")}, actual, tolerance)
 
 
 def differences(expected: object, actual: object, tolerance: float, path: str = "response") -> Iterator[str]:
@@ -110,33 +139,6 @@ def differences(expected: object, actual: object, tolerance: float, path: str = 
             yield f"{path} is {actual:.7g}, not {expected:.7g}"
     elif type(expected) is not type(actual) or expected != actual:
         yield f"{path} is {actual!r}, not {expected!r}"
-
-
-def change_of(
-    target: str, case: str, before: Decision, after: Decision, leeway: Leeway | None
-) -> Change | None:
-    """Describe how a question's outcome changed, if it did. With no `leeway`, no change is allowed."""
-    if isinstance(before, SpanDecision):
-        assert isinstance(after, SpanDecision)
-        lost = tuple(span for span in before.spans if span not in after.spans)
-        gained = tuple(span for span in after.spans if span not in before.spans)
-        if not lost and not gained:
-            return None
-        allowed = leeway is not None and _only_close_words_changed(before, after, leeway.score)
-        description = f"Of {len(before.spans)} spans, {len(lost)} lost; {len(gained)} gained."
-        return Change(target, case, before.question, allowed, description, before.text, lost, gained)
-
-    assert isinstance(after, OptionDecision)
-    if (was := _picked(before)) == (now := _picked(after)):
-        return None
-    # If all probabilities lie within the gate, only those that close to a threshold can have crossed it.
-    allowed = leeway is not None and bool(np.abs(after.scores - before.scores).max() <= leeway.score)
-    description = f"{', '.join(was) or 'Nothing'} became {', '.join(now) or 'nothing'}."
-    if before.threshold is None:
-        second, first = np.sort(before.probabilities)[-2:]
-        allowed = allowed and leeway is not None and bool(first - second < leeway.lead)
-        description += f" It had led by {first - second:.3f}."
-    return Change(target, case, before.question, allowed, description)
 
 
 def _fault(pair: Pair) -> str | None:
@@ -166,16 +168,20 @@ def _errors(expected: Array, actual: Array) -> Array:
     return errors
 
 
-def _without_outliers(expected: Array, actual: Array) -> tuple[Array, Array]:
-    """Drop the worst row in each hundred, which then counts only in the mean.
+def _by_limit(target: str, name: str, cases: Sequence[_Limited]) -> Iterator[ComparedArrays]:
+    """Join the cases that have the same limit, since Polygraphy takes one for each output."""
+    for number, limit in enumerate(sorted({case.measure.limit for case in cases})):
+        own = [case for case in cases if case.measure.limit == limit]
+        expected = np.concatenate([case.expected.ravel() for case in own])
+        actual = np.concatenate([case.actual.ravel() for case in own])
+        yield _worst_part(
+            ComparedArrays(target, f"{name} {number + 1}" if number else name, expected, actual, limit)
+        )
 
-    A few tokens amplify rounding a hundredfold, and differently in every implementation.
-    """
-    outliers = -(-len(expected) // _OUTLIER_ONE_IN) if len(expected) >= _ROWS_FOR_MEAN else 0
-    kept = np.sort(
-        _errors(expected, actual).reshape(len(expected), -1).max(axis=1).argsort()[: len(expected) - outliers]
-    )
-    return expected[kept], actual[kept]
+
+def _reported(cases: Sequence[_Limited]) -> Measure | None:
+    """Choose the largest error that fails, or if none does, the largest of all."""
+    return max((case.measure for case in cases), key=lambda m: (m.error > m.limit, m.error), default=None)
 
 
 def _worst_part(arrays: ComparedArrays) -> ComparedArrays:
@@ -185,9 +191,11 @@ def _worst_part(arrays: ComparedArrays) -> ComparedArrays:
     return replace(arrays, expected=arrays.expected[kept], actual=arrays.actual[kept])
 
 
-def _excess(what: str, errors: Mapping[str, float], limit: float) -> str:
-    case = max(errors, key=errors.__getitem__)
-    return f"In {case}, {what} {errors[case]:.3g}; the gate is {limit:.3g}." if errors[case] > limit else ""
+def _excess(words: str, cases: Sequence[_Limited]) -> str:
+    failed = (case for case in cases if case.measure.error > case.measure.limit)
+    if (worst := max(failed, key=lambda case: case.measure.error, default=None)) is None:
+        return ""
+    return f"In {worst.case}, {words} {worst.measure.error:.3g}; the gate is {worst.measure.limit:.3g}."
 
 
 def _polygraphy_passes(outputs: list[ComparedArrays]) -> bool:
@@ -200,24 +208,3 @@ def _polygraphy_passes(outputs: list[ComparedArrays]) -> bool:
         (accuracy,) = Comparator.compare_accuracy(both, compare_func=within)
     ((verdicts,),) = accuracy.values()  # one pair of runners, one iteration
     return all(bool(verdicts[output.name]) for output in outputs)
-
-
-def _only_close_words_changed(before: SpanDecision, after: SpanDecision, limit: float) -> bool:
-    """Say whether each word whose label changed was within `limit` of that change.
-
-    A word takes its best label, or none if the threshold beats them all.
-    """
-    threshold = np.clip(before.threshold, 1e-300, 1 - 1e-16)
-    none = np.full((len(before.logits), 1), np.log(threshold / (1 - threshold)))
-    was, now = (np.hstack([none, decision.logits]) for decision in (before, after))
-    old, new, words = was.argmax(1), now.argmax(1), np.arange(len(was))
-    moving = np.where((old == 0) | (new == 0), 1, 2)  # two labels can each move by the gate
-    return bool((was[words, old] - was[words, new] <= moving * limit).all())
-
-
-def _picked(decision: OptionDecision) -> list[str]:
-    if decision.threshold is None:
-        return [decision.names[int(decision.probabilities.argmax())]]
-    return [
-        name for name, p in zip(decision.names, decision.probabilities, strict=True) if p > decision.threshold
-    ]

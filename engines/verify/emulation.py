@@ -1,19 +1,23 @@
 """Runs the engine graphs, and their FP32 twins, on the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from s1rt.runtime.backends.contract import Program
 from s1rt.runtime.backends.ort.cpu import CpuBackend, cpu_session
+from s1rt.runtime.backends.ort.session import failing_as_backend_error
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.manifest import EngineKind, Variant
+from s1rt.runtime.bundle.manifest import EngineKind, GraphFile, TensorSpec, Variant
 from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.bundle.shapes import bucketed
 from s1rt.runtime.errors import BackendError
-from s1rt.scoring.arrays import Floats
+from s1rt.scoring.arrays import Array, Floats
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -25,6 +29,9 @@ _LONG = {"tokens": 4096, "image_tokens": 512}
 """Above these sizes, attention is computed in `_PARTS` parts."""
 _PARTS = 16
 
+Edit = Callable[[ir.Graph], None]
+Compute = Callable[[Mapping[str, Array]], dict[str, Floats]]
+
 
 class TwinBackend(CpuBackend):
     """Runs the engine graphs' FP32 twins."""
@@ -34,6 +41,7 @@ class TwinBackend(CpuBackend):
     def __init__(self, bundle: Bundle, kind: EngineKind = "staged") -> None:
         super().__init__(bundle)
         self.graphs = bundle.graphs(self.variant, kind)
+        self._mixers = {graph.name for graph in bundle.manifest.split_graphs if graph.mixer}
         self._long = False
 
     def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
@@ -44,15 +52,26 @@ class TwinBackend(CpuBackend):
         return super()._run(program, axes)
 
     def _open(self, graph: str) -> "InferenceSession":
-        path = self._folder / self.graphs[graph].path
-        model = read_graph(path, graph)
-        _cross_in_fp32(model.graph)
-        _emulate_bf16(model.graph)
-        if self._long:
-            _split_attention(model.graph)
-        for value in (value for node in model.graph for value in node.outputs if not value.is_graph_output()):
-            value.type = value.shape = None  # ONNX Runtime infers them for the edited graph
-        return cpu_session(path, ir.to_proto(model).SerializeToString(), self._weights(graph))
+        edits = [emulate_bf16, *([_split_attention] if self._long else [])]
+        return _session(self._folder, self.graphs[graph], edits)
+
+
+class PaddedTwin(TwinBackend):
+    """Runs the twins at the sizes that engines are run at, which shows that the padding changes nothing."""
+
+    def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
+        (step,), (sizes,) = program.steps, axes
+        if step.graph in self._mixers:  # kernels touch only real tokens
+            return super()._run(program, axes)
+        file, padded, feed = self.graphs[step.graph], bucketed(sizes, self.limits), step.feed({})
+
+        def padding(spec: TensorSpec) -> list[int]:
+            return [padded[axis] - sizes[axis] if isinstance(axis, str) else 0 for axis in spec.shape]
+
+        inputs = {spec.name: np.pad(feed[spec.name], [(0, n) for n in padding(spec)]) for spec in file.inputs}
+        outputs = super()._run(Program((replace(step, inputs=inputs),), program.fetch), [padded])
+        specs = step.outputs(file)
+        return {name: values[: len(values) - padding(specs[name])[0]] for name, values in outputs.items()}
 
 
 class Bf16Emulation(TwinBackend):
@@ -60,6 +79,35 @@ class Bf16Emulation(TwinBackend):
 
     variant = "bf16"
     precision = Precision.BF16
+
+
+def open_graph(bundle: Bundle, file: GraphFile, *edits: Edit) -> Compute:
+    """Load an edited graph, as a function from its inputs to all its outputs."""
+    session = _session(bundle.folder, file, edits)
+    names = [output.name for output in session.get_outputs()]
+
+    def compute(feed: Mapping[str, Array]) -> dict[str, Floats]:
+        with failing_as_backend_error(f"run {file.path}"):
+            return {name: each.copy() for name, each in zip(names, session.run(None, feed), strict=True)}
+
+    return compute
+
+
+def add_output(graph: ir.Graph, value: ir.Value | None, name: str) -> None:
+    """Make an FP32 value inside a graph a further output."""
+    output = ir.val(name, ir.DataType.FLOAT)
+    graph.append(ir.node("Identity", [value], outputs=[output]))
+    graph.outputs.append(output)
+
+
+def _session(folder: Path, file: GraphFile, edits: Sequence[Edit]) -> "InferenceSession":
+    model = read_graph(folder / file.path, Path(file.path).name)
+    for edit in edits:
+        edit(model.graph)
+    for value in (value for node in model.graph for value in node.outputs if not value.is_graph_output()):
+        value.type = value.shape = None  # ONNX Runtime infers them for the edited graph
+    weights = [folder / name for name in file.weights]
+    return cpu_session(folder / file.path, ir.to_proto(model).SerializeToString(), weights)
 
 
 def read_graph(path: Path, name: str) -> ir.Model:
@@ -90,8 +138,9 @@ def _cross_in_fp32(graph: ir.Graph) -> None:
             cast.outputs[0].dtype, cast.outputs[0].shape = ir.DataType.FLOAT, value.shape
 
 
-def _emulate_bf16(graph: ir.Graph) -> None:
+def emulate_bf16(graph: ir.Graph) -> None:
     """Do all arithmetic on BF16 tensors in FP32 and round the result, as tensor cores do."""
+    _cross_in_fp32(graph)
     bf16 = {name for name, weight in graph.initializers.items() if weight.dtype == ir.DataType.BFLOAT16}
     for node in list(graph):
         on_bf16 = {i: value for i, value in enumerate(node.inputs) if value and value.name in bf16}

@@ -5,7 +5,7 @@ and that graph is its FP32 twin with rounded weights. So a check of the twin say
 """
 
 import mmap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -15,14 +15,20 @@ import numpy as np
 import onnx_ir as ir
 
 import s1rt.engines.verify
-from s1rt.engines.qualification import Qualification, qualified_files, read_qualification, write_qualification
+from s1rt.engines.qualification import (
+    GpuRun,
+    Qualification,
+    qualification_of,
+    read_qualification,
+    write_qualification,
+)
 from s1rt.engines.verify import targets
 from s1rt.engines.verify.emulation import is_cast_to_bf16, read_graph
-from s1rt.engines.verify.results import Check, Hardware, Note
+from s1rt.engines.verify.results import FROZEN_TENSORS, Check, Note
 from s1rt.export.frozen.format import Frozen
 from s1rt.export.storage.cache import CacheEntry, cached, source_digest
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.formats import MANIFEST, QUALIFICATION
+from s1rt.runtime.bundle.formats import MANIFEST
 from s1rt.runtime.bundle.manifest import EngineKind, GraphFile, Variant
 from s1rt.runtime.errors import BackendError, BundleError, StorageError
 from s1rt.runtime.files.digests import FileRecord, damaged_files, record_of
@@ -90,9 +96,10 @@ def check_unchanged(snapshots: Iterable[FileSnapshot]) -> Check:
 def check_same_checkpoint(bundle: Bundle, frozen: Frozen) -> Check:
     same = frozen.source_digest in (None, bundle.manifest.source.digest)
     fault = (
-        f"{frozen.folder} was frozen from another checkpoint or adapter than the bundle was exported from."
+        f"{frozen.folder} was frozen from another checkpoint or adapter than the bundle was exported from. "
+        "Freeze this checkpoint, or verify the bundle of that one."
     )
-    return Check.from_faults(_BUNDLE, "files", "frozen tensors", [] if same else [fault])
+    return Check.from_faults(_BUNDLE, "files", FROZEN_TENSORS, [] if same else [fault])
 
 
 def check_engines_match_graphs(bundle: Bundle) -> Check | Note:
@@ -129,40 +136,40 @@ def check_bf16_matches_fp32(bundle: Bundle) -> Check:
     return Check.from_faults(_BUNDLE, "structure", "twins", faults, all_cached)
 
 
-def check_qualified(qualification: Qualification | None) -> Check:
-    fault = "These engines have not passed on a GPU. Run `s1rt verify --backend tensorrt` on one."
-    return Check.from_faults(_BUNDLE, "files", "GPU qualification", [] if qualification else [fault])
+def check_kernels_compiled(bundle: Bundle) -> Iterator[Check]:
+    """Check that split engines come with kernels for each of their mixers, on each of their targets."""
+    build = bundle.manifest.build
+    if build and build.kind == "split":
+        compiled = {(kernel.mixer, kernel.target) for kernel in build.kernels}
+        mixers = dict.fromkeys(graph.mixer.name for graph in bundle.manifest.split_graphs if graph.mixer)
+        faults = (
+            f"{m} has no kernels for SM{t}." for m in mixers for t in build.targets if (m, t) not in compiled
+        )
+        yield Check.from_faults(_BUNDLE, "structure", "kernels compiled", faults)
+
+
+def check_qualified(bundle: Bundle, record: Qualification | None, mode: Mode) -> Check:
+    remedy = "Run `s1rt verify --backend tensorrt` on one."
+    if record is None:
+        faults = [f"These engines have not passed on a GPU. {remedy}"]
+    elif gaps := record.gaps(bundle.manifest, mode):
+        faults = [f"This has not run on a GPU: {'; '.join(gaps)}. {remedy}"]
+    else:
+        faults = []
+    return Check.from_faults(_BUNDLE, "files", "GPU qualification", faults)
 
 
 def update_qualification(
-    bundle: Bundle,
-    checks: Sequence[Check],
-    hardware: Iterable[Hardware],
-    mode: Mode,
-    date: str,
-    may_withdraw: bool,
+    bundle: Bundle, passed: GpuRun | None, wrong_on: str | None
 ) -> tuple[Qualification | None, list[Note]]:
-    """Record a pass of the engines, unless a more thorough one stands. Returns the record that now holds.
-
-    With `may_withdraw`, a failure of the engines deletes the record.
-    """
-    on_engines = [check for check in checks if check.target in targets.ENGINE_TARGETS]
-    earlier, modes = read_qualification(bundle), get_args(Mode)
-    if not on_engines:
+    """Add a run that `passed`, or drop that of a GPU that gave wrong numbers. Returns the new record."""
+    earlier = read_qualification(bundle)
+    if not (passed or wrong_on):
         return earlier, []
-    outranked = earlier is not None and modes.index(earlier.mode) > modes.index(mode)
-    if may_withdraw and not all(check.passed for check in on_engines):
-        record = None
-    elif all(check.passed for check in checks) and not outranked:
-        gpu = next(each.name for each in hardware if each.target == targets.ENGINES.name)
-        record = Qualification(gpu, mode, date, qualified_files(bundle))
-    else:
-        return earlier, []
+    runs = [run for gpu, run in earlier.by_gpu.items() if gpu != wrong_on] if earlier else []
+    record = qualification_of(bundle, [*runs, *([passed] if passed else [])])
     try:
-        if record:
-            write_qualification(bundle, record)
-        else:
-            (bundle.folder / QUALIFICATION).unlink(missing_ok=True)
+        write_qualification(bundle, record)
     except OSError as error:
         note = Note(
             f"{bundle.folder} cannot take the record of this run on a GPU ({error.strerror}), so "
@@ -236,7 +243,7 @@ def _is_rounding(fp32: ir.TensorProtocol, bf16: ir.TensorProtocol) -> bool:
 
 
 def _slabs(tensor: ir.ExternalTensor, dtype: type[np.generic]) -> Iterator[Array]:
-    """Read a weight in parts. onnx-ir 1.2 refuses a file with several hard links, as a bundle's have."""
+    """Read a weight in parts. onnx-ir 1.2 refuses a file with several hard links, as older bundles have."""
     with Path(tensor.path).open("rb") as file:
         file.seek(tensor.offset or 0)
         for start in range(0, tensor.size, _SLAB):

@@ -1,41 +1,40 @@
-"""The checks on what a bundle computes. Each runs something on the cases, and yields what it finds."""
+"""The chained checks, from tokens to answers. Each runs something on the cases, and yields what it finds."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from s1rt.engines.verify import targets
+from s1rt.engines.verify.answers import answer_differences, change_of, response_differences, tolerance_of
 from s1rt.engines.verify.cases import (
     MismatchError,
     PackedCase,
     PlannedCase,
+    fits,
     missing_recordings,
     recorded_columns,
     shared_groups,
 )
-from s1rt.engines.verify.compare import Pair, change_of, compare, response_differences
-from s1rt.engines.verify.results import Check, Finding, GraphInputs, Hardware, Note, Subject
+from s1rt.engines.verify.compare import Pair, compare_or_fail, grouped
+from s1rt.engines.verify.results import Change, Check, Finding
 from s1rt.engines.verify.run import (
     GraphError,
     GraphOutputs,
-    RunGraph,
+    RunGraphs,
     graphs_of,
     run_on_cpu,
     running_order,
-    steps_of,
+    stretches,
 )
-from s1rt.engines.verify.targets import TargetBackend
 from s1rt.export.frozen.format import Frozen
-from s1rt.export.frozen.gates import Gate, Gates, PrecisionGates, coarsest
+from s1rt.export.frozen.gates import Gates, PrecisionGates, coarsest
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Graph, Manifest
 from s1rt.runtime.bundle.shapes import shared_limits
-from s1rt.runtime.errors import BackendError, RequestError
 from s1rt.runtime.execution.packing import Piece, Size
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.plan import Planner
@@ -53,6 +52,8 @@ class Setup:
     gates: Gates
     mode: Mode
     timeline: Timeline
+    tighten: float
+    """The factor that `gates` have been multiplied by."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,123 +62,106 @@ class _Loaded:
 
     name: str
     backend: Backend
-    run: RunGraph
+    run: RunGraphs
     cases: Sequence[PackedCase]
-    gates: PrecisionGates
+    all_gates: Gates
+    choose: Callable[[Gates], PrecisionGates]
+
+    def gates(self, case: PlannedCase | None = None) -> PrecisionGates:
+        return self.choose(self.all_gates.of_case(case.name) if case else self.all_gates)
 
 
-def check_scoring(setup: Setup, cases: Sequence[PlannedCase], unplanned: Sequence[str]) -> Iterator[Check]:
+def check_scoring(setup: Setup, cases: Sequence[PlannedCase], unplanned: Sequence[str]) -> Iterator[Finding]:
     """Check that each request gives the frozen tokens, and the frozen logits the frozen response.
 
     `unplanned` says why the other cases could not be planned.
     """
-    name = targets.SCORING.name
+    name, tolerance = targets.SCORING.name, setup.gates.scoring
     yield Check.from_faults(name, "structure", "tokens", unplanned)
     missing = missing_recordings(cases, setup.frozen, setup.bundle.manifest)
     yield Check.from_faults(name, "structure", "recordings", missing)
+    faults = []
+    for case in cases:
+        frozen, response = case.frozen.response, case.plan.respond(case.frozen.logits)
+        found = [f"In {case.name}, {each}." for each in response_differences(frozen, response, tolerance)]
+        questions = (
+            [decision.question for decision in case.plan.decisions(case.frozen.logits)] if found else []
+        )
+        for question in questions:
+            if first := next(
+                answer_differences(frozen or {}, response, question, questions, tolerance), None
+            ):
+                yield Change(name, case.name, question, False, f"From the frozen logits, {first}.")
+        faults += found
+    cause = (
+        "The calibration has changed since freezing, or the scoring has: the same logits give other answers."
+    )
     if cases:
-        faults = [
-            f"In {case.name}, {difference}."
-            for case in cases
-            for difference in response_differences(
-                case.frozen.response, case.plan.respond(case.frozen.logits), setup.gates.scoring
-            )
-        ]
-        yield Check.from_faults(name, "answers", "responses", faults)
+        yield Check.from_faults(name, "answers", "responses", [cause, *faults] if faults else [])
 
 
 def check_heads_alone(setup: Setup, cases: Sequence[PlannedCase]) -> Iterator[Finding]:
     """Check the heads on the frozen hidden states, so that no stage's error reaches them."""
     name, manifest = targets.HEADS.name, setup.bundle.manifest
-    last = manifest.last_stage
+    last, precision = manifest.last_stage, setup.frozen.reference_precision
     with contextlib.closing(CpuBackend(setup.bundle)) as backend:
-        packed, notes = _pack(
-            [case for case in cases if last in case.frozen.recordings], manifest, backend, name
-        )
-        yield from notes
-        if not packed:
+        usable = [case for case in cases if last in case.frozen.recordings and fits(case, backend)]
+        if not (packed := [PackedCase.of(case, manifest, backend) for case in usable]):
             return
         try:
             given = {each: {last: rows} for case in packed for each, rows in case.frozen_rows(last).items()}
         except MismatchError as error:
             yield Check.from_faults(name, "structure", "inputs", [str(error)])
             return
-        gates = setup.gates.for_heads_alone(setup.frozen.reference_precision)
-        target = _Loaded(name, backend, run_on_cpu, packed, gates)
+        target = _Loaded(
+            name, backend, run_on_cpu, packed, setup.gates, lambda g: g.for_heads_alone(precision)
+        )
         heads = [graph for graph in manifest.graphs if graph.role == "head"]
         if outputs := (yield from _check_graphs(setup, target, heads, GraphOutputs(given))):
             yield from _check_logits(target, outputs)
 
 
-def check_model(setup: Setup, source: TargetBackend, cases: Sequence[PlannedCase]) -> Iterator[Finding]:
+def check_model(
+    setup: Setup, name: str, backend: Backend, run: RunGraphs, cases: Sequence[PlannedCase]
+) -> Iterator[Finding]:
     """Check one target from tokens to answers: each graph's states, then the logits, then the answers."""
-    name, manifest = source.target.name, setup.bundle.manifest
-    try:
-        backend = source.load(setup.bundle)
-    except BackendError as error:
-        yield Check.from_faults(name, "structure", "loading", [str(error)])
-        return
-    with contextlib.closing(backend):
-        yield Hardware(name, backend.hardware)
-        packed, notes = _pack(cases, manifest, backend, name)
-        yield from notes
-        if not packed:
-            yield Check.from_faults(name, "structure", "cases", ["No case fits its largest pass."])
-            return
-        capacity = Size.capacity(shared_limits(manifest, backend.limits["tokens"]))
-        groups = shared_groups(packed, capacity) if setup.mode == "audit" else []
-        shared = {Pass(group, manifest, graphs_of(backend)): group for group in groups}
-        start = GraphOutputs.at_start([*(each for case in packed for each in case.passes), *shared])
+    manifest = setup.bundle.manifest
+    packed = [PackedCase.of(case, manifest, backend) for case in cases]
+    capacity = Size.capacity(shared_limits(manifest, backend.limits["tokens"]))
+    groups = shared_groups(packed, capacity) if setup.mode == "audit" else []
+    shared = {Pass(group, manifest, graphs_of(backend)): group for group in groups}
+    start = GraphOutputs.at_start([*(each for case in packed for each in case.passes), *shared])
 
-        gates = setup.gates.at(coarsest(backend.precision, setup.frozen.reference_precision))
-        target = _Loaded(name, backend, source.run, packed, gates)
-        if outputs := (yield from _check_graphs(setup, target, running_order(manifest, backend), start)):
-            yield from _check_logits(target, outputs)
-            yield from _check_answers(target, outputs)
-            yield from _check_shared_passes(target, outputs, shared)
-
-
-def _pack(
-    cases: Iterable[PlannedCase], manifest: Manifest, backend: Backend, target: str
-) -> tuple[list[PackedCase], list[Note]]:
-    """Pack the cases that fit the backend's largest pass, with a note on each that does not."""
-    packed, notes = [], []
-    for case in cases:
-        try:
-            packed.append(PackedCase.of(case, manifest, backend))
-        except RequestError:
-            limit = backend.limits["tokens"]
-            notes.append(Note(f"{target} skipped {case.name}, which needs over {limit} tokens."))
-    return packed, notes
+    precision = coarsest(backend.precision, setup.frozen.reference_precision)
+    target = _Loaded(name, backend, run, packed, setup.gates, lambda gates: gates.at(precision))
+    if outputs := (yield from _check_graphs(setup, target, running_order(manifest, backend), start)):
+        yield from _check_logits(target, outputs)
+        yield from _check_answers(target, outputs)
+        yield from _check_shared_passes(target, outputs, shared)
 
 
 def _check_graphs(
     setup: Setup, target: _Loaded, graphs: Iterable[Graph], outputs: GraphOutputs
 ) -> Generator[Finding, None, GraphOutputs | None]:
-    """Run the graphs in turn from `outputs` on, and check the states of each as it finishes.
+    """Run the graphs in turn from `outputs` on, and check each frozen output as it comes.
 
     Returns the outputs after the last graph, or None if one of them failed to run.
     """
-    for graph in graphs:
-        if target.name == targets.FP32.name:
-            yield from _inputs_of(graph, target.cases[0].passes[0], outputs)
-        with setup.timeline.activity(f"verify {target.name} {graph.name}") as activity:
+    for stretch in stretches(graphs):
+        graph = stretch[-1]
+        place = graph.stage or graph.name
+        with setup.timeline.activity(f"verify {target.name} {place}") as activity:
             try:
-                outputs = target.run(setup.bundle, target.backend, graph, outputs)
+                outputs = target.run(setup.bundle, target.backend, stretch, outputs)
             except GraphError as error:
-                subject: Subject = "logits" if graph.role == "head" else "states"
-                yield Check.from_faults(target.name, subject, graph.name, [str(error)])
+                yield Check.from_faults(target.name, "structure", place, [str(error)])
                 return None
             activity.cached = graph.name in outputs.cached
+            if target.name in (targets.FP32.name, targets.STAGES.name):
+                yield from outputs.inputs
             if graph.role != "head":
                 yield from _check_states(target, outputs, graph, setup.bundle.manifest)
     return outputs
-
-
-def _inputs_of(graph: Graph, packed: Pass, earlier: GraphOutputs) -> Iterator[GraphInputs]:
-    """Keep one feed of a graph, if the pass runs it, so that Polygraphy can run the graph too."""
-    if steps := steps_of(packed, graph):
-        yield GraphInputs(graph.name, steps[-1].feed(earlier.by_pass[packed]))
 
 
 def _check_states(
@@ -189,54 +173,64 @@ def _check_states(
         for case in target.cases:
             if recording := case.planned.frozen.recordings.get(name):
                 rows = case.rows(outputs, graph.name, recording.tokens, head_rows_only)
-                pairs[case.planned.name] = Pair(recording.values, None if rows is None else rows[:, columns])
+                own = target.gates(case.planned).tensors.get(name)
+                pairs[case.planned.name] = Pair(
+                    recording.values, None if rows is None else rows[:, columns], own
+                )
         if pairs:  # `check_scoring` has already failed a case that lacks a recording
-            gate = target.gates.tensors.get(name)
-            yield from _compare(target, "states", name, pairs, gate, graph.name in outputs.cached)
+            gate = target.gates().tensors.get(name)
+            yield from compare_or_fail(target.name, "states", name, pairs, gate, graph.name in outputs.cached)
 
 
 def _check_logits(target: _Loaded, outputs: GraphOutputs) -> Iterator[Finding]:
-    labelled = [
-        (block.head, case.planned.label(block), Pair(case.planned.frozen.logits[block.index], logits))
-        for case in target.cases
-        for block, logits in zip(case.planned.blocks, case.logits(outputs), strict=True)
-    ]
-    for head, pairs in _grouped(labelled):
-        yield from _compare(
-            target, "logits", head, pairs, target.gates.tensors.get(head), head in outputs.cached
-        )
+    labelled = []
+    for case in target.cases:
+        planned, gates = case.planned, target.gates(case.planned).tensors
+        for block, logits in zip(planned.blocks, case.logits(outputs), strict=True):
+            pair = Pair(planned.frozen.logits[block.index], logits, gates.get(block.head))
+            labelled.append((block.head, planned.label(block), pair))
+    for head, pairs in grouped(labelled):
+        gate = target.gates().tensors.get(head)
+        yield from compare_or_fail(target.name, "logits", head, pairs, gate, head in outputs.cached)
 
 
 def _check_answers(target: _Loaded, outputs: GraphOutputs) -> Iterator[Finding]:
-    """Check the scores of each kind of question, and that no outcome changes by more than it may."""
+    """Check the scores of each kind of question, the responses, and that outcomes change only as they may."""
     labelled, faults = [], []
     for case in target.cases:
-        frozen, plan = case.planned.frozen, case.planned.plan
+        frozen, plan, gates = case.planned.frozen, case.planned.plan, target.gates(case.planned)
         if frozen.response is None:
             continue
         logits = case.logits(outputs)
         if not all(np.isfinite(each).all() for each in logits):
             faults.append(f"In {frozen.name}, the logits are not finite, so there is no answer.")
             continue
-        for before, after in zip(plan.decisions(frozen.logits), plan.decisions(logits), strict=True):
+        response, decisions, found = plan.respond(logits), plan.decisions(frozen.logits), list[str]()
+        questions = [decision.question for decision in decisions]
+        for before, after in zip(decisions, plan.decisions(logits), strict=True):
+            question, leeway = before.question, gates.leeway(before.kind)
             if before.scores.size:
-                label = f"{frozen.name}, question {before.question}"
-                labelled.append((before.kind, label, Pair(before.scores, after.scores)))
-            if change := change_of(target.name, frozen.name, before, after, target.gates.leeway(before.kind)):
+                pair = Pair(before.scores, after.scores, gates.answers.get(before.kind))
+                labelled.append((before.kind, f"{frozen.name}, question {question}", pair))
+            if change := change_of(target.name, frozen.name, before, after, leeway):
                 yield change
-                if not change.allowed:
-                    faults.append(
-                        f"In {frozen.name}, question {change.question} changed: {change.description}"
-                    )
-        if (tolerance := target.gates.response_tolerance) is not None:
-            differences = response_differences(frozen.response, plan.respond(logits), tolerance)
-            faults += [f"In {frozen.name}, {difference}." for difference in differences]
+                faults += (
+                    []
+                    if change.allowed
+                    else [f"In {frozen.name}, question {question} changed: {change.description}"]
+                )
+            elif leeway:
+                found += answer_differences(
+                    frozen.response, response, question, questions, tolerance_of(before, leeway)
+                )
+        if (tolerance := gates.response_tolerance) is not None:
+            found += response_differences(frozen.response, response, tolerance)
+        faults += [f"In {frozen.name}, {difference}." for difference in found]
 
     cached = all(block.head in outputs.cached for case in target.cases for block in case.planned.blocks)
-    for kind, pairs in _grouped(labelled):
-        yield from _compare(
-            target, "answers", f"{kind} questions", pairs, target.gates.answers.get(kind), cached
-        )
+    for kind, pairs in grouped(labelled):
+        gate = target.gates().answers.get(kind)
+        yield from compare_or_fail(target.name, "answers", f"{kind} questions", pairs, gate, cached)
     yield Check.from_faults(target.name, "answers", "outcomes", faults)
 
 
@@ -256,29 +250,11 @@ def _check_shared_passes(
             actual = [next(logits) for _ in piece.branches]
             if piece in alone:  # the others are copies that only keep a piece company
                 case, expected = alone[piece]
-                pairs = map(Pair, expected, actual)
+                gates = target.gates(case).tensors
                 labelled += [
-                    (b.head, case.label(b), pair) for b, pair in zip(piece.branches, pairs, strict=True)
+                    (block.head, case.label(block), Pair(single, packed, gates.get(block.head)))
+                    for block, single, packed in zip(piece.branches, expected, actual, strict=True)
                 ]
-    for head, by_label in _grouped(labelled):
-        place, gate = f"{head}, packed against alone", target.gates.tensors.get(head)
-        yield from _compare(target, "logits", place, by_label, gate, head in outputs.cached)
-
-
-def _grouped(labelled: Iterable[tuple[str, str, Pair]]) -> Iterator[tuple[str, dict[str, Pair]]]:
-    """Group (key, label, pair) by key, in order of first appearance."""
-    groups = defaultdict(list)
-    for key, label, pair in labelled:
-        groups[key].append((label, pair))
-    return ((key, dict(group)) for key, group in groups.items())
-
-
-def _compare(
-    target: _Loaded, subject: Subject, place: str, pairs: Mapping[str, Pair], gate: Gate | None, cached: bool
-) -> Iterator[Finding]:
-    if gate is None:
-        yield Check.from_faults(target.name, subject, place, ["No gate was frozen for it."])
-        return
-    check, arrays = compare(target.name, subject, place, pairs, gate, cached)
-    yield from arrays
-    yield check
+    for head, pairs in grouped(labelled):
+        place, gate = f"{head}, packed against alone", target.gates().tensors.get(head)
+        yield from compare_or_fail(target.name, "logits", place, pairs, gate, head in outputs.cached)

@@ -5,16 +5,22 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
-from s1rt.engines.qualification import Qualification
-from s1rt.runtime.bundle.manifest import Build, Source
+import numpy as np
+
+from s1rt.engines.qualification import Coverage, Qualification
+from s1rt.runtime.bundle.manifest import Build, Graph, Source
 from s1rt.runtime.plan import MarkedSpan
 from s1rt.runtime.progress import Activity
 from s1rt.scoring.arrays import Array
 
 _FAULTS_SHOWN = 3
 
-Subject = Literal["files", "structure", "states", "logits", "answers"]
-"""What a check looks at. "states" are the outputs of the graphs before the heads, in running order."""
+Subject = Literal["files", "structure", "alone", "states", "logits", "answers"]
+"""What a check looks at. "alone" is one engine or kernel on given inputs. "states" are the chained outputs
+of the graphs before the heads, in running order."""
+
+FROZEN_TENSORS = "frozen tensors"
+"""The place of the check whose failure explains all the others."""
 
 
 class Evidence(StrEnum):
@@ -44,6 +50,11 @@ class Measure:
     drift: float | None = None
     """The reference's own BF16 drift, where the limit follows from it."""
 
+    @property
+    def share(self) -> float:
+        """The share of the limit that the error takes."""
+        return self.error / self.limit
+
 
 @dataclass(frozen=True)
 class Check:
@@ -55,11 +66,19 @@ class Check:
     detail: str = ""
     """Why it failed, and in which case. It may quote a request."""
     worst: Measure | None = None
-    """The largest error."""
+    """The largest error, with no value left out."""
     mean: Measure | None = None
     """The mean error, which BF16 states are also held to."""
     cached: bool = False
     """Whether the outputs that were compared come from an earlier run."""
+    bulk: Measure | None = None
+    """The largest error without the worst token in each hundred, which has a tighter gate."""
+    slope: Measure | None = None
+    """For an engine alone, the fitted error in the scale of what it computed."""
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.subject not in ("files", "structure")
 
     @classmethod
     def from_faults(
@@ -105,11 +124,12 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class Hardware:
-    """What a target ran on."""
+class EnginesRun:
+    """What the real engines were checked on, and how that went."""
 
-    target: str
-    name: str
+    gpu: str
+    coverage: Coverage
+    wrong_numbers: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,14 +142,31 @@ class ComparedArrays:
     actual: Array
     limit: float
 
+    @classmethod
+    def failing(cls, target: str, name: str) -> "ComparedArrays":
+        """Stand in for what could not be compared, so that a repeat with Polygraphy fails too."""
+        return cls(target, name, np.zeros(1), np.full(1, np.nan), 0.0)
+
 
 @dataclass(frozen=True, eq=False)
 class GraphInputs:
     graph: str
     feed: Mapping[str, Array]
+    twin: str
+    """The FP32 twin's path in the bundle."""
+    bf16: tuple[str, ...]
+    """The inputs that the engine takes in BF16."""
+
+    @classmethod
+    def of(cls, graph: Graph, feed: Mapping[str, Array]) -> "GraphInputs":
+        bf16 = (
+            spec.name for file in graph.variants.values() for spec in file.inputs if spec.dtype == "bfloat16"
+        )
+        twin = graph.variants.get("fp32")
+        return cls(graph.name, feed, twin.path if twin else "", tuple(bf16))
 
 
-Finding = Target | Check | Change | Note | Scope | Hardware | ComparedArrays | GraphInputs
+Finding = Target | Check | Change | Note | Scope | EnginesRun | ComparedArrays | GraphInputs
 """What checks yield as they run. `verify` sorts these into a `Verification`."""
 
 
@@ -159,7 +196,9 @@ class Verification:
     compared: tuple[ComparedArrays, ...] = ()
     """With these, Polygraphy can repeat the comparison."""
     twin_inputs: tuple[GraphInputs, ...] = ()
-    """What each FP32 twin was fed for the first case."""
+    """What each FP32 twin was fed, for the first case that reaches it."""
+    qualified: bool = False
+    """Whether the record covers all that this mode asks for."""
 
     @property
     def passed(self) -> bool:
@@ -167,7 +206,6 @@ class Verification:
 
     @property
     def first_failure(self) -> Check | None:
-        """The earliest failure in what was computed, which locates the fault; else any failed check."""
+        """The cause: wrong frozen tensors, or else the earliest wrong numbers, or else any failed check."""
         failed = [check for check in self.checks if not check.passed]
-        computed = (check for check in failed if check.subject not in ("files", "structure"))
-        return next(computed, failed[0] if failed else None)
+        return min(failed, key=lambda c: (c.place != FROZEN_TENSORS, not c.is_numeric), default=None)

@@ -1,7 +1,7 @@
-"""Runs one graph on many passes, and returns its outputs."""
+"""Runs the graphs up to the next frozen output, on many passes, and returns their outputs."""
 
 import io
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +9,8 @@ import numpy as np
 
 import s1rt.engines.verify
 import s1rt.runtime.backends
+from s1rt.engines.verify.results import GraphInputs
 from s1rt.export.storage.cache import cached, source_digest
-from s1rt.export.storage.staging import require_disk
 from s1rt.runtime.backends.contract import BACKBONE, Backend, Program, Step
 from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.runtime.bundle.bundle import Bundle
@@ -18,7 +18,12 @@ from s1rt.runtime.bundle.manifest import Graph, GraphFile, Manifest
 from s1rt.runtime.errors import BackendError, BundleError, StorageError
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.files.digests import array_digest
-from s1rt.scoring.arrays import Floats
+from s1rt.scoring.arrays import Array, Floats
+
+_CACHED_SPLIT_TOKENS = 4096
+"""A split graph hands on about ten times a stage's bytes, which for more tokens would flood the cache."""
+_SAMPLE_ROWS = 16
+_INPUTS = "inputs"
 
 Tensors = Mapping[str, Floats]
 """Outputs of one pass's steps, by the names that its program gives them."""
@@ -35,6 +40,8 @@ class GraphOutputs:
     by_pass: Mapping[Pass, Tensors]
     cached: frozenset[str] = frozenset()
     """The graphs so far whose outputs came from the cache."""
+    inputs: Sequence[GraphInputs] = ()
+    """A small feed of each of the graphs that have just run, if they ran on the CPU."""
 
     @classmethod
     def at_start(cls, passes: Iterable[Pass]) -> "GraphOutputs":
@@ -45,49 +52,55 @@ class GraphOutputs:
         return [logits for _, logits in packed.logits(self.by_pass[packed])]
 
 
-RunGraph = Callable[[Bundle, Backend, Graph, GraphOutputs], GraphOutputs]
-"""Takes every pass one graph further, or raises `GraphError`."""
+RunGraphs = Callable[[Bundle, Backend, Sequence[Graph], GraphOutputs], GraphOutputs]
+"""Takes every pass through one of `stretches`, or raises `GraphError`."""
 
 
-def run_on_cpu(bundle: Bundle, backend: Backend, graph: Graph, earlier: GraphOutputs) -> GraphOutputs:
-    """Run a graph alone on the tensors in `earlier`, wherever they came from.
+def stretches(graphs: Iterable[Graph]) -> Iterator[list[Graph]]:
+    """Group the graphs so that each group ends in one whose output is frozen."""
+    stretch = []
+    for graph in graphs:
+        stretch.append(graph)
+        if graph.stage or graph.role not in ("split", "mixer"):
+            yield stretch
+            stretch = []
 
-    It is unloaded afterwards, since a 9B model has 32 GB in FP32.
-    """
-    programs = [
-        (packed, Program(step.alone(tensors).steps, tuple(step.outputs(backend.graphs[graph.name]))))
-        for packed, tensors in earlier.by_pass.items()
-        for step in steps_of(packed, graph)
+
+def run_on_cpu(
+    bundle: Bundle, backend: Backend, graphs: Sequence[Graph], earlier: GraphOutputs
+) -> GraphOutputs:
+    """Run some graphs on the tensors in `earlier`, wherever they came from, or read the cache."""
+    steps = [
+        (packed, step) for graph in graphs for packed in earlier.by_pass for step in steps_of(packed, graph)
     ]
+    tokens = sum(packed.tables.length for packed in earlier.by_pass)
     try:
-        results, was_cached = _cached_results(bundle, backend, graph, [program for _, program in programs])
+        if not steps or (len(graphs) > 1 and tokens > _CACHED_SPLIT_TOKENS):
+            return _computed(bundle, backend, graphs, earlier)
+        return _through_cache(bundle, backend, graphs, earlier, steps)
     except StorageError:
         raise
     except (BackendError, BundleError) as error:
         raise GraphError(str(error)) from error
-    finally:
-        backend.unload()
-
-    graphs = running_order(bundle.manifest, backend)
-    later = {each.name for each in graphs[graphs.index(graph) + 1 :]}
-    by_pass = {packed: _still_needed(packed, tensors, later) for packed, tensors in earlier.by_pass.items()}
-    for (packed, _), result in zip(programs, results, strict=True):
-        by_pass[packed] |= result
-    return GraphOutputs(by_pass, earlier.cached | {graph.name} if was_cached else earlier.cached)
 
 
-def run_on_device(bundle: Bundle, backend: Backend, graph: Graph, earlier: GraphOutputs) -> GraphOutputs:
-    """Run each pass from its start up to a graph, so that the graph's inputs never leave the device.
+def run_on_device(
+    bundle: Bundle, backend: Backend, graphs: Sequence[Graph], earlier: GraphOutputs
+) -> GraphOutputs:
+    """Run each pass from its start up to the last of `graphs`, so that no input of theirs leaves the device.
 
-    Fetching all stages in one run would take gigabytes of the card. The logits come from unchanged programs.
+    Fetching all stages in one run would take gigabytes of the card. The logits come from the very programs
+    that a service runs.
     """
+    graph = graphs[-1]
 
     def advance(packed: Pass, tensors: Tensors) -> Tensors:
         program, own = packed.program, steps_of(packed, graph)
         if not own or tensors.keys() >= set(program.fetch):  # one run gives all the heads' outputs
             return tensors
         if graph.role == "head":
-            return backend.run(program)
+            pieces = [piece for piece, _, _ in packed.tables.placed]
+            return backend.run(Pass(pieces, bundle.manifest, backend.graphs).program)
         return backend.run(Program(program.steps[: program.steps.index(own[0]) + 1], (graph.name,)))
 
     try:
@@ -111,36 +124,113 @@ def steps_of(packed: Pass, graph: Graph) -> list[Step]:
     return [step for step in packed.program.steps if step.graph == graph.name]
 
 
-def _still_needed(packed: Pass, tensors: Tensors, later: set[str]) -> dict[str, Floats]:
+def still_needed(packed: Pass, tensors: Tensors, later: set[str]) -> dict[str, Floats]:
     """Keep what the `later` graphs read or the pass returns, so that long cases hold two stages at most."""
     inputs = (value for step in packed.program.steps if step.graph in later for value in step.inputs.values())
     needed = {*packed.program.fetch, *(value for value in inputs if isinstance(value, str))}
     return {name: tensor for name, tensor in tensors.items() if name in needed}
 
 
-def _cached_results(
-    bundle: Bundle, backend: Backend, graph: Graph, programs: list[Program]
-) -> tuple[list[dict[str, Floats]], bool]:
-    """Run each program, or read its output from the cache. Also says whether it was the cache."""
-    if not programs:
-        return [], False
-    if graph.role in ("split", "mixer"):
-        return [backend.run(program) for program in programs], False
-    file = backend.graphs[graph.name]
+def _after(graph: Graph, bundle: Bundle, backend: Backend) -> set[str]:
+    order = running_order(bundle.manifest, backend)
+    return {each.name for each in order[order.index(graph) + 1 :]}
+
+
+def _computed(
+    bundle: Bundle, backend: Backend, graphs: Sequence[Graph], earlier: GraphOutputs
+) -> GraphOutputs:
+    """Run one graph at a time, and unload it, since a 9B model has 32 GB in FP32."""
+    by_pass, inputs = dict(earlier.by_pass), {}
+    for graph in graphs:
+        later = _after(graph, bundle, backend)
+        try:
+            for packed, tensors in by_pass.items():
+                results = still_needed(packed, tensors, later)
+                for step in steps_of(packed, graph):
+                    fetch = tuple(step.outputs(backend.graphs[graph.name]))
+                    results |= backend.run(Program(step.alone(tensors).steps, fetch))
+                    if graph.name not in inputs and _is_sampled(graph, bundle.manifest):
+                        inputs[graph.name] = GraphInputs.of(graph, _sample(graph, step.feed(tensors)))
+                by_pass[packed] = results
+        finally:
+            backend.unload()
+    return GraphOutputs(by_pass, earlier.cached, [*inputs.values()])
+
+
+def _is_sampled(graph: Graph, manifest: Manifest) -> bool:
+    """Leave out all but the first mixer of a kind, whose inputs cannot be cut short, and are large."""
+    return not graph.mixer or graph is next(
+        each for each in manifest.split_graphs if each.mixer == graph.mixer
+    )
+
+
+def _sample(graph: Graph, feed: dict[str, Array]) -> dict[str, Array]:
+    """Cut a split graph's feed to a few tokens, since it treats each alone."""
+    if graph.role != "split":
+        return feed
+    cut = {name: values[:_SAMPLE_ROWS] for name, values in feed.items()}
+    return cut | {"read_rows": np.arange(len(cut["hidden"]), dtype=np.int32)} if "read_rows" in cut else cut
+
+
+def _through_cache(
+    bundle: Bundle,
+    backend: Backend,
+    graphs: Sequence[Graph],
+    earlier: GraphOutputs,
+    steps: Sequence[tuple[Pass, Step]],
+) -> GraphOutputs:
+    files = [backend.graphs[graph.name] for graph in graphs]
 
     def make(folder: Path) -> None:
-        largest = (max(array.nbytes for array in program.steps[0].feed({}).values()) for program in programs)
-        require_disk(folder, sum(largest), f"Caching the outputs of {graph.name}")
-        for index, program in enumerate(programs):
-            content = io.BytesIO()  # numpy's own error for a full disk does not say so
-            np.save(content, backend.run(program)[program.fetch[0]])
-            (folder / f"{index}.npy").write_bytes(content.getbuffer())
-        bundle.check((file.path, *file.weights))  # or a file changed meanwhile would poison the cache
+        outputs = _computed(bundle, backend, graphs, earlier)
+        for index, (packed, tensors) in enumerate(outputs.by_pass.items()):
+            _save(
+                folder / f"{index}.npz",
+                {n: t for n, t in tensors.items() if n not in earlier.by_pass[packed]},
+            )
+        for each in outputs.inputs:
+            _save(folder / f"{each.graph}.{_INPUTS}.npz", each.feed)
+        # A file that changed meanwhile would poison the cache.
+        bundle.check(name for file in files for name in (file.path, *file.weights))
 
-    inputs = [{name: array_digest(array) for name, array in p.steps[0].feed({}).items()} for p in programs]
+    def digest(packed: Pass, value: Array | str) -> str:
+        given = earlier.by_pass[packed].get(value, value) if isinstance(value, str) else value
+        return given if isinstance(given, str) else array_digest(given)
+
+    passes = list(earlier.by_pass)
+    inputs = [
+        (
+            passes.index(packed),
+            step.output,
+            {name: digest(packed, value) for name, value in step.inputs.items()},
+        )
+        for packed, step in steps
+    ]
     code = [source_digest(package) for package in (s1rt.engines.verify, s1rt.runtime.backends)]
-    key = code, onnx_runtime().__version__, backend.hardware, file, bundle.graph_digest(file), inputs
-    entry = cached("outputs", key, make)
-    return [
-        {p.fetch[0]: np.load(entry.folder / f"{index}.npy")} for index, p in enumerate(programs)
-    ], entry.cached
+    where = onnx_runtime().__version__, backend.hardware, type(backend).__name__
+    entry = cached(
+        "outputs", (code, where, files, [*map(bundle.graph_digest, files)], len(passes), inputs), make
+    )
+
+    later = _after(graphs[-1], bundle, backend)
+    by_pass = {
+        packed: still_needed(packed, tensors, later) | _load(entry.folder / f"{index}.npz")
+        for index, (packed, tensors) in enumerate(earlier.by_pass.items())
+    }
+    feeds = [(graph, entry.folder / f"{graph.name}.{_INPUTS}.npz") for graph in graphs]
+    return GraphOutputs(
+        by_pass,
+        earlier.cached | {graphs[-1].name} if entry.cached else earlier.cached,
+        [GraphInputs.of(graph, _load(path)) for graph, path in feeds if path.name in entry.files],
+    )
+
+
+def _save(path: Path, arrays: Mapping[str, Array]) -> None:
+    content = io.BytesIO()  # numpy's own error for a full disk does not say so
+    np.savez(content, allow_pickle=False, **arrays)
+    path.write_bytes(content.getbuffer())
+
+
+def _load(path: Path) -> dict[str, Array]:
+    with np.load(path) as stored:
+        return dict(stored)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from s1rt.engines.verify.emulation import Bf16Emulation, TwinBackend
+from s1rt.engines.verify.emulation import Bf16Emulation, PaddedTwin, TwinBackend
 from s1rt.engines.verify.results import Evidence, Target
-from s1rt.engines.verify.run import RunGraph, run_on_cpu, run_on_device
+from s1rt.engines.verify.run import RunGraphs, run_on_cpu, run_on_device
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.ort.cpu import CpuBackend
@@ -19,15 +19,15 @@ from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.requests.samples import Mode
 
-BUNDLE = Target("bundle", "Files, and the ties between graphs and engines", Evidence.BUILT)
+BUNDLE = Target("bundle", "Files, compiled kernels, and the ties between graphs and engines", Evidence.BUILT)
 SCORING = Target("scoring", "Tokens, and scoring on the frozen logits", Evidence.CPU)
 HEADS = Target("heads", "Heads on the frozen hidden states", Evidence.CPU)
 CPU = Target("cpu", "CPU graphs", Evidence.CPU)
-FP32 = Target("fp32", "Engine graphs' FP32 twins", Evidence.CPU)
+FP32 = Target("fp32", "Engine graphs' FP32 twins, padded", Evidence.CPU)
 STAGES = Target("stages", "The stages' FP32 twins, which the cuda backend runs", Evidence.CPU)
 BF16 = Target("bf16", "BF16 engine graphs, emulated by rounding", Evidence.CPU)
 CUDA = Target("cuda", "FP32 graphs on ONNX Runtime's CUDA provider", Evidence.GPU)
-ENGINES = Target("tensorrt", "TensorRT engines", Evidence.GPU)
+ENGINES = Target("tensorrt", "TensorRT engines and kernels", Evidence.GPU)
 
 _STRATEGIES: dict[Specialisation, Target] = {
     "none": Target("tensorrt-none", "TensorRT engines, general kernels only", Evidence.GPU),
@@ -35,17 +35,16 @@ _STRATEGIES: dict[Specialisation, Target] = {
 }
 """A running service passes from the first to the second, so an audit checks both."""
 
-ENGINE_TARGETS = frozenset(target.name for target in (ENGINES, *_STRATEGIES.values()))
-"""The names of the targets that run the real engines, and so decide the GPU qualification."""
-
 
 @dataclass(frozen=True)
 class TargetBackend:
-    """A target that runs the whole model: how to load it, and how to run one of its graphs."""
+    """A target that runs the whole model: how to load it, and how to run its graphs."""
 
     target: Target
     load: Callable[[Bundle], Backend]
-    run: RunGraph
+    run: RunGraphs
+    has_engines: bool = False
+    """Whether it runs the real engines, and so decides the GPU qualification."""
 
 
 def backends_for(bundle: Bundle, choice: BackendChoice, mode: Mode, device: int) -> list[TargetBackend]:
@@ -60,7 +59,7 @@ def backends_for(bundle: Bundle, choice: BackendChoice, mode: Mode, device: int)
 
     found = [
         on_cpu(CPU, CpuBackend, bundle.graph_files("cpu")),
-        on_cpu(FP32, partial(TwinBackend, kind=kind), bundle.graph_files("fp32", kind)),
+        on_cpu(FP32, partial(PaddedTwin, kind=kind), bundle.graph_files("fp32", kind)),
         on_cpu(BF16, partial(Bf16Emulation, kind=kind), bundle.graph_files("bf16", kind)),
     ]
     if kind == "split":
@@ -72,26 +71,18 @@ def backends_for(bundle: Bundle, choice: BackendChoice, mode: Mode, device: int)
         if choice in ("auto", "tensorrt")
         else f"--backend is {choice}."
     )
-    found.append(
-        TargetBackend(
-            replace(ENGINES, skipped=reason), partial(TensorRtBackend, device=device), run_on_device
+    engines = partial(TensorRtBackend, device=device)
+    found.append(TargetBackend(replace(ENGINES, skipped=reason), engines, run_on_device, has_engines=True))
+    for strategy, target in _STRATEGIES.items() if mode == "audit" and not reason else ():
+        found.append(
+            TargetBackend(target, partial(engines, specialisation=strategy), run_on_device, has_engines=True)
         )
-    )
-    if mode == "audit" and not reason:
-        for strategy, target in _STRATEGIES.items():
-            found.append(
-                TargetBackend(
-                    target, partial(TensorRtBackend, device=device, specialisation=strategy), run_on_device
-                )
-            )
-    if all(each.target.skipped for each in found):
-        raise BackendError(f"Nothing in {bundle.folder} can run here. Verify the full bundle. {reason}")
     return found
 
 
-def require_device(choice: BackendChoice) -> None:
+def require_device(choice: BackendChoice, device: int = 0) -> None:
     """Fail if a GPU is asked for and there is none, which needs no bundle to tell."""
     if choice == "tensorrt":
-        Device().close()
+        Device(device).close()
     elif choice == "cuda":
         require_cuda()

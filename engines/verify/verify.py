@@ -2,27 +2,34 @@
 
 import contextlib
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
+from s1rt.engines.qualification import GpuRun, Qualification
 from s1rt.engines.verify import integrity, judge, targets
 from s1rt.engines.verify.cases import (
     PlannedCase,
     blind_spots,
     cases_from_cpu_graphs,
+    fits,
     plan_cases,
     unfrozen_audit_requests,
 )
+from s1rt.engines.verify.coverage import covering
+from s1rt.engines.verify.device import DeviceChecks
 from s1rt.engines.verify.integrity import FileSnapshot
+from s1rt.engines.verify.kernels import check_kernels
 from s1rt.engines.verify.results import (
+    FROZEN_TENSORS,
     Change,
     Check,
     ComparedArrays,
+    EnginesRun,
     Finding,
     GraphInputs,
-    Hardware,
     Note,
     Scope,
     Target,
@@ -34,10 +41,11 @@ from s1rt.export.frozen.format import DamagedError, Frozen
 from s1rt.export.frozen.gates import require_tightening
 from s1rt.export.frozen.read import read_frozen
 from s1rt.export.storage.cache import tool_versions
+from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.runtime.bundle.bundle import FROZEN, Bundle
-from s1rt.runtime.errors import BundleError
+from s1rt.runtime.errors import BackendError, BundleError
 from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.loading import open_planner
 from s1rt.runtime.progress import Timeline
@@ -87,17 +95,11 @@ def verify(
                 first_result = timeline.now() - start
 
     date = datetime.now(UTC).isoformat(timespec="seconds")
-    qualification, notes = integrity.update_qualification(
-        bundle,
-        _only(Check, findings),
-        _only(Hardware, findings),
-        options.mode,
-        date,
-        may_withdraw=options.tighten == 1 and not options.frozen,
-    )
+    qualification, notes = _record(bundle, findings, options, date)
     findings += notes
+    findings += map(Note, qualification.notices(bundle.manifest) if qualification else ())
+    qualified = integrity.check_qualified(bundle, qualification, options.mode)
     if options.require_gpu:
-        qualified = integrity.check_qualified(qualification)
         findings.append(qualified)
         listener(qualified)
 
@@ -122,7 +124,20 @@ def verify(
         seconds=timeline.now() - start,
         compared=_only(ComparedArrays, findings),
         twin_inputs=_only(GraphInputs, findings),
+        qualified=qualified.passed,
     )
+
+
+def _record(
+    bundle: Bundle, findings: Sequence[Finding], options: VerifyOptions, date: str
+) -> tuple[Qualification | None, list[Note]]:
+    """Record a pass on a GPU. Only wrong numbers, under the bundle's own gates, withdraw one."""
+    runs, passed, wrong_on = _only(EnginesRun, findings), None, None
+    if runs and all(check.passed for check in _only(Check, findings)):
+        passed = GpuRun(runs[0].gpu, options.mode, date, runs[0].coverage)
+    elif options.tighten == 1 and not options.frozen:
+        wrong_on = next((run.gpu for run in runs if run.wrong_numbers), None)
+    return integrity.update_qualification(bundle, passed, wrong_on)
 
 
 def _run_checks(
@@ -136,11 +151,14 @@ def _run_checks(
         yield (hashes := integrity.check_hashes(bundle, snapshots[0]))
         if not hashes.passed:
             return
+        if options.require_gpu and not (options.frozen or bundle.files_under(FROZEN)):
+            yield Note("This slim bundle has no frozen tensors. Only its files and its record were checked.")
+            return
         other = FileSnapshot.of_manifest(options.frozen) if options.frozen else None
         try:
             frozen = read_frozen(options.frozen) if options.frozen else _own_frozen(bundle)
         except DamagedError as error:
-            yield Check.from_faults(targets.BUNDLE.name, "files", "frozen tensors", [str(error)])
+            yield Check.from_faults(targets.BUNDLE.name, "files", FROZEN_TENSORS, [str(error)])
             return
         if other:
             snapshots.append(other.with_files(frozen.files))
@@ -151,45 +169,99 @@ def _run_checks(
     if options.tighten < 1:
         yield Note(f"The frozen gates were multiplied by {options.tighten}.")
     planner = open_planner(bundle, **family_named(bundle.manifest.family).frozen_options)
-    setup = judge.Setup(bundle, planner, frozen, gates.scaled(options.tighten), options.mode, timeline)
-    yield from _check_targets(setup, backends)
+    scaled = gates.scaled(options.tighten)
+    setup = judge.Setup(bundle, planner, frozen, scaled, options.mode, timeline, options.tighten)
+    yield from _check_targets(setup, backends, options)
 
     with timeline.activity("hash the files again"):
         yield integrity.check_unchanged(snapshots)
 
 
-def _check_targets(setup: judge.Setup, backends: Sequence[TargetBackend]) -> Iterator[Finding]:
+def _check_targets(
+    setup: judge.Setup, backends: Sequence[TargetBackend], options: VerifyOptions
+) -> Iterator[Finding]:
     """Check each target that can run here, cheapest first."""
-    bundle, timeline = setup.bundle, setup.timeline
+    bundle, timeline, fast = setup.bundle, setup.timeline, setup.mode == "fast"
     runnable = {backend.target: backend for backend in backends if not backend.target.skipped}
     yield targets.SCORING
     if targets.CPU in runnable:
         yield targets.HEADS
 
-    frozen_cases = setup.frozen.cases[: 1 if setup.mode == "fast" else None]
-    cases, faults = plan_cases(frozen_cases, setup.planner, bundle.manifest)
-    yield from judge.check_scoring(setup, cases, faults)
-    if not cases:
+    only_first = fast and targets.ENGINES not in runnable
+    planned, faults = plan_cases(
+        setup.frozen.cases[: 1 if only_first else None], setup.planner, bundle.manifest
+    )
+    yield from judge.check_scoring(setup, planned, faults)
+    if not planned:
         yield Scope(setup.planner.name, cases=())
         return
 
-    yield from (backend.target for backend in backends)
+    cases = planned[:1] if fast else planned
     if targets.CPU in runnable:
         yield from judge.check_heads_alone(setup, cases)
     if targets.BF16 in runnable:
         with timeline.activity("tie engines and twins to their graphs"):
             yield integrity.check_engines_match_graphs(bundle)
+            yield from integrity.check_kernels_compiled(bundle)
             yield integrity.check_bf16_matches_fp32(bundle)
+        yield from check_kernels(bundle.manifest, timeline)
 
     audit_cases: list[PlannedCase] = []
-    for target, backend in runnable.items():
-        yield from judge.check_model(setup, backend, [*cases, *audit_cases])
+    used: list[PlannedCase] = []
+    for source in backends:
+        backend = _load(source, bundle, insist=options.backend != "auto")
+        if isinstance(backend, str):
+            yield replace(source.target, skipped=backend)
+            if not (used or options.require_gpu) and source is backends[-1]:
+                raise BackendError(
+                    f"Nothing in {bundle.folder} can run here. Verify the full bundle. {backend}"
+                )
+            continue
+        yield source.target
+        own = [*(covering(planned) if fast and source.has_engines else cases), *audit_cases]
+        with contextlib.closing(backend):
+            yield from _check_target(setup, source, backend, own)
+        used += [case for case in own if case not in used]
         # These come after the CPU graphs' own check, which would otherwise compare them with themselves.
-        if setup.mode == "audit" and target == targets.CPU:
+        if setup.mode == "audit" and source.target == targets.CPU:
             audit_cases, findings = _make_audit_cases(setup)
             yield from findings
-    yield from map(Note, blind_spots(cases, setup.gates, bundle.manifest))
-    yield Scope(setup.planner.name, tuple(case.name for case in (*cases, *audit_cases)))
+    if used:
+        yield from map(
+            Note, blind_spots([case for case in used if case in planned], setup.gates, bundle.manifest)
+        )
+    yield Scope(setup.planner.name, tuple(case.name for case in used))
+
+
+def _load(source: TargetBackend, bundle: Bundle, insist: bool) -> Backend | str:
+    """Start a target's backend, or say why not. A busy GPU or another TensorRT is no fault of the bundle."""
+    try:
+        return source.target.skipped or source.load(bundle)
+    except BackendError as error:
+        if insist:
+            raise
+        return str(error)
+
+
+def _check_target(
+    setup: judge.Setup, source: TargetBackend, backend: Backend, cases: Sequence[PlannedCase]
+) -> Iterator[Finding]:
+    name, fitting = source.target.name, [case for case in cases if fits(case, backend)]
+    for case in (case for case in cases if case not in fitting):
+        yield Note(f"{name} skipped {case.name}, which needs over {backend.limits['tokens']} tokens.")
+    if not fitting:
+        yield Check.from_faults(name, "structure", "cases", ["No case fits its largest pass."])
+        return
+    chained = judge.check_model(setup, name, backend, source.run, fitting)
+    if not source.has_engines:
+        yield from chained
+        return
+    # Each engine alone comes first, so that the first failure names the one at fault.
+    on_device, wrong_numbers = DeviceChecks(setup, name, backend, fitting), False
+    for finding in chain(on_device.each_alone(), chained, on_device.whole_passes()):
+        wrong_numbers |= isinstance(finding, Check) and finding.is_numeric and not finding.passed
+        yield finding
+    yield EnginesRun(backend.hardware, on_device.coverage, wrong_numbers)
 
 
 def _make_audit_cases(setup: judge.Setup) -> tuple[list[PlannedCase], list[Finding]]:
@@ -210,7 +282,7 @@ def _make_audit_cases(setup: judge.Setup) -> tuple[list[PlannedCase], list[Findi
 
 
 def _own_frozen(bundle: Bundle) -> Frozen:
-    if bundle.is_slim:
+    if not bundle.files_under(FROZEN):
         raise BundleError(f"{bundle.folder} was slimmed, and has no frozen tensors. Verify the full bundle.")
     return read_frozen(bundle.folder / FROZEN)
 

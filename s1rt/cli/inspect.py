@@ -39,9 +39,7 @@ def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None
         "Engines": _engines(build) if build else "none",
         "Kernels": _kernels(build.kernels) if build and build.kernels else None,
         "GPU memory": memory_summary(build) if build else None,
-        "Run on a GPU": f"passed {record.mode} verification on {record.gpu}, {record.date}"
-        if record
-        else "no",
+        "Run on a GPU": " ".join([f"{record.summary}.", *record.notices(manifest)]) if record else "no",
     }
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)

@@ -30,7 +30,7 @@ def verify(
     frozen: Annotated[Path | None, Option(help="Frozen tensors to use in place of the bundle's own.")] = None,
     report: options.Report = None,
     require_gpu: Annotated[
-        bool, Option("--require-gpu", help="Fail unless these engines have passed on a GPU.")
+        bool, Option("--require-gpu", help="Fail unless these engines have passed on a GPU, with no gap.")
     ] = False,
     tighten: Annotated[float, Option(help="Multiply every gate by this factor, of at most 1.")] = 1.0,
     device: options.Device = 0,
@@ -94,6 +94,8 @@ def _show(check: "Check") -> None:
 
 
 def _show_verdict(verification: "Verification") -> None:
+    from s1rt.engines.reports.wording import standing
+
     failed = sum(not check.passed for check in verification.checks)
     counts = f"{len(verification.checks)} checks, {len(verification.cases)} cases, {verification.mode} mode"
     if first := verification.first_failure:
@@ -101,7 +103,7 @@ def _show_verdict(verification: "Verification") -> None:
         stdout.print(f"FAILED: {failed} of {counts}", style="bold red")
     else:
         lines = []
-        stdout.print(f"PASSED: {counts}", style="bold green")
+        stdout.print(f"PASSED: {standing(verification)}; {counts}", style="bold green")
     for change in verification.changes:
         lines.append(f"Changed in {change.target}: {change.case}, {change.question}. {change.description}")
         for sign, spans in (("-", change.lost), ("+", change.gained)):
@@ -112,6 +114,6 @@ def _show_verdict(verification: "Verification") -> None:
         f"Not run: {target.title}. {target.skipped}" for target in verification.targets if target.skipped
     ]
     if record := verification.qualification:
-        lines.append(f"These engines passed on {record.gpu}, {record.date}.")
+        lines.append(f"These engines {record.summary}.")
     for line in (*lines, *verification.notes):
         stdout.print(line, soft_wrap=True)

@@ -1,0 +1,138 @@
+"""Judges one engine or kernel alone: its output against the exact one, for the very same inputs.
+
+The limits come from how far the CPU emulation lies from that exact output. That is one layer's rounding, so
+they do not grow with depth. Errors are shares of what the graph computed: for a graph that adds to the
+residual stream, of what it added. Nothing is exempt.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from s1rt.engines.verify.results import Measure
+from s1rt.scoring.arrays import Array, Floats
+
+_FP32_FLOOR = 1e-4
+"""FP32's own gate, for outputs that the emulation does not round at all."""
+_FP32_STEPS = 2e-6
+"""A few FP32 roundings of the output itself, which may be a residual far larger than what was added to it."""
+_TOKEN_MARGIN, _MEAN_MARGIN = 4.0, 2.0
+"""An engine fuses and reorders, so it rounds about as much as the emulation, but in other places."""
+_SLOPE_FLOOR = 0.003
+"""Above 2**-9, the most that rounding one factor to BF16 can scale a product."""
+_STANDARD_ERRORS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Expected:
+    """One output of one graph, for one piece's inputs. Each array is [rows, channels]."""
+
+    exact: Floats
+    emulated: Floats
+    terms: Sequence[Floats]
+    """What each mixer and MLP added to the residual stream. Any other output is its own only term."""
+
+
+@dataclass(frozen=True)
+class Errors:
+    token: Measure
+    """The distance of the token that is furthest off."""
+    mean: Measure
+    slope: Measure
+    """By what share a term is too large or small. Rounding errors cancel in it; a wrong scale does not."""
+
+    @property
+    def share(self) -> float:
+        """The largest share of a limit that an error takes."""
+        return max(measure.share for measure in (self.token, self.mean, self.slope))
+
+    @classmethod
+    def worst(cls, several: Sequence["Errors"]) -> "Errors":
+        return cls(
+            _nearest_limit(each.token for each in several),
+            _nearest_limit(each.mean for each in several),
+            _nearest_limit(each.slope for each in several),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Limits:
+    """How far one output of one piece may lie from the exact one."""
+
+    exact: Floats
+    scale: Floats
+    """What errors are divided by, so that a token's distance is a share of what was computed for it."""
+    tokens: Array
+    mean: float
+    terms: Sequence[Floats]
+    """Scaled like the errors, and so that a product with them is a least-squares slope."""
+    slopes: Sequence[float]
+
+    def errors(self, actual: Floats) -> Errors:
+        """Measure a finite output of the right shape."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            error = (actual.reshape(self.exact.shape) - self.exact) / self.scale
+            distances = np.nan_to_num(_lengths(error))
+            slopes = np.nan_to_num(np.array([_dots(error, term).sum() for term in self.terms], np.float32))
+        worst = int((distances / self.tokens).argmax())
+        return Errors(
+            Measure(float(distances[worst]), float(self.tokens[worst])),
+            Measure(float(distances.mean(dtype=float)), self.mean),
+            _nearest_limit(map(Measure, np.abs(slopes).tolist(), self.slopes)),
+        )
+
+
+def limits_for(pieces: Sequence[Expected]) -> list[Limits]:
+    """Derive the limits on one output, for each of some pieces.
+
+    The pieces together say what is typical of a channel and of a token. Beyond that, a token that amplifies
+    rounding widens only its own limit.
+    """
+    computed = [np.sum(piece.terms, axis=0) for piece in pieces]
+    # A few channels are a thousand times larger than the rest, and would hide every error in those.
+    channels = _at_least_typical(np.sqrt(np.square(np.concatenate(computed), dtype=float).mean(axis=0)))
+    sizes = _at_least_typical(np.concatenate([_lengths(each / channels) for each in computed]))
+    edges = np.cumsum([len(each) for each in computed])[:-1]
+    scales = [own[:, None] * channels for own in np.split(sizes, edges)]
+    noises = [(piece.emulated - piece.exact) / scale for piece, scale in zip(pieces, scales, strict=True)]
+    usual, high = np.quantile(np.concatenate([*map(_lengths, noises)]), (0.5, 0.99), method="lower")
+    return [
+        _limits(piece, scale, noise, usual, high)
+        for piece, scale, noise in zip(pieces, scales, noises, strict=True)
+    ]
+
+
+def _limits(piece: Expected, scale: Floats, noise: Floats, usual: float, high: float) -> Limits:
+    own, floor = _lengths(noise), _FP32_FLOOR + _FP32_STEPS * _lengths(piece.exact / scale)
+    likely = np.maximum(own, usual)
+    terms, slopes = [], []
+    for term in (term / scale for term in piece.terms):
+        term /= max(float(_dots(term, term).sum()), 1e-12)
+        by_token = _dots(noise, term)
+        # A few tokens may happen to show little noise along the term, so expect no less than a random share.
+        random = (likely + floor) * _lengths(term) / np.sqrt(term.shape[1])
+        standard_error = np.linalg.norm(np.maximum(np.abs(by_token), random))
+        terms.append(term)
+        slopes.append(float(_SLOPE_FLOOR + abs(by_token.sum()) + _STANDARD_ERRORS * standard_error))
+    tokens, mean = floor + _TOKEN_MARGIN * np.maximum(own, high), (floor + _MEAN_MARGIN * likely).mean()
+    return Limits(piece.exact, scale, tokens, float(mean), terms, slopes)
+
+
+def _at_least_typical(sizes: Array) -> Floats:
+    raised: Floats = np.maximum(sizes, max(np.median(sizes), 1e-12)).astype(np.float32)
+    return raised
+
+
+def _dots(first: Array, second: Array) -> Array:
+    products: Array = np.einsum("rc,rc->r", first, second)
+    return products
+
+
+def _lengths(rows: Array) -> Array:
+    lengths: Array = np.sqrt(_dots(rows, rows))
+    return lengths
+
+
+def _nearest_limit(measures: Iterable[Measure]) -> Measure:
+    return max(measures, key=lambda measure: measure.share)

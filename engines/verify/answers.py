@@ -1,0 +1,111 @@
+"""Compares two responses, or two decisions, and says which changes rounding can explain."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from s1rt.engines.verify.compare import differences
+from s1rt.engines.verify.results import Change
+from s1rt.export.frozen.gates import SUMMED_PROBABILITIES, Leeway
+from s1rt.runtime.files.text import Json
+from s1rt.runtime.plan import Decision, OptionDecision, SpanDecision
+from s1rt.scoring.arrays import Array
+
+
+def response_differences(expected: Json | None, actual: Json, tolerance: float) -> Iterator[str]:
+    """Compare all but the model's name: the same weights may be compiled from folders with other names."""
+    return differences(expected and expected | {"model": actual.get("model")}, actual, tolerance)
+
+
+def answer_differences(
+    expected: Json, actual: Json, question: str, questions: Collection[str], tolerance: float
+) -> Iterator[str]:
+    """Compare all that two responses say about one of their `questions`."""
+
+    def owner(key: str) -> str | None:  # a set question answers as QUESTION.LABEL
+        return max((each for each in questions if f"{key}.".startswith(f"{each}.")), key=len, default=None)
+
+    def part(response: Json) -> Json:
+        tables = {
+            name: table for name, table in response.items() if isinstance(table, dict) and name != "usage"
+        }
+        own = {
+            name: {k: v for k, v in table.items() if owner(k) == question} for name, table in tables.items()
+        }
+        return {name: table for name, table in own.items() if table}
+
+    return differences(part(expected), part(actual), tolerance)
+
+
+def tolerance_of(decision: Decision, leeway: Leeway) -> float:
+    """Return how far the numbers in a question's answer may move, if its scores stay within their gate."""
+    if isinstance(decision, SpanDecision):
+        return (
+            leeway.score / 2
+        )  # a word's logit moves by at most twice the gate, and the sigmoid's slope is 1/4
+    return leeway.score * min(2 * len(decision.names), SUMMED_PROBABILITIES)
+
+
+def change_of(
+    target: str, case: str, before: Decision, after: Decision, leeway: Leeway | None
+) -> Change | None:
+    """Describe how a question's outcome changed, if it did. With no `leeway`, no change is allowed."""
+    if isinstance(before, SpanDecision):
+        assert isinstance(after, SpanDecision)
+        lost = tuple(span for span in before.spans if span not in after.spans)
+        gained = tuple(span for span in after.spans if span not in before.spans)
+        if not lost and not gained and before.threshold == after.threshold:
+            return None
+        allowed = leeway is not None and _only_close_words_changed(before, after, leeway.score)
+        description = f"Of {len(before.spans)} spans, {len(lost)} lost; {len(gained)} gained."
+        if before.threshold != after.threshold:
+            description += f" The threshold moved from {before.threshold:.3g} to {after.threshold:.3g}."
+        return Change(target, case, before.question, allowed, description, before.text, lost, gained)
+
+    assert isinstance(after, OptionDecision)
+    if (was := _picked(before)) == (now := _picked(after)):
+        return None
+    # If all probabilities lie within the gate, only those that close to a threshold can have crossed it.
+    allowed = leeway is not None and bool(np.abs(after.scores - before.scores).max() <= leeway.score)
+    description = f"{', '.join(was) or 'Nothing'} became {', '.join(now) or 'nothing'}."
+    if before.threshold is None:
+        second, first = np.sort(before.probabilities)[-2:]
+        allowed = allowed and leeway is not None and bool(first - second < leeway.lead)
+        description += f" It had led by {first - second:.3f}."
+    return Change(target, case, before.question, allowed, description)
+
+
+def _only_close_words_changed(before: SpanDecision, after: SpanDecision, limit: float) -> bool:
+    """Say whether each word whose label changed was within `limit` of the threshold that decided it.
+
+    If the threshold itself moved, some word must have changed at the probe that chooses it, and been close.
+    """
+    if before.threshold != after.threshold:
+        if before.probe_threshold is None:
+            return False
+        margins = _margins(before, after, before.probe_threshold)
+        if not margins.size or (margins > limit).any():
+            return False
+    return bool((_margins(before, after, after.threshold) <= limit).all())
+
+
+def _margins(before: SpanDecision, after: SpanDecision, threshold: float) -> Array:
+    """Find the words that change their label at a threshold, and how far a logit had to move for that.
+
+    A word takes its best label, or none if the threshold beats them all.
+    """
+    clipped = np.clip(threshold, 1e-300, 1 - 1e-16)
+    none = np.full((len(before.logits), 1), np.log(clipped / (1 - clipped)))
+    was, now = (np.hstack([none, decision.logits]) for decision in (before, after))
+    old, new, words = was.argmax(1), now.argmax(1), np.arange(len(was))
+    moving = np.where((old == 0) | (new == 0), 1, 2)  # two labels can each move by the gate
+    margins: Array = ((was[words, old] - was[words, new]) / moving)[old != new]
+    return margins
+
+
+def _picked(decision: OptionDecision) -> list[str]:
+    if decision.threshold is None:
+        return [decision.names[int(decision.probabilities.argmax())]]
+    return [
+        name for name, p in zip(decision.names, decision.probabilities, strict=True) if p > decision.threshold
+    ]

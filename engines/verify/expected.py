@@ -1,0 +1,104 @@
+"""Emulates the engines and kernels in turn, and says what each should give for the inputs that it had."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from s1rt.engines.kernels.reference import emulate
+from s1rt.engines.verify.alone import Expected
+from s1rt.engines.verify.emulation import Compute, add_output, emulate_bf16, open_graph
+from s1rt.engines.verify.run import Tensors, steps_of, still_needed
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.manifest import Graph
+from s1rt.runtime.execution.packing import Piece
+from s1rt.runtime.execution.passes import Pass
+from s1rt.scoring.arrays import Array, Floats
+
+_TERM, _UNNORMED = "term/", "unnormed"
+
+
+@dataclass(frozen=True, eq=False)
+class Emulated:
+    """One graph's run on one piece. Tensors have the names that the piece's own pass gives them."""
+
+    earlier: Tensors
+    """The outputs of earlier graphs, among which are this one's inputs."""
+    outputs: Mapping[str, Expected]
+
+
+def emulate_graphs(bundle: Bundle, pieces: Sequence[Piece]) -> Iterator[tuple[Graph, dict[Piece, Emulated]]]:
+    """Run each piece through the emulation, with one graph in memory at a time."""
+    manifest, kind = bundle.manifest, bundle.manifest.engine_kind
+    order = manifest.running_order(kind)
+    passes = {piece: Pass([piece], manifest, bundle.graphs("bf16", kind)) for piece in pieces}
+    tensors: dict[Piece, Tensors] = {piece: {} for piece in pieces}
+    for index, graph in enumerate(order):
+        steps = [(piece, step) for piece in pieces for step in steps_of(passes[piece], graph)]
+        if not steps:
+            continue
+        feeds = [step.feed(tensors[piece]) for piece, step in steps]
+        has_terms = graph.role in ("split", "stage")
+        exact = _run(
+            open_graph(bundle, graph.variants["fp32"], *([_expose_terms] if has_terms else [])), feeds
+        )
+        if graph.mixer:
+            rounded = [as_kernels(bundle, graph, p, feed) for (p, _), feed in zip(steps, feeds, strict=True)]
+        else:
+            rounded = _run(open_graph(bundle, graph.variants["bf16"], emulate_bf16), feeds)
+
+        expected: dict[Piece, list[tuple[str, Expected]]] = {piece: [] for piece, _ in steps}
+        later = {each.name for each in order[index + 1 :]}
+        after = {piece: still_needed(passes[piece], tensors[piece], later) for piece in pieces}
+        for (piece, step), feed, twin, emulated in zip(steps, feeds, exact, rounded, strict=True):
+            for name, spec in step.outputs(graph.variants["bf16"]).items():
+                rows = _rows(twin[spec.name])
+                terms = _terms(twin, rows, feed) if name == step.output else []
+                expected[piece].append((name, Expected(rows, _rows(emulated[spec.name]), terms or [rows])))
+                after[piece][name] = emulated[spec.name]
+        yield graph, {piece: Emulated(tensors[piece], dict(own)) for piece, own in expected.items()}
+        tensors = dict(after)
+
+
+def _run(compute: Compute, feeds: Sequence[Mapping[str, Array]]) -> list[dict[str, Floats]]:
+    return [compute(feed) for feed in feeds]
+
+
+def as_kernels(bundle: Bundle, graph: Graph, piece: Piece, feed: Mapping[str, Array]) -> dict[str, Floats]:
+    """Compute a mixer with its kernels' rounding. Its BF16 graph rounds only the inputs and the output."""
+    assert graph.mixer
+    inputs = dict(feed)
+    for file in graph.variants["bf16"].weights:
+        inputs["taps"] = np.fromfile(bundle.folder / file, np.float32).reshape(-1, graph.mixer.conv_width)
+    forest = [(len(piece.tree.prefix), [len(branch.ids) for branch in piece.branches])]
+    return {"output": emulate(graph.mixer, forest, inputs)}
+
+
+def _expose_terms(graph: ir.Graph) -> None:
+    """Also put out what is added to the residual stream, by following it back from the first output."""
+    node = graph.outputs[0].producer()
+    while node and node.op_type in ("Add", "Concat", "Gather", "Identity", "RMSNormalization"):
+        residual, *others = node.inputs
+        if node.op_type == "Add":
+            add_output(graph, others[0], f"{_TERM}{len(graph.outputs)}")
+        elif node.op_type == "RMSNormalization":
+            add_output(graph, residual, _UNNORMED)
+        node = residual.producer() if residual else None
+
+
+def _terms(twin: Tensors, output: Floats, feed: Mapping[str, Array]) -> list[Floats]:
+    """Give each term in the form in which it shows in the output."""
+    terms = [term for name, term in twin.items() if name.startswith(_TERM)]
+    if (unnormed := twin.get(_UNNORMED)) is None:
+        # A stage's output also holds the rotary columns.
+        return [np.pad(term, ((0, 0), (0, output.shape[1] - term.shape[1]))) for term in terms]
+    # To first order, the final norm removes a term's part along the residual, and scales each channel.
+    gains = np.divide(output, unnormed, out=np.zeros_like(output), where=unnormed != 0)
+    unit = unnormed / np.linalg.norm(unnormed, axis=1, keepdims=True).clip(1e-30)
+    read = (term if len(term) == len(output) else term[feed["read_rows"]] for term in terms)
+    return [gains * (term - unit * (unit * term).sum(axis=1, keepdims=True)) for term in read]
+
+
+def _rows(values: Floats) -> Floats:
+    return values.reshape(len(values), -1)
