@@ -17,7 +17,7 @@ from s1rt.engines.build.gpus import RTX_TARGETS, card_named
 from s1rt.engines.build.memory import MemoryBudget, memory_summary
 from s1rt.engines.build.worker import BuilderOptions, BuilderProcess, BuildJob, Footprint, ShapeRange
 from s1rt.engines.kernels.compile import KERNEL_TARGETS, compile_kernels
-from s1rt.engines.kernels.launches import KERNELS
+from s1rt.engines.kernels.launches import KERNELS, require_32_bit_indices
 from s1rt.export.storage.bundles import require_writable, rewritten, write_manifest
 from s1rt.export.storage.cache import CacheEntry, cached, is_cached
 from s1rt.export.storage.staging import clone_or_copy, require_disk
@@ -102,6 +102,9 @@ def build(
     }
     _require_storage(bundle, kind, recipes)
     mixers = [graph.mixer for graph in manifest.running_order(kind) if graph.mixer]
+    tokens, longest = max(limits.items())
+    for mixer in mixers:
+        require_32_bit_indices(mixer, tokens, longest["chunks"])
     kernels, files = compile_kernels(mixers, builder.kernel_targets, timeline)
     built: dict[str, _Built] = {}
     check = functools.cache(lambda name: bundle.check([name]))  # split graphs share their weight files

@@ -14,7 +14,7 @@ def read_tokenizer(path: Path, error: type[S1rtError]) -> Tokenizer:
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(text)
     except Exception as cause:  # tokenizers raises nothing narrower
-        raise error(f"{path} is not a valid tokenizer: {cause}. Get the file again.") from cause
+        raise error(f"{path} is not a valid tokenizer: {cause}. Download it again.") from cause
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
