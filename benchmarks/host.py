@@ -33,8 +33,8 @@ from s1rt.runtime.http.server import _GPU_SWITCH_SECONDS
 from s1rt.runtime.loading import open_planner
 from s1rt.runtime.plan import Tree
 
-_OTHER_TOKENS = 1536
-"""A bucket that is too large for a CUDA graph, and that none of the workloads has."""
+_OTHER_TOKENS = 1536, 6144
+"""A bucket in each profile that is too large for a CUDA graph, and that no workload has."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ def _host_cost(scheduler: Scheduler, calls: Counter[str], trees: Sequence[Tree],
         return statistics.median(seconds_of(run) for _ in range(runs))
 
     run()
-    scheduler.run(plain_sequence(min(_OTHER_TOKENS, scheduler.backend.limits["tokens"])))
+    for tokens in _OTHER_TOKENS:
+        scheduler.run(plain_sequence(min(tokens, scheduler.backend.limits["tokens"])))
     rebound, before = counted(), scheduler.counters.passes
     warm, passes = counted(), scheduler.counters.passes - before
     start = time.process_time()

@@ -51,7 +51,7 @@ def check_kernels(runners: Sequence[Runner], mixer: Mixer, forest: Forest, title
         if captured and isinstance(runner, Card):
             work = runner.gpu.capture(work)
         work()
-        output, padding = tensors["output"].float().cpu().split([len(expected), _SPARE])
+        output, padding = torch.split(tensors["output"].float().cpu(), [len(expected), _SPARE])
         name = f"{title}, {runner.name}{', captured' if captured else ''}"
         if not torch.isnan(padding).all():
             yield Result(name, False, "it wrote past the last token")

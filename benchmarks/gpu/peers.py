@@ -28,7 +28,9 @@ class Peer:
 def fused_attention(mixer: Mixer, tensors: Mapping[str, Tensor], segments: list[Segment]) -> Peer:
     """PyTorch's attention, with a call for each segment. The output's gate is not timed."""
     query, key, value = (
-        tensors[name].unflatten(1, (-1, mixer.key_size)).transpose(0, 1)[None]  # [1, heads, tokens, size]
+        torch.unflatten(tensors[name], 1, (-1, mixer.key_size)).transpose(0, 1)[
+            None
+        ]  # [1, heads, tokens, size]
         for name in ("query", "key", "value")
     )
 
@@ -61,7 +63,7 @@ def flash_linear_attention(mixer: Mixer, tensors: Mapping[str, Tensor], segments
     earlier = F.pad(qkv, (0, 0, 1, 0))[tensors["previous"].long()]  # [tokens, width - 1, channels]
     mixed = F.silu((torch.cat([earlier, qkv[:, None]], 1).float() * taps.T).sum(1)).bfloat16()
     keys = mixer.key_heads * mixer.key_size
-    query, key, value = mixed.split([keys, keys, mixer.heads * mixer.value_size], 1)
+    query, key, value = torch.split(mixed, [keys, keys, mixer.heads * mixer.value_size], 1)
     by_token = {
         "q": query.unflatten(1, (mixer.key_heads, -1)),
         "k": key.unflatten(1, (mixer.key_heads, -1)),

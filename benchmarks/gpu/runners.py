@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from s1rt.engines.kernels.compile import KERNEL_TARGETS, CompiledKernel, compile_mixer
@@ -143,7 +142,7 @@ def kernel_seconds(work: Work, runs: int) -> dict[str, float]:
         for _ in range(runs):
             work()
         torch.cuda.synchronize()
-    events = [event for event in profiler.key_averages() if event.device_type == DeviceType.CUDA]
+    events = [event for event in profiler.key_averages() if event.device_type.name == "CUDA"]
     if not events:
         raise BackendError("PyTorch's profiler saw no kernel. Stop any other profiler that uses the GPU.")
     return {event.key: event.self_device_time_total / 1e6 / runs for event in events}
