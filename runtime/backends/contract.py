@@ -91,6 +91,8 @@ class Backend(ABC):
     limits: Mapping[str, int]
     """The largest size of each dynamic axis."""
     hardware: str
+    replayed_passes = 0
+    """How many passes have run their backbone as one CUDA graph."""
 
     @property
     def details(self) -> dict[str, object]:

@@ -6,8 +6,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
@@ -47,6 +48,8 @@ class Timing:
     host: float | None = None
     """Tokenising, packing and scoring."""
     graphs: dict[str, float] | None = None
+    launch: Literal["captured", "direct"] | None = None
+    """On TensorRT: whether the backbone always replayed as one CUDA graph, or was enqueued call by call."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Benchmark:
     floor_gflops: float | None
     median_gflops: float | None
     """Of the same product that sets the floor with its best rate."""
+    details: dict[str, object] = field(default_factory=dict)
+    """What the backend says of itself."""
 
 
 def benchmark(
@@ -82,10 +87,11 @@ def benchmark(
     runs: int,
     clients: int,
     timeline: Timeline,
+    device: int = 0,
 ) -> Benchmark:
     plans = plan_all(open_planner(bundle), requests)
     with timeline.activity("load") as loading:
-        model = load(bundle.folder, backend, max_queue=clients)
+        model = load(bundle.folder, backend, max_queue=clients, device=device)
     with model:
         floor = Floor(bundle.manifest.backbone.matrix_weights) if model.backend == "cpu" else None
         timings = []
@@ -99,7 +105,7 @@ def benchmark(
 
     with (
         timeline.activity("time each graph"),
-        contextlib.closing(start_backend(bundle, model.backend)) as bare,
+        contextlib.closing(start_backend(bundle, model.backend, device)) as bare,
     ):
         bare.warm_up()
         for index, timing in enumerate(timings):
@@ -111,7 +117,9 @@ def benchmark(
                 floor_ratio=timing.p50 / floor.seconds(timing.tokens) if floor else None,
                 host=float(np.median([seconds_of(host) for _ in range(_HOST_RUNS)])),
                 graphs=seconds,
+                launch=_launch(bare, passes) if model.backend == "tensorrt" else None,
             )
+        details = bare.details
     build = bundle.manifest.build if model.backend == "tensorrt" else None
     return Benchmark(
         model.name,
@@ -124,6 +132,7 @@ def benchmark(
         build.device_bytes if build else None,
         floor.rate / 1e9 if floor else None,
         floor.median_rate / 1e9 if floor else None,
+        details,
     )
 
 
@@ -174,6 +183,13 @@ def _graph_seconds(backend: Backend, passes: list[Pass]) -> tuple[dict[str, floa
             outputs = backend.run(packed.program)
         results.append({name: outputs[name] for name in packed.program.fetch})
     return dict(seconds), results
+
+
+def _launch(backend: Backend, passes: list[Pass]) -> Literal["captured", "direct"]:
+    before = backend.replayed_passes
+    for packed in passes:
+        backend.run(packed.program)
+    return "captured" if backend.replayed_passes - before == len(passes) else "direct"
 
 
 def _host_work(

@@ -63,7 +63,8 @@ def bucketed_for_kernels(sizes: Mapping[str, int], limits: Mapping[str, int]) ->
     """Round the axes of a split backbone. Kernels skip empty chunks, so each bucket has one usual count."""
     padded = bucketed(sizes, limits)
     usual = min(chunks_in(padded["tokens"]) + _SPARE_CHUNKS[-2], limits["chunks"])
-    return padded | {"chunks": max(padded["chunks"], usual), "reads": min(padded["reads"], padded["tokens"])}
+    reads = min(padded["reads"], max(padded["tokens"], sizes["reads"]))
+    return padded | {"chunks": max(padded["chunks"], usual), "reads": reads}
 
 
 def usual_sizes(limits: Mapping[str, int]) -> list[dict[str, int]]:

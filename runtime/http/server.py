@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from os import PathLike
@@ -23,6 +24,8 @@ from s1rt.runtime.loading import open_planner, start_model
 
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients and load balancers keep an idle connection, so that they are the ones to close it."""
+_GPU_SWITCH_SECONDS = 0.0002
+"""After each CUDA call, a pass may wait this long for Python's lock. The default is 5 ms."""
 _log = logging.getLogger("s1rt")
 
 
@@ -65,7 +68,7 @@ def serve(
                 _stop_at_once(number, frame)
             server.should_exit = True
 
-        with model, _on_signal(drain):
+        with model, _on_signal(drain), _prompt_switching(model.backend):
             service.start(model)
             _log.info("Ready.")
             while thread.is_alive() and not server.should_exit:
@@ -95,6 +98,17 @@ def _on_signal(handler: Callable[[int, FrameType | None], None]) -> Iterator[Non
         for number in (signal.SIGTERM, signal.SIGINT):
             restore.callback(signal.signal, number, signal.signal(number, handler))
         yield
+
+
+@contextlib.contextmanager
+def _prompt_switching(backend: str) -> Iterator[None]:
+    """Keep threads that parse requests from starving the one that feeds a GPU."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(usual if backend == "cpu" else min(usual, _GPU_SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def _stop_at_once(number: int, _: FrameType | None) -> None:

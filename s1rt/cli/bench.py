@@ -14,6 +14,8 @@ from s1rt.runtime.files.text import Json
 if TYPE_CHECKING:
     from s1rt.runtime.benchmark.measuring import Benchmark
 
+_DETAILS = {"contexts": "Execution contexts", "cuda_graph_tokens": "Buckets that replay as a CUDA graph"}
+
 
 def bench(
     bundle: options.BundlePath,
@@ -21,6 +23,7 @@ def bench(
         list[Path] | None, Argument(help="Files of requests to time.", show_default="the built-in requests")
     ] = None,
     backend: options.Backend = "auto",
+    device: options.Device = 0,
     runs: Annotated[int, Option(min=1, help="How often each request is timed.")] = 5,
     clients: Annotated[int, Option(min=1, max=1024, help="Concurrent callers, for the throughput.")] = 8,
     as_json: options.AsJson = False,
@@ -40,7 +43,9 @@ def bench(
         bodies |= {label if len(own) == 1 else f"{label}, {name}": body for name, body in own.items()}
     if not bodies:
         bodies = family_named(opened.manifest.family).samples("standard", open_planner(opened))
-    result = benchmark(opened, backend, bodies, runs=runs, clients=clients, timeline=progress())
+    result = benchmark(
+        opened, backend, bodies, runs=runs, clients=clients, timeline=progress(), device=device
+    )
     if as_json:
         print_json(result)
     else:
@@ -60,6 +65,8 @@ def _show(result: "Benchmark") -> None:
         table.add_row(
             "p50 / floor", *(f"{timing.floor_ratio:.2f}" if timing.floor_ratio else "-" for timing in timings)
         )
+    if any(timing.launch for timing in timings):
+        table.add_row("launch", *(timing.launch for timing in timings))
     table.add_row("host work", *(_milliseconds(timing.host) for timing in timings))
     for graph in dict.fromkeys(graph for timing in timings for graph in timing.graphs or ()):
         table.add_row(
@@ -74,6 +81,9 @@ def _show(result: "Benchmark") -> None:
         f"{shared.tokens_per_second:,.0f} tokens/s, {shared.requests_per_pass:.1f} requests a pass",
         f"Peak host memory: {result.peak_host_bytes / 1e9:.2f} GB",
     ]
+    for name, value in result.details.items():
+        shown = ", ".join(map(str, value)) or "none" if isinstance(value, list) else value
+        lines.append(f"{_DETAILS.get(name, name.capitalize())}: {shown}")
     if result.device_bytes:
         lines.append(f"GPU memory, by the builder's count: {result.device_bytes / 1e9:.2f} GB")
     if result.floor_gflops:

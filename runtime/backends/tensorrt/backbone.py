@@ -5,6 +5,7 @@ So a small pass replays as one CUDA graph, and a larger one makes only the calls
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from s1rt.runtime.backends.contract import BACKBONE, Step
 from s1rt.runtime.backends.tensorrt.buffers import Buffers
@@ -16,7 +17,10 @@ from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.bundle.shapes import bucketed_for_kernels, shape_at, usual_sizes
 
 CAPTURED_TOKENS = 512
-"""Each captured bucket needs a context for every engine, and longer passes outlast their calls anyway."""
+"""A captured bucket's kernels must be compiled at load, and longer passes outlast their calls anyway."""
+
+_Key = tuple[int, frozenset[tuple[str, Binding]]]
+"""A profile and the bindings of the whole."""
 
 
 class SplitBackbone:
@@ -31,26 +35,35 @@ class SplitBackbone:
             {**buffers.positions, BACKBONE: buffers.positions[first]},
             {**buffers.by_output, BACKBONE: buffers.by_output[last]},
         )
-        self._prepared: dict[tuple[int, frozenset[tuple[str, Binding]]], list[Call]] = {}
+        self._prepared: dict[_Key, list[Call]] = {}
+        self._replays: dict[_Key, Call] = {}
 
-    def calls(self, profile: int, bindings: Mapping[str, Binding]) -> list[Call]:
-        if (key := (profile, frozenset(bindings.items()))) not in self._prepared:
-            self._prepared[key] = list(self._prepare(profile, bindings, captured=False))
-        return self._prepared[key]
+    def enqueue(self, profile: int, bindings: Mapping[str, Binding]) -> bool:
+        """Put a pass on the stream. Returns whether it went as one CUDA graph."""
+        if replay := self._replays.get(key := (profile, frozenset(bindings.items()))):
+            replay()
+            return True
+        if key not in self._prepared:
+            runs = (self._workspace.calls(g.name, profile, own) for g, own in self._bind(bindings))
+            self._prepared[key] = [call for calls in runs for call in calls]
+        for call in self._prepared[key]:
+            call()
+        return False
+
+    def dedicate(self, bindings: Mapping[str, Binding], *, captured: bool) -> None:
+        """Give these shapes and addresses their own contexts, so that a change of bucket binds nothing."""
+        for graph, own in self._bind(bindings):
+            if not graph.mixer:
+                self._workspace.dedicate(graph.name, own, captured=captured)
 
     def capture(self, device: Device, bindings: Mapping[str, Binding]) -> None:
-        """From now on, replay passes with these shapes and addresses as a CUDA graph. It runs one first."""
-        calls = list(self._prepare(0, bindings, captured=True))
-
-        def enqueue() -> None:
-            for call in calls:
-                call()
-
-        enqueue()  # TensorRT binds and compiles on the first run, which a capture cannot hold
+        """From now on, replay as a CUDA graph the passes with these bindings, which must be dedicated."""
+        self.enqueue(0, bindings)  # TensorRT binds and compiles on the first run, which a capture cannot hold
         device.synchronise()
-        self._prepared[0, frozenset(bindings.items())] = [device.capture(enqueue)]
+        self._replays[0, frozenset(bindings.items())] = device.capture(partial(self.enqueue, 0, bindings))
 
-    def _prepare(self, profile: int, bindings: Mapping[str, Binding], captured: bool) -> Iterator[Call]:
+    def _bind(self, bindings: Mapping[str, Binding]) -> Iterator[tuple[Graph, dict[str, Binding]]]:
+        """Derive each graph's bindings from those of the whole."""
         sizes = {
             axis: size
             for spec in self.file.inputs
@@ -66,15 +79,14 @@ class SplitBackbone:
                     self._workspace.address + self.buffers.by_output[name].offset, shape_at(spec, sizes)
                 )
                 known[name] = own[spec.name] = bindings[spec.name] if name == last else fixed
-            yield from self._workspace.calls(graph.name, profile, own, captured)
+            yield graph, own
 
 
-def captured_sizes(limits: Mapping[str, int]) -> list[dict[str, int]]:
-    """List the sizes of the text passes that replay as CUDA graphs: few or many reads in each bucket."""
+def dedicated_sizes(limits: Mapping[str, int]) -> list[dict[str, int]]:
+    """List the sizes of the text passes that get contexts of their own: few or many reads in each bucket."""
     sizes: list[dict[str, int]] = []
     for usual in usual_sizes(limits):
-        for reads in (1, usual["tokens"]):
-            padded = bucketed_for_kernels(usual | {"reads": reads}, limits)
-            if padded["tokens"] <= CAPTURED_TOKENS and padded not in sizes:
+        for reads in (1, min(usual["tokens"], CAPTURED_TOKENS)):
+            if (padded := bucketed_for_kernels(usual | {"reads": reads}, limits)) not in sizes:
                 sizes.append(padded)
     return sizes

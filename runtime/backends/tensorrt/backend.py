@@ -11,7 +11,7 @@ from typing import get_args
 import numpy as np
 
 from s1rt.runtime.backends.contract import BACKBONE, Backend, Program, Step, blank_pass
-from s1rt.runtime.backends.tensorrt.backbone import SplitBackbone, captured_sizes
+from s1rt.runtime.backends.tensorrt.backbone import CAPTURED_TOKENS, SplitBackbone, dedicated_sizes
 from s1rt.runtime.backends.tensorrt.buffers import tensor_bytes
 from s1rt.runtime.backends.tensorrt.device import Device
 from s1rt.runtime.backends.tensorrt.engines import Binding, Engines
@@ -92,7 +92,7 @@ class TensorRtBackend(Backend):
             )
             if self._backbone:
                 self.graphs = files | {BACKBONE: self._backbone.file}
-                self._capture(self._backbone)
+                self._prepare_buckets(self._backbone)
             self._engines.save_jit_cache()
             self._resources = resources.pop_all()
         threading.Thread(target=self._keep_saving, name="s1rt-jit-cache", daemon=True).start()
@@ -106,8 +106,13 @@ class TensorRtBackend(Backend):
         }
 
     def warm_up(self) -> None:
-        """Run the backbone at the short profile's usual sizes, so that their kernels get specialised."""
-        for sizes in usual_sizes(self._profiles[0].limits):
+        """Run the backbone at the short profile's usual sizes, so that their kernels get specialised.
+
+        One longer pass follows, since CUDA loads a profile's kernels only when they are first launched.
+        """
+        short = self._profiles[0].limits
+        longer = [sizes for sizes in usual_sizes(self.limits) if sizes["tokens"] > short["tokens"]]
+        for sizes in (dedicated_sizes if self._backbone else usual_sizes)(short) + longer[:1]:
             self.run(self._blank_pass(sizes))
         self._save_jit_cache()
 
@@ -127,11 +132,10 @@ class TensorRtBackend(Backend):
             with self._uploaded(program, axes, profile) as layout:
                 for launch in layout.launches:
                     if self._backbone and launch.graph == BACKBONE:
-                        calls = self._backbone.calls(profile, self._bindings(launch))
+                        self.replayed_passes += self._backbone.enqueue(profile, self._bindings(launch))
                     else:
-                        calls = self._workspace.calls(launch.graph, profile, self._bindings(launch))
-                    for call in calls:
-                        call()
+                        for call in self._workspace.calls(launch.graph, profile, self._bindings(launch)):
+                            call()
                 self._transfers.download(layout)
             return self._transfers.fetched(layout)
 
@@ -162,17 +166,25 @@ class TensorRtBackend(Backend):
         }
         return {name: Binding(bases[p.area] + p.offset, p.shape) for name, p in launch.tensors.items()}
 
-    def _capture(self, backbone: SplitBackbone) -> None:
-        try:
-            for sizes in captured_sizes(self._profiles[0].limits):
-                with self._uploaded(self._blank_pass(sizes), [sizes], profile=0) as layout:
-                    backbone.capture(self._device, self._bindings(layout.launches[0]))
-                self._captured_tokens.add(sizes["tokens"])
-        except DeviceLostError:
-            raise
-        except BackendError as error:
+    def _prepare_buckets(self, backbone: SplitBackbone) -> None:
+        """Give each bucket of the short profile its contexts, and capture the small ones."""
+        refusal: BackendError | None = None
+        for sizes in dedicated_sizes(self._profiles[0].limits):
+            captured = sizes["tokens"] <= CAPTURED_TOKENS and refusal is None
+            with self._uploaded(self._blank_pass(sizes), [sizes], profile=0) as layout:
+                bindings = self._bindings(layout.launches[0])
+                backbone.dedicate(bindings, captured=captured)
+                try:
+                    if captured:
+                        backbone.capture(self._device, bindings)
+                        self._captured_tokens.add(sizes["tokens"])
+                except DeviceLostError:
+                    raise
+                except BackendError as error:
+                    refusal = error
+        if refusal:
             _log.warning(
-                "CUDA graphs were refused, so short passes are enqueued call by call, and slower. %s", error
+                "CUDA graphs were refused, so short passes are enqueued call by call, and slower. %s", refusal
             )
 
     def _blank_pass(self, sizes: Mapping[str, int]) -> Program:

@@ -94,7 +94,7 @@ class Device:
         kind = self._cuda.cudaMemcpyKind.cudaMemcpyDeviceToHost
         self._call("cudaMemcpyAsync", target.address, source, size, kind, self.stream)
 
-    def capture(self, enqueue: Callable[[], None]) -> Callable[[], object]:
+    def capture(self, enqueue: Callable[[], object]) -> Callable[[], object]:
         """Record what `enqueue` puts on the stream as a CUDA graph, and return a call that replays it."""
         # Other threads of a program that embeds us may go on using CUDA meanwhile.
         mode = self._cuda.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal

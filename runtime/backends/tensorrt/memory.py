@@ -102,7 +102,8 @@ def lay_out(
 
 
 def _upload_order(spec: TensorSpec) -> int:
-    return {"tokens": 0, "chunks": 1, "reads": 2, "features": 3}.get(str(spec.shape[0]), 4)
+    axes = ("tokens", "chunks", "reads", "features")
+    return next((rank for rank, axis in enumerate(axes) if axis in spec.shape), len(axes))
 
 
 def _buffer_offsets(program: Program, graphs: Mapping[str, GraphFile], buffers: Buffers) -> dict[str, int]:

@@ -36,26 +36,23 @@ class Workspace:
             for graph in with_engines
             for profile in profiles
         }
-        self._captured: dict[tuple[str, tuple[Binding, ...]], Context] = {}
+        self._dedicated: dict[tuple[str, int, frozenset[tuple[str, Binding]]], Context] = {}
         self._mixers = Mixers(device, bundle.folder, build.kernels) if build.kernels else None
 
-    def calls(
-        self, graph: str, profile: int, bindings: Mapping[str, Binding], captured: bool = False
-    ) -> list[Call]:
-        """Prepare one run of an engine or a mixer, which may be repeated.
+    def dedicate(self, graph: str, bindings: Mapping[str, Binding], *, captured: bool) -> None:
+        """Give an engine a context in the short profile that is only ever bound to these bindings."""
+        if (key := (graph, 0, frozenset(bindings.items()))) not in self._dedicated:
+            self._dedicated[key] = self._engines.new_context(graph, 0, self._scratch, captured=captured)
 
-        A context that a CUDA graph has captured may never be bound again, so those runs get their own.
-        """
+    def calls(self, graph: str, profile: int, bindings: Mapping[str, Binding]) -> list[Call]:
+        """Prepare one run of an engine or a mixer, which may be repeated."""
         if mixer := self._graphs[graph].mixer:
             assert self._mixers is not None
             addresses = {name: binding.address for name, binding in bindings.items()} | self._taps[graph]
             chunks = bindings[CHUNK_TABLE.name].shape[0]
             return [*self._mixers.launches(mixer.name, addresses, chunks, self._scratch[0])]
-        if not captured:
-            return [partial(self._contexts[graph, profile].enqueue, bindings)]
-        if (key := (graph, tuple(bindings.values()))) not in self._captured:
-            self._captured[key] = self._engines.new_context(graph, profile, self._scratch, captured=True)
-        return [partial(self._captured[key].enqueue, bindings)]
+        dedicated = self._dedicated.get((graph, profile, frozenset(bindings.items())))
+        return [partial((dedicated or self._contexts[graph, profile]).enqueue, bindings)]
 
     def close(self) -> None:
         if self._mixers:

@@ -96,8 +96,7 @@ def test_long_short_long_leaves_nothing_stale_and_results_stay_the_callers(backe
     np.testing.assert_array_equal(backend.run(toy_program(3000))["logits0"], kept)
 
 
-def test_a_steady_pass_makes_one_upload_one_download_one_synchronise_and_no_allocation(backend, gpu):
-    backend.run(toy_program(4096))
+def test_a_pass_makes_one_upload_one_download_one_synchronise_and_no_allocation(backend, gpu):
     for tokens in (10, 900, 4000):
         gpu.reset_counts()
         backend.run(toy_program(tokens, image_tokens=9, heads=[(5, 3)] * 4))
@@ -117,27 +116,16 @@ def test_stages_keep_shapes_and_addresses_within_a_bucket_whatever_else_the_pass
     assert stage_launches(gpu) == first
 
 
-def test_the_long_profiles_memory_is_taken_when_first_needed_and_replaces_the_short(backend, gpu, bundle):
-    short, long = bundle.manifest.build.profiles
-    before = gpu.allocated_bytes
-    backend.run(toy_program(2048))
-    assert (gpu.allocated_bytes, gpu.launches[-1].profile) == (before, 0)
-    backend.run(toy_program(2049))
-    growth = long.activation_bytes - short.activation_bytes + 2 * (4096 - 2048) * HIDDEN * 4
-    assert (gpu.allocated_bytes, gpu.launches[-1].profile) == (before + growth, 1)
-    backend.run(toy_program(10))
-    assert gpu.launches[-1].profile == 0
-
-
-def test_short_passes_go_on_after_a_long_one_finds_no_memory(backend, gpu, check):
-    gpu.memory_bytes = gpu.allocated_bytes
-    with pytest.raises(BackendError, match=r"a pass of up to 4096 tokens needs .* --max-tokens"):
-        backend.run(toy_program(3000))
-    check(backend, toy_program(100))
+def test_the_first_long_pass_allocates_and_compiles_nothing(backend, gpu):
+    contexts, compilations = set(gpu.contexts), gpu.compilations
+    for tokens, profile in ((2048, 0), (2049, 1), (10, 0)):
+        backend.run(toy_program(tokens))
+        assert gpu.launches[-1].profile == profile
+    assert (gpu.counts.allocations, gpu.contexts, gpu.compilations) == (0, contexts, compilations)
 
 
 def test_the_transfer_blocks_grow_once_for_a_larger_pass(bundle, gpu, check, monkeypatch):
-    monkeypatch.setattr(tensorrt_transfers, "_SMALLEST_BYTES", 256)
+    monkeypatch.setattr(tensorrt_transfers, "USUAL_BYTES", 256)
     with contextlib.closing(TensorRtBackend(bundle)) as backend:
         gpu.fail("cudaHostAlloc", code=2)
         with pytest.raises(BackendError, match="cudaHostAlloc failed"):
@@ -150,7 +138,7 @@ def test_the_transfer_blocks_grow_once_for_a_larger_pass(bundle, gpu, check, mon
 
 def test_warming_up_runs_the_stages_at_the_shapes_and_addresses_of_real_passes(backend, gpu):
     backend.warm_up()
-    assert {launch.profile for launch in gpu.launches} == {0}
+    assert {launch.profile for launch in gpu.launches} == {0, 1}
     warmed = stage_launches(gpu)
     for tokens in (1, 100, 700, 2048):
         backend.run(toy_program(tokens))
@@ -175,10 +163,6 @@ def test_classic_engines_run_through_the_same_code(bundle, check):
 @pytest.mark.parametrize(
     "call",
     [
-        "create_runtime_config",
-        "create_execution_context",
-        "set_runtime_cache",
-        "set_optimization_profile_async",
         "set_input_shape",
         "set_tensor_address",
         "infer_shapes",

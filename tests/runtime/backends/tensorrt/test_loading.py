@@ -1,15 +1,19 @@
 """How the TensorRT backend starts, and why it refuses to."""
 
+import contextlib
 import dataclasses
 import mmap
 import shutil
 import sys
+import threading
 
 import pytest
 import tensorrt_rtx
 
+from s1rt.runtime.backends.tensorrt import backend as tensorrt_backend
+from s1rt.runtime.backends.tensorrt import engines as tensorrt_engines
 from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
-from s1rt.runtime.backends.tensorrt.library import Log, Rtx
+from s1rt.runtime.backends.tensorrt.library import Errors, Rtx
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import BackendError
 from tests.support.stand_in import stand_in_device
@@ -49,18 +53,14 @@ def test_the_engines_are_all_that_it_reads(copy, gpu):
 
 
 @pytest.mark.parametrize("specialisation", ["lazy", "eager", "none"])
-def test_specialisation_reaches_every_engine_and_stages_are_captured(bundle, gpu, specialisation):
+def test_specialisation_reaches_every_engine_and_tensorrt_captures_nothing(bundle, gpu, specialisation):
     backend = TensorRtBackend(bundle, specialisation=specialisation)
     backend.run(toy_program(10))
     backend.close()
     configs = {launch.graph: launch.config for launch in gpu.launches}
     strategies = {config.dynamic_shapes_kernel_specialization_strategy.name for config in configs.values()}
     assert strategies == {specialisation.upper()}
-    capture = tensorrt_rtx.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-    assert [name for name, config in configs.items() if config.cuda_graph_strategy == capture] == [
-        "stage0",
-        "stage1",
-    ]
+    assert {config.cuda_graph_strategy.name for config in configs.values()} == {"DISABLED"}
 
 
 def test_an_unknown_specialisation_is_refused(bundle):
@@ -70,6 +70,45 @@ def test_an_unknown_specialisation_is_refused(bundle):
 
 def test_a_second_start_takes_its_kernels_from_the_jit_cache(bundle, gpu):
     assert [compilations_of_a_start(bundle, gpu) for _ in range(2)] == [5, 0]
+
+
+def test_the_jit_cache_is_saved_at_load_and_as_it_grows_without_a_close(bundle, gpu, tmp_path, monkeypatch):
+    write, saved = tensorrt_engines.write_atomically, threading.Event()
+
+    def write_and_tell(path, content):
+        write(path, content)
+        if b"specialised later" in content:
+            saved.set()
+
+    monkeypatch.setattr(tensorrt_engines, "write_atomically", write_and_tell)
+    monkeypatch.setattr(tensorrt_backend, "_FIRST_SAVE_SECONDS", 0.01)
+    with contextlib.closing(TensorRtBackend(bundle)) as backend:
+        (path,) = (tmp_path / "cache" / "jit").iterdir()
+        assert b"stage1" in path.read_bytes()
+        backend.run(toy_program(10))
+        gpu.launches[0].config._cache._kernels.add("specialised later")
+        assert saved.wait(30)
+
+
+def test_only_a_tf32_override_or_an_old_driver_warns(bundle, gpu, monkeypatch, s1rt_log):
+    def warnings():
+        s1rt_log.clear()
+        TensorRtBackend(bundle).close()
+        return [record.message for record in s1rt_log.records if record.levelname == "WARNING"]
+
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    assert warnings() == []
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    gpu.driver = 13_000
+    tf32, driver = warnings()
+    assert "NVIDIA_TF32_OVERRIDE" in tf32 and "driver 590" in driver
+
+
+def test_memory_that_another_program_holds_is_named(bundle, gpu):
+    with contextlib.closing(TensorRtBackend(bundle)):
+        gpu.memory_bytes = gpu.allocated_bytes + bundle.manifest.build.device_bytes // 2
+        with pytest.raises(BackendError, match=r"GB free, but .* Stop other programs"):
+            TensorRtBackend(bundle)
 
 
 def test_a_damaged_jit_cache_is_replaced(bundle, gpu, tmp_path):
@@ -110,8 +149,8 @@ def test_the_real_bindings_report_the_missing_driver(bundle):
     [
         ("driver", 12_040, "CUDA 12.4, which is too old"),
         ("count", 0, "finds no GPU"),
-        ("capability", (9, 0), "built for another kind of GPU"),
-        ("memory_bytes", 20 << 20, "GB free"),
+        ("capability", (9, 0), "is SM90, and the engines are for SM80, "),
+        ("memory_bytes", 1 << 20, "GB, and the engines need"),
     ],
 )
 def test_an_unfit_machine_is_told_why_and_nothing_leaks(bundle, gpu, setting, value, message):
@@ -121,7 +160,15 @@ def test_an_unfit_machine_is_told_why_and_nothing_leaks(bundle, gpu, setting, va
 
 
 @pytest.mark.parametrize(
-    "call", ["deserialize_cuda_engine", "create_runtime_cache", "create_execution_context"]
+    "call",
+    [
+        "deserialize_cuda_engine",
+        "create_runtime_config",
+        "create_runtime_cache",
+        "set_runtime_cache",
+        "create_execution_context",
+        "set_optimization_profile_async",
+    ],
 )
 def test_a_refused_call_stops_the_start_with_tensorrts_reason(bundle, gpu, call):
     gpu.fail(call, code=1)
@@ -158,11 +205,14 @@ def test_a_damaged_engine_is_named(copy, gpu, damage, message):
     assert "head.engine" in str(caught.value)
 
 
-def test_the_real_runtime_diagnoses_a_mapped_file_and_logs_through_our_logger():
+def test_the_real_runtime_diagnoses_a_mapped_file_and_reports_to_our_recorder(capfd):
     library = Rtx()
-    log = Log(library, "ERROR")
-    runtime = tensorrt_rtx.Runtime(log.logger)
+    errors = Errors(library)
+    runtime = tensorrt_rtx.Runtime(errors.logger)
+    runtime.error_recorder = errors.recorder
     with mmap.mmap(-1, 4096) as zeros:
         assert library.why_unloadable(runtime, zeros) == "the file is not an engine"
         assert runtime.deserialize_cuda_engine(zeros) is None
-    assert "TensorRT says: " in log.explained("It failed")
+    assert "It failed. TensorRT says: IRuntime::deserializeCudaEngine" in str(errors.explain("It failed"))
+    assert (errors.recorder.num_errors(), runtime.error_recorder) == (0, errors.recorder)
+    assert "Exception caught" not in "".join(capfd.readouterr())  # as when a method is missing

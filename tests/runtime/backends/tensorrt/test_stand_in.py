@@ -8,14 +8,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tensorrt_rtx
-from cuda.bindings import runtime as cuda
+from cuda.bindings import driver, runtime
 
 from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
 from s1rt.runtime.backends.tensorrt.device import Device, HostBuffer
-from s1rt.runtime.backends.tensorrt.library import Log, Rtx
+from s1rt.runtime.backends.tensorrt.library import Errors, Rtx
 from tests.support import stand_in_tensorrt
 from tests.support.stand_in import stand_in_device
-from tests.support.stand_in_cuda import Cuda, Violation
+from tests.support.stand_in_cuda import Stream, Violation
+from tests.support.stand_in_driver import Driver
+from tests.support.stand_in_runtime import Cuda
 from tests.support.stand_in_toy import built_toy_bundle, toy_program
 
 
@@ -29,12 +31,13 @@ def rig(bundle):
     """The first stage, bound correctly by hand for 64 tokens."""
     with stand_in_device(bundle) as gpu:
         device, library = Device(), Rtx()
-        runtime = library.api.Runtime(Log(library, "ERROR").logger)
+        runtime = library.api.Runtime(Errors(library).logger)
         engine = runtime.deserialize_cuda_engine((bundle.folder / "engines/stage0.engine").read_bytes())
         config = engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(
             tensorrt_rtx.ExecutionContextAllocationStrategy.USER_MANAGED
         )
+        library.configure_runtime(config, config.create_runtime_cache(), "eager")
         context = engine.create_execution_context(config)
         size = engine.get_device_memory_size_for_profile_v2(0)
         at = {name: device.allocate(8192, name) for name in ("hidden", "previous", "out")}
@@ -42,9 +45,9 @@ def rig(bundle):
         context.set_device_memory(scratch, size)
         assert context.set_input_shape("hidden", (64, 32)) and context.set_input_shape("previous", (3, 64))
         assert all(context.set_tensor_address(name, address) for name, address in at.items())
-        yield SimpleNamespace(gpu=gpu, device=device, context=context, scratch=scratch, **at)
+        yield SimpleNamespace(gpu=gpu, device=device, config=config, context=context, scratch=scratch, **at)
         gpu.violations.clear()
-        gpu.streams[device.stream].clear()
+        gpu.streams[device.stream] = Stream(0)
         device.close()
 
 
@@ -71,11 +74,12 @@ def test_its_engine_attributes_are_the_real_ones(rig):
     assert set(public(rig.context._engine)) <= set(public(tensorrt_rtx.ICudaEngine))
 
 
-def test_its_cuda_functions_and_their_parameters_are_the_real_ones():
-    assert set(public(Cuda)) <= set(public(cuda))
-    for name, method in inspect.getmembers(Cuda, inspect.isfunction):
-        if name.startswith("cuda") and name != "cudaGetErrorString":
-            assert parameters(method) == list(inspect.signature(getattr(cuda, name)).parameters), name
+@pytest.mark.parametrize(("ours", "real"), [(Cuda, runtime), (Driver, driver)])
+def test_its_cuda_functions_and_their_parameters_are_the_real_ones(ours, real):
+    assert set(public(ours)) <= set(public(real))
+    for name, method in inspect.getmembers(ours, inspect.isfunction):
+        if name.startswith("cu"):
+            assert parameters(method) == list(inspect.signature(getattr(real, name)).parameters), name
 
 
 def test_fresh_memory_is_poisoned_and_copies_happen_only_at_the_synchronise(rig):
@@ -122,6 +126,42 @@ def test_what_a_gpu_would_let_pass_is_a_violation(rig, rule):
     with pytest.raises(Violation, match=rule):
         MISTAKES[rule](rig)
         rig.context.execute_async_v3(rig.device.stream)
+
+
+def enqueue(rig):
+    assert rig.context.execute_async_v3(rig.device.stream)
+
+
+def captured(rig):
+    rig.gpu.zero_outputs = True  # its inputs are poison
+    enqueue(rig)
+    rig.device.synchronise()
+    return rig.device.capture(lambda: enqueue(rig))
+
+
+CAPTURE_MISTAKES = {
+    "cudaStreamSynchronize during": lambda rig: rig.device.capture(rig.device.synchronise),
+    "cudaMalloc during": lambda rig: rig.device.capture(lambda: rig.device.allocate(256, "more")),
+    "first run": lambda rig: rig.device.capture(lambda: enqueue(rig)),
+    "bound again": lambda rig: captured(rig) and rig.context.set_input_shape("hidden", (64, 32)),
+    "will be swapped": lambda rig: (Rtx().configure_runtime(rig.config, None, "lazy"), captured(rig)),
+}
+
+
+@pytest.mark.parametrize("rule", CAPTURE_MISTAKES)
+def test_a_capture_has_cudas_rules(rig, rule):
+    with pytest.raises(Violation, match=rule):
+        CAPTURE_MISTAKES[rule](rig)
+
+
+def test_captured_work_runs_only_when_it_is_replayed(rig):
+    replay, out = captured(rig), rig.gpu.tensor(rig.out, "float32", (64, 32))
+    out[:] = 1
+    rig.device.synchronise()
+    assert out.all()
+    replay()
+    rig.device.synchronise()
+    assert not out.any()
 
 
 def test_a_thread_must_set_the_device_and_be_alone(rig):
