@@ -65,9 +65,9 @@ def flash_linear_attention(mixer: Mixer, tensors: Mapping[str, Tensor], segments
     keys = mixer.key_heads * mixer.key_size
     query, key, value = torch.split(mixed, [keys, keys, mixer.heads * mixer.value_size], 1)
     by_token = {
-        "q": query.unflatten(1, (mixer.key_heads, -1)),
-        "k": key.unflatten(1, (mixer.key_heads, -1)),
-        "v": value.unflatten(1, (mixer.heads, -1)),
+        "q": torch.unflatten(query, 1, (mixer.key_heads, -1)),
+        "k": torch.unflatten(key, 1, (mixer.key_heads, -1)),
+        "v": torch.unflatten(value, 1, (mixer.heads, -1)),
         "g": tensors["log_decay"],
         "beta": tensors["beta"].bfloat16(),
     }
