@@ -60,8 +60,12 @@ def at_lowest(line):
 def repository(tmp_path_factory):
     """The working tree as a commit, so without what git ignores."""
     folder = tmp_path_factory.mktemp("repository") / "s1rt"
-    skipped = shutil.ignore_patterns(".venv", ".git", ".*cache", "build", "fixtures", "*.egg-info", "*.pyc")
-    shutil.copytree(ROOT, folder, ignore=skipped)
+    skipped = shutil.ignore_patterns(".venv", ".git", ".*cache", "fixtures", "*.egg-info", "*.pyc")
+
+    def ignore(parent, names):
+        return skipped(parent, names) | ({"build"} if Path(parent) == ROOT else set())  # not engines/build
+
+    shutil.copytree(ROOT, folder, ignore=ignore)
     identity = "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"
     for arguments in (["init"], ["add", "."], [*identity, "commit", "--no-verify", "-m", "Everything"]):
         run("git", *arguments, cwd=folder)
