@@ -62,7 +62,7 @@ class GpuRun:
     def rank(self, manifest: Manifest) -> tuple[int, ...]:
         """Order runs by how much they show."""
         if self.coverage is None:
-            return True, False  # it passes `--require-gpu`, so only a run with no gap replaces it
+            return True, True  # it passes `--require-gpu`, so only a run with no gap replaces it
         whole = (not self.gaps(manifest, mode) for mode in ("fast", "standard"))
         return *whole, self.coverage.each_alone, get_args(Mode).index(self.mode)
 
@@ -95,8 +95,8 @@ class Qualification:
         for run in self.by_gpu.values():
             if run.coverage is None:
                 yield (
-                    f"The record for {run.gpu} is from the first release, which compared no engine alone, and "
-                    "may have run no shared pass, no long pass and not every head. Verify on that GPU again."
+                    f"The record for {run.gpu} is from the first release, which compared no engine alone, "
+                    "and may have run no shared pass, no long pass and not every head. Verify there again."
                 )
             elif gaps := run.gaps(manifest, "standard"):
                 yield f"Not run on {run.gpu}: {'; '.join(gaps)}."

@@ -19,7 +19,7 @@ concurrency: engines
 env:
   S1RT_GIT_URL: ${{ vars.S1RT_GIT_URL }}
   S1RT_CHECKPOINT: ${{ vars.S1RT_CHECKPOINT }}
-  # Beside the bundle, so that the two share their files through hard links.
+  # Beside the bundle, so that the two can share their files through reflinks.
   S1RT_CACHE: .s1rt-cache
   # The bundle is too large for the artifact allowance, so it reaches the second job in GitHub's cache.
   CACHED_PATHS: |

@@ -5,7 +5,7 @@ they do not grow with depth. Errors are shares of what the graph computed: for a
 residual stream, of what it added. Nothing is exempt.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,9 @@ _FP32_STEPS = 2e-6
 """A few FP32 roundings of the output itself, which may be a residual far larger than what was added to it."""
 _TOKEN_MARGIN, _MEAN_MARGIN = 4.0, 2.0
 """An engine fuses and reorders, so it rounds about as much as the emulation, but in other places."""
+_FEW_CHANNELS = 8
+"""A distance over this few channels varies so much that its margin is doubled."""
+_LARGEST_PREDICTION = 0.05
 _SLOPE_FLOOR = 0.003
 """Above 2**-9, the most that rounding one factor to BF16 can scale a product."""
 _STANDARD_ERRORS = 5
@@ -83,12 +86,37 @@ class Limits:
         )
 
 
-def limits_for(pieces: Sequence[Expected]) -> list[Limits]:
-    """Derive the limits on one output, for each of some pieces.
+def limits_for(pieces: Sequence[Mapping[str, Expected]]) -> list[dict[str, Limits]]:
+    """Derive the limits on each output of one graph, for each of some pieces.
 
     The pieces together say what is typical of a channel and of a token. Beyond that, a token that amplifies
     rounding widens only its own limit.
     """
+    roundings = {name: _roundings([piece[name] for piece in pieces]) for name in pieces[0]}
+    limits = []
+    for index, piece in enumerate(pieces):
+        own = {name: each[index] for name, each in roundings.items()}
+        # In the decay's few channels, a sensitive token may be spared by chance. The other outputs show it.
+        sensitivity = np.max([np.maximum(_lengths(each.noise), each.high) for each in own.values()], axis=0)
+        for name in (name for name, output in piece.items() if len(output.terms) > 1):
+            sensitivity = np.maximum(sensitivity, _after_norm(piece[name].exact, own[name]))
+        limits.append({name: _limits(piece[name], each, sensitivity) for name, each in own.items()})
+    return limits
+
+
+@dataclass(frozen=True, eq=False)
+class _Rounding:
+    """The emulation's errors in one output of one piece, divided by `scale`."""
+
+    scale: Floats
+    noise: Floats
+    usual: float
+    """The median distance of a token, in all the pieces."""
+    high: float
+    """The distance that 99 tokens in 100 stay within."""
+
+
+def _roundings(pieces: Sequence[Expected]) -> list[_Rounding]:
     computed = [np.sum(piece.terms, axis=0) for piece in pieces]
     # A few channels are a thousand times larger than the rest, and would hide every error in those.
     channels = _at_least_typical(np.sqrt(np.square(np.concatenate(computed), dtype=float).mean(axis=0)))
@@ -97,25 +125,35 @@ def limits_for(pieces: Sequence[Expected]) -> list[Limits]:
     scales = [own[:, None] * channels for own in np.split(sizes, edges)]
     noises = [(piece.emulated - piece.exact) / scale for piece, scale in zip(pieces, scales, strict=True)]
     usual, high = np.quantile(np.concatenate([*map(_lengths, noises)]), (0.5, 0.99), method="lower")
-    return [
-        _limits(piece, scale, noise, usual, high)
-        for piece, scale, noise in zip(pieces, scales, noises, strict=True)
-    ]
+    return [_Rounding(scale, noise, usual, high) for scale, noise in zip(scales, noises, strict=True)]
 
 
-def _limits(piece: Expected, scale: Floats, noise: Floats, usual: float, high: float) -> Limits:
-    own, floor = _lengths(noise), _FP32_FLOOR + _FP32_STEPS * _lengths(piece.exact / scale)
-    likely = np.maximum(own, usual)
+def _after_norm(residual: Floats, rounding: _Rounding) -> Array:
+    """Predict each token's error once the residual stream has been normed.
+
+    Where a token's few huge channels happen to cancel, the norm magnifies their rounding. That is a matter
+    of so few numbers that the emulation may not show it.
+    """
+    errors = rounding.high * _lengths(rounding.scale) / np.sqrt(residual.shape[1])
+    shares: Array = np.minimum(errors / _lengths(residual).clip(1e-12), _LARGEST_PREDICTION)
+    return shares
+
+
+def _limits(piece: Expected, rounding: _Rounding, sensitivity: Array) -> Limits:
+    scale, noise, (rows, channels) = rounding.scale, rounding.noise, piece.exact.shape
+    floor = _FP32_FLOOR + _FP32_STEPS * _lengths(piece.exact / scale)
+    tokens = floor + _TOKEN_MARGIN * (1 + _FEW_CHANNELS / channels) * sensitivity
+    likely = np.maximum(_lengths(noise), rounding.usual)
+    mean = (floor + _MEAN_MARGIN * likely).mean() + tokens.max() / rows  # one token may use all of its limit
     terms, slopes = [], []
     for term in (term / scale for term in piece.terms):
         term /= max(float(_dots(term, term).sum()), 1e-12)
         by_token = _dots(noise, term)
         # A few tokens may happen to show little noise along the term, so expect no less than a random share.
-        random = (likely + floor) * _lengths(term) / np.sqrt(term.shape[1])
+        random = (floor + sensitivity) * _lengths(term) / np.sqrt(channels)
         standard_error = np.linalg.norm(np.maximum(np.abs(by_token), random))
         terms.append(term)
         slopes.append(float(_SLOPE_FLOOR + abs(by_token.sum()) + _STANDARD_ERRORS * standard_error))
-    tokens, mean = floor + _TOKEN_MARGIN * np.maximum(own, high), (floor + _MEAN_MARGIN * likely).mean()
     return Limits(piece.exact, scale, tokens, float(mean), terms, slopes)
 
 

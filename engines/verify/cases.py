@@ -287,6 +287,9 @@ def blind_spots(cases: Sequence[PlannedCase], gates: Gates, manifest: Manifest) 
     if not any(decision.spans for decision in spans):
         yield "No case has a positive span, so span decoding was not checked."
     elif not any(decision.windowed for decision in spans):
-        yield "No frozen case has windows, so their merging was not checked. `freeze --mode audit` adds one."
+        yield (
+            "No frozen case has windows, so their merging was not checked. "
+            "`s1rt freeze --mode audit` adds one."
+        )
     elif not any(decision.spans for decision in spans if decision.windowed):
         yield "No windowed case has a positive span, so the merging of windows was not checked."

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from s1rt.engines.qualification import Coverage, token_buckets
-from s1rt.engines.verify.alone import Errors, Limits, limits_for
+from s1rt.engines.verify.alone import Errors, limits_for
 from s1rt.engines.verify.cases import PlannedCase
 from s1rt.engines.verify.compare import Pair, compare_or_fail, grouped
 from s1rt.engines.verify.coverage import Filling, Sample, fillings, graphs_reached, samples_of
@@ -122,15 +122,11 @@ class DeviceChecks:
     def _graph_alone(
         self, graph: Graph, place: str, runs: _Runs, passes: Mapping[Filling, Pass]
     ) -> Iterator[Finding]:
-        limits: dict[tuple[Piece, str], Limits] = {}
-        for name in next(iter(runs.values())).outputs:
-            derived = limits_for([run.outputs[name] for run in runs.values()])
-            limits |= {(piece, name): each for piece, each in zip(runs, derived, strict=True)}
-
+        limits = dict(zip(runs, limits_for([run.outputs for run in runs.values()]), strict=True))
         found: list[tuple[str, Errors]] = []
         for filling in self._singles if graph.role == "encoder" else passes:
             for name, values in self._run(graph, filling, passes[filling], runs).items():
-                own = [limits[sample.piece, name] for sample in filling.samples]
+                own = [limits[sample.piece][name] for sample in filling.samples]
                 parts = np.split(values, np.cumsum([len(each.exact) for each in own])[:-1])
                 for sample, limit, part in zip(filling.samples, own, parts, strict=True):
                     where = f"In {filling.label(sample)}, {name}"

@@ -8,7 +8,7 @@ from s1rt.runtime.files.text import read_json
 
 MANIFEST = "manifest.json"
 QUALIFICATION = "gpu-qualification.json"
-"""Written by `verify` on a GPU. It names the engines by digest, and is the one file outside a manifest."""
+"""Written by `verify` on a GPU. It names the engines by digest, and no manifest lists it."""
 FAILED = "failed-verification.txt"
 """Marks what `compile` kept for inspection, which must not load."""
 

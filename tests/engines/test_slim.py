@@ -5,7 +5,7 @@ import pytest
 import s1rt
 from s1rt.engines.slim import slim
 from s1rt.runtime.backends.selection import backend_class
-from s1rt.runtime.bundle.bundle import MODEL, Bundle
+from s1rt.runtime.bundle.bundle import FROZEN, MODEL, Bundle
 from s1rt.runtime.bundle.formats import MANIFEST
 from tests.support.stand_in import stand_in_device
 from tests.support.traffic import request_for
@@ -16,7 +16,14 @@ def test_a_slim_bundle_holds_one_backends_files_and_gives_the_same_answer(vela_b
     slim(vela_bundle, tmp_path / "slim", backend)
     moved = (tmp_path / "slim").rename(tmp_path / "moved")
     files = {path.relative_to(moved).as_posix() for path in moved.rglob("*") if path.is_file()}
-    assert files == {MANIFEST, *vela_bundle.files_under(MODEL), *backend_class(backend).files(vela_bundle)}
+    frozen = vela_bundle.files_under(FROZEN) if backend == "tensorrt" else []
+    assert all((moved / name).stat().st_nlink == 1 for name in files)
+    assert files == {
+        MANIFEST,
+        *frozen,
+        *vela_bundle.files_under(MODEL),
+        *backend_class(backend).files(vela_bundle),
+    }
     with stand_in_device(vela_bundle):
         with s1rt.load(vela_bundle.folder, backend) as full:
             expected = full.system_one_request(request_for(full))

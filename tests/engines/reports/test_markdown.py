@@ -62,7 +62,7 @@ def test_only_our_own_commands_become_code():
 
 
 def test_the_verdict_comes_first_and_changed_spans_are_quoted():
-    assert as_markdown(passing()).splitlines()[2] == "## Passed: `vela-tiny`"
+    assert as_markdown(passing()).splitlines()[2] == "## Passed, checked on the CPU: `vela-tiny`"
     summary = as_markdown(failing())
     assert summary.splitlines()[2] == "## Failed: `vela-tiny`"
     assert "**First failure:** `stage1` in `bf16`: `too far in signals`" in summary

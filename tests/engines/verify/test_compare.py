@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from polygraphy.comparator import Comparator
 
-from s1rt.engines.verify.compare import Pair, change_of, compare, differences, run_results
-from s1rt.export.frozen.gates import Gate, Leeway
+from s1rt.engines.verify.answers import answer_differences, change_of
+from s1rt.engines.verify.compare import Pair, compare, differences, run_results
+from s1rt.export.frozen.gates import Drift, Gate, Gates, Leeway, gate_for_states
+from s1rt.export.reference.drift import gates_for_traffic
 from s1rt.runtime.plan import MarkedSpan, OptionDecision, SpanDecision
 
 VALUES = np.random.default_rng(0).standard_normal((200, 16)).astype(np.float32)
@@ -58,10 +60,57 @@ def test_a_huge_error_is_measured_as_a_finite_one():
     assert not result.passed and np.isfinite(result.worst.error)
 
 
-def test_bf16_lets_one_token_in_a_hundred_stray_but_no_more():
-    gate = Gate(0.1, mean=0.01)
-    assert check(with_value(5, rows=[0, 1]), gate=gate).passed
-    assert not check(with_value(5, rows=[0, 1, 2]), gate=gate).passed
+def moved(rows, by):
+    actual = VALUES.copy()
+    actual[rows, 3] += by
+    return actual
+
+
+def test_bf16_lets_one_token_in_a_hundred_stray_but_not_far_and_not_unseen():
+    gate = Gate(0.1, mean=0.01, bulk=0.05)
+    result, outputs = compare("bf16", "logits", "head", {"case": Pair(VALUES, moved([0, 1], 0.19))}, gate)
+    assert result.passed and result.bulk.error == 0
+    assert result.worst.error == pytest.approx(0.19) == np.abs(outputs[0].actual - outputs[0].expected).max()
+    assert not check(moved([0, 1, 2], 0.06), gate=gate, subject="logits").passed
+    assert not check(moved([0], 0.21), gate=gate, subject="logits").passed
+
+
+def test_a_zeroed_token_fails_the_widest_gate_of_a_deep_model():
+    actual = VALUES.copy()
+    actual[5] = 0
+    assert not check(actual, gate=Gate(0.6, mean=0.05)).passed
+
+
+def test_one_odd_request_widens_only_its_own_gate():
+    def gates(drift):
+        return Gates({"stage0": gate_for_states(Drift(drift, drift / 10, drift))}, {}, {})
+
+    traffic = gates_for_traffic(gates(0.02), {"a": gates(0.01), "b": gates(0.03), "odd": gates(5)})
+    assert [traffic.of_case(name).tensors for name in ("a", "b", "odd")] == [
+        gates(d).tensors for d in (0.03, 0.03, 5)
+    ]
+    off = moved([0], 1)
+    pairs = {"odd": Pair(VALUES, off, Gate(2)), "a": Pair(VALUES, off)}
+    assert compare("bf16", "logits", "head", pairs, Gate(0.1))[0].detail.startswith("In a,")
+
+
+def test_the_numbers_of_one_answer_are_compared_apart_from_the_others():
+    def response(noul):
+        return {"answers": {"q.x": {"noul": noul}, "q.y": {"noul": 0.5}}, "usage": {"q": 1}}
+
+    found = {
+        q: list(answer_differences(response(0.0003), response(0.475), q, ["q", "q.y"], 0.1))
+        for q in ("q", "q.y")
+    }
+    assert found == {"q": ["response.answers.q.x.noul is 0.475, not 0.0003"], "q.y": []}
+
+
+@pytest.mark.parametrize(("probed", "allowed"), [(0.05, True), (2.0, False)])
+def test_a_threshold_may_move_only_if_a_word_lay_near_the_probe_that_chose_it(probed, allowed):
+    spans = (MarkedSpan(0, 1, "PERSON"), MarkedSpan(2, 3, "PERSON"))
+    before = SpanDecision("q", "A B", np.array([[-1.0], [probed]]), 0.1, spans, probe_threshold=0.5)
+    after = replace(before, logits=np.array([[-1.0], [probed - 0.06]]), threshold=0.95, spans=())
+    assert change_of("t", "case", before, after, LEEWAY).allowed is allowed
 
 
 def test_bf16_fails_a_small_error_in_every_value():

@@ -23,7 +23,9 @@ def test_the_tiny_checkpoints_pass_on_every_variant(name, request):
     verification = verify(bundle.folder, VerifyOptions())
     assert_passes(verification)
     measured = {(check.target, check.place) for check in verification.checks if check.worst}
-    assert measured >= {(v, graph.name) for graph in bundle.manifest.graphs for v in graph.variants}
+    assert measured >= {
+        (v, graph.name) for graph in bundle.manifest.graphs for v in (*graph.variants, "stages")
+    }
 
 
 def test_24_layers_pass(tmp_path):

@@ -70,7 +70,7 @@ def test_a_perturbed_weight_in_a_middle_stage(bundle, tmp_path):
 
 
 def test_a_fault_in_the_bf16_graph_alone(bundle):
-    edit_graph(bundle, "stage1", then("Mul", np.float32(1.1)), variants=["bf16"])
+    edit_graph(bundle, "split8", then("Mul", np.float32(1.1)), variants=["bf16"])
     verification = failing(bundle)
     assert first(verification) == ("bf16", "stage1")
     assert {target for target, _ in failures(verification)} == {"bundle", "bf16"}
@@ -102,9 +102,11 @@ def test_swapped_heads(bundle):
 @pytest.mark.parametrize("graph", ["stage1", "stage2", "candidate"])
 def test_all_zeros_and_nan(bundle, graph, factor):
     edit_graph(bundle, graph, then("Mul", np.float32(factor)))
+    for split in (each.name for each in bundle.manifest.split_graphs if each.stage == graph):
+        edit_graph(bundle, split, then("Mul", np.float32(factor)), variants=["fp32", "bf16"])
     verification = failing(bundle)
     assert verification.first_failure.place == graph
-    assert {(variant, graph) for variant in VARIANTS} <= set(failures(verification))
+    assert {(variant, graph) for variant in (*VARIANTS, "stages")} <= set(failures(verification))
 
 
 @pytest.mark.parametrize("graph", ["stage1", "candidate"])
@@ -174,7 +176,8 @@ def test_a_changed_temperature(bundle):
         calibration["temperature"]["choice"] *= 1.001
     verification = failing(bundle)
     assert first(verification) == ("scoring", "responses")
-    assert "answers.team" in verification.first_failure.detail
+    assert verification.first_failure.detail.startswith("The calibration has changed")
+    assert [change.question for change in verification.changes if change.target == "scoring"] == ["team"]
 
 
 @pytest.fixture(scope="module")
@@ -227,7 +230,7 @@ def test_an_engine_that_computes_another_graph(vela_bundle, tmp_path):
     edit_weight(other, "stage0", "layers.2.mlp.down_proj.weight", np.negative)
     with stand_in_device(other):
         verification = verify(bundle.folder, replace(FAST, backend="tensorrt"))
-    assert first(verification) == ("tensorrt", "stage0")
+    assert first(verification) == ("tensorrt", "split3 alone")
     assert verification.qualification is None
 
 
@@ -237,8 +240,8 @@ def test_frozen_tensors_from_another_checkpoint(vela_bundle, tmp_path):
         tensors["backbone.layers.1.linear_attn.dt_bias"] += 0.1
     freeze(open_checkpoint(str(other)), tmp_path / "frozen", mode="fast")
     verification = verify(vela_bundle.folder, VerifyOptions(frozen=tmp_path / "frozen"))
-    assert ("bundle", "frozen tensors") in failures(verification)
-    assert first(verification) == ("cpu", "stage0")
+    assert first(verification) == ("bundle", "frozen tensors")
+    assert ("cpu", "stage0") in failures(verification)
 
 
 @pytest.mark.parametrize("restored", [False, True])
@@ -247,7 +250,7 @@ def test_a_file_changed_during_the_run(bundle, restored):
     intact = path.read_bytes()
 
     def tamper(check):
-        if (check.target, check.place) == ("bf16", "stage1"):  # so nothing reads the file again
+        if (check.target, check.place) == ("stages", "stage1"):  # so nothing reads the file again
             path.write_bytes(bytes(len(intact)))
             if restored:
                 path.write_bytes(intact)

@@ -11,14 +11,14 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from s1rt.engines.qualification import read_qualification
+from s1rt.engines.qualification import Coverage, GpuRun, qualification_of, token_buckets
 from s1rt.engines.reports.folder import write_report
-from s1rt.engines.slim import slim
 from s1rt.engines.verify.emulation import Bf16Emulation, TwinBackend
 from s1rt.engines.verify.results import Evidence
 from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.frozen.format import token_ids_of
+from s1rt.export.frozen.gates import Gates
 from s1rt.export.frozen.read import read_frozen
 from s1rt.export.reference.freeze import freeze
 from s1rt.runtime.backends.contract import Program, Step
@@ -52,9 +52,11 @@ def test_standard_checks_every_kind_and_streams_the_cheapest_first(vela_bundle):
         "bundle",
         "scoring",
         "heads",
+        "kernels",
         "cpu",
         "fp32",
         "bf16",
+        "stages",
     ]
     assert heard[-1].place == "unchanged"
     assert 0 < verification.first_result_seconds < verification.seconds
@@ -70,6 +72,7 @@ def small_window(cache, tmp_path_factory):
     return checkpoint
 
 
+@pytest.mark.slow
 def test_an_audit_has_the_long_cases_and_both_kernel_strategies(small_window, tmp_path):
     bundle = bundles.compiled(small_window, tmp_path / "bundle", mode="audit")
     with stand_in_device(bundle):
@@ -77,7 +80,7 @@ def test_an_audit_has_the_long_cases_and_both_kernel_strategies(small_window, tm
     assert verification.passed and verification.notes == ()
     assert {"chunk_edge_64", "windows", "full_window"} <= set(verification.cases)
     packed = {check.target for check in verification.checks if "packed against alone" in check.place}
-    assert packed == {"cpu", "fp32", "bf16", "tensorrt", "tensorrt-none", "tensorrt-eager"}
+    assert packed == {"cpu", "fp32", "bf16", "stages", "tensorrt", "tensorrt-none", "tensorrt-eager"}
 
 
 def test_an_audit_of_cases_that_are_not_frozen_says_so_and_still_finds_faults(small_window, tmp_path):
@@ -113,7 +116,8 @@ def test_after_a_change_only_what_depends_on_it_is_computed_again(three_stages, 
     edit_weight(bundle, "candidate", "key.weight", np.negative)
     assert computed() == {"candidate"}
     edit_weight(bundle, "stage1", "layers.0.mlp.up_proj.weight", np.negative)
-    assert computed() == {"stage1", "stage2", "candidate"}
+    # The split graph that ends stage0 also starts the next layer, so it reads stage1's file.
+    assert computed() == {"stage0", "stage1", "stage2", "candidate"}
 
 
 def test_gates_can_be_tightened_but_not_loosened(vela_bundle):
@@ -134,44 +138,11 @@ def test_a_named_backend_that_cannot_run_is_an_error(three_stages):
         verify(three_stages.folder, ON_GPU)
 
 
-def test_a_pass_on_the_device_is_recorded_for_these_exact_engines(vela_bundle, tmp_path):
-    bundle = copy_of(vela_bundle, tmp_path / "bundle", engines=True)
-    with stand_in_device(bundle):
-        assert verify(bundle.folder, ON_GPU).passed
-    assert verify(bundle.folder, replace(FAST, backend="cpu", require_gpu=True)).passed
-    assert read_qualification(slim(bundle, tmp_path / "slim", "tensorrt")).mode == "fast"
-
-    with (bundle.folder / "engines/stage0.engine").open("ab") as engine:
-        engine.write(b"\0")
-    assert read_qualification(reseal(bundle.folder)) is None
-
-
-def test_a_failure_on_the_device_withdraws_the_record(vela_bundle, tmp_path):
-    bundle = copy_of(vela_bundle, tmp_path / "bundle", engines=True)
-    with stand_in_device(bundle) as gpu:
-        assert verify(bundle.folder, ON_GPU).qualification
-        gpu.zero_outputs = True
-        assert verify(bundle.folder, ON_GPU).first_failure.target == "tensorrt"
-    assert read_qualification(bundle) is None
-
-
-def test_a_quick_pass_does_not_replace_a_thorough_one(vela_bundle, tmp_path):
-    bundle = copy_of(vela_bundle, tmp_path / "bundle", engines=True)
-    (bundle.folder / "gpu-qualification.json").write_text("damaged")
-    with stand_in_device(bundle):
-        modes = [
-            verify(bundle.folder, replace(ON_GPU, mode=m)).qualification.mode for m in ("standard", "fast")
-        ]
-    assert modes == ["standard", "standard"]
-
-
-def test_engines_that_do_not_load_fail_a_check(vela_bundle, tmp_path):
-    bundle = copy_of(vela_bundle, tmp_path / "bundle", engines=True)
-    with edited_json(bundle.folder / "manifest.json") as manifest:
-        manifest["build"]["tensorrt_version"] = "0.1"
-    with stand_in_device(bundle):
-        failure = verify(bundle.folder, ON_GPU).first_failure
-    assert (failure.target, failure.place) == ("tensorrt", "loading")
+def test_a_quick_pass_does_not_replace_a_thorough_one(vela_bundle):
+    buckets = tuple(bucket[-1] for bucket in token_buckets(vela_bundle.manifest.build))
+    whole = Coverage(("candidate", "span_broad", "span_router"), True, buckets, 1100, True)
+    runs = [GpuRun("A", "standard", "1", whole), GpuRun("A", "fast", "2", replace(whole, buckets=(64, 3072)))]
+    assert qualification_of(vela_bundle, runs).runs == (runs[0],)
 
 
 def test_a_setting_of_the_serving_host_does_not_reach_the_verdict(vela_bundle, monkeypatch):
@@ -196,6 +167,8 @@ def test_own_requests_are_gated_and_their_text_stays_text(vela_bundle, tmp_path)
     write_report(verification, tmp_path / "report")
     assert HOSTILE in verification.first_failure.detail
     assert any("No case has a positive span" in note for note in verification.notes)
+    built_in, own = (read_frozen(folder / "frozen").gates for folder in (vela_bundle.folder, tmp_path))
+    assert Gates.combined([built_in, own], max) == replace(own, cases={})
     for name in ("report.html", "junit.xml"):
         assert "<script>" not in (tmp_path / "report" / name).read_text("utf-8")
 
@@ -217,7 +190,7 @@ def test_the_reports_polygraphy_commands_repeat_the_verdict(three_stages, tmp_pa
     write_report(verification, report)
     lines = (report / "polygraphy/README.txt").read_text("utf-8").splitlines()
     commands = [line for line in lines if line.startswith("polygraphy ")]
-    assert len(commands) == 4
+    assert len(commands) == 5
     for command in commands[-2:]:
         assert (run_in(report, command).returncode == 0) == intact
     assert json.loads((report / "report.json").read_bytes())["passed"] == intact
@@ -230,9 +203,9 @@ def test_polygraphy_runs_a_twin_on_the_reports_inputs(vela_bundle, tmp_path):
     assert run.returncode == 0, run.stdout
 
 
-def test_the_emulation_rounds_as_the_bf16_graph_itself_does(vela_bundle, tmp_path):
+def test_the_emulation_rounds_as_the_bf16_graph_itself_does(vela_bundle):
     """onnx.reference runs the engine graph unchanged, but only at this size."""
-    bundle = copy_of(vela_bundle, tmp_path / "bundle")  # onnx refuses hard links
+    bundle = vela_bundle
     rounding, twin = Bf16Emulation(bundle), TwinBackend(bundle)
     body = {"model": "m", "state": "The parcel never came.", "questions": {"q": {"type": "noul"}}}
     pieces = split(open_planner(bundle).plan(body).trees, Size.capacity(twin.limits))

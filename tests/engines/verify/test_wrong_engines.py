@@ -1,0 +1,256 @@
+"""Faults in the engines alone, which no check on the CPU can see. Each must fail at the right graph."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from s1rt.engines.qualification import read_qualification
+from s1rt.engines.reports.folder import write_report
+from s1rt.engines.slim import slim
+from s1rt.engines.verify.verify import VerifyOptions, verify
+from s1rt.export.storage.bundles import write_manifest
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.shapes import axis_limits
+from s1rt.runtime.errors import BackendError
+from s1rt.runtime.execution.tables import ChunkColumn
+from tests.support.stand_in import stand_in_device
+from tests.support.tampering import copy_of, edited_json
+
+STANDARD = VerifyOptions(backend="tensorrt")
+FAST = replace(STANDARD, mode="fast")
+RELEASE = VerifyOptions(backend="cpu", require_gpu=True)
+RECORD = "gpu-qualification.json"
+
+
+@pytest.fixture(scope="module")
+def short(vela_bundle, tmp_path_factory):
+    """Its long profile ends just above the short one, so that every bucket is quick to run."""
+    bundle = copy_of(vela_bundle, tmp_path_factory.mktemp("short") / "bundle", engines=True)
+    build = bundle.manifest.build
+    long = replace(build.profiles[-1], limits=axis_limits(bundle.manifest, 2050))
+    write_manifest(
+        bundle.folder, replace(bundle.manifest, build=replace(build, profiles=(build.profiles[0], long)))
+    )
+    return Bundle.open(bundle.folder)
+
+
+@pytest.fixture(scope="module")
+def qualification(short, tmp_path_factory):
+    folder = shutil.copytree(short.folder, tmp_path_factory.mktemp("qualified") / "bundle")
+    with stand_in_device(short) as gpu:
+        gpu.rounds = True
+        return verify(folder, replace(STANDARD, require_gpu=True))
+
+
+@pytest.fixture
+def qualified(qualification, tmp_path):
+    return Bundle.open(shutil.copytree(qualification.bundle, tmp_path / "bundle"))
+
+
+def scaled(name, factor):
+    return lambda tensors: tensors.update({name: tensors[name] * np.float32(factor)})
+
+
+def changed(name, change, when=lambda tensors: True):
+    def fault(tensors):
+        if when(tensors):
+            tensors[name] = tensors[name].copy()
+            change(tensors[name], tensors)
+
+    return fault
+
+
+def roots(table):
+    return np.flatnonzero((table[:, ChunkColumn.SEGMENT_CHUNKS] > 0) & (table[:, ChunkColumn.LOAD_SLOT] == 0))
+
+
+def nan(values, _):
+    values[:] = np.nan
+
+
+def zero_six_tokens(values, _):
+    values[40:46] = 0
+
+
+def lift_the_lowest_logit(values, _):
+    values[values.argmin()] += 7.9
+
+
+def spoil_the_last_segments_first_token(gate, tensors):
+    gate[tensors["chunk_table"][:, ChunkColumn.SEGMENT_START].max()] += 0.5
+
+
+def continue_the_neighbours_state(table, _):
+    first, *later = roots(table)
+    table[first, ChunkColumn.SAVE_SLOT] = table[later, ChunkColumn.LOAD_SLOT] = 1
+
+
+def shares_a_pass(tensors):
+    return len(roots(tensors["chunk_table"])) > 1
+
+
+def in_bucket(*tokens):
+    return lambda tensors: len(tensors["output"]) in tokens
+
+
+FAULTS = {
+    "NaN in a shared pass": ("delta_rule", "inputs", changed("qkv", nan, shares_a_pass), "mixer1"),
+    "NaN in the long profile": ("split0", "outputs", changed("qkv", nan, in_bucket(2050)), "split0"),
+    "NaN over 1,024 tokens": ("input", "outputs", changed("output", nan, in_bucket(1536, 2048)), "input"),
+    "six tokens zeroed": ("split1", "outputs", changed("output", zero_six_tokens), "split1"),
+    "one word's logit": ("span_router", "outputs", changed("logits", lift_the_lowest_logit), "span_router"),
+    "attention's output matrix": ("split4", "inputs", scaled("mixed", 1.02), "split4"),
+    "candidate logits": ("candidate", "outputs", scaled("logits", 1.001), "candidate"),
+    "a segment's first token": (
+        "attention",
+        "inputs",
+        changed("gate", spoil_the_last_segments_first_token),
+        "mixer3",
+    ),
+    "one bucket": (
+        "split1",
+        "outputs",
+        changed("z", lambda z, _: z.__imul__(1.02), in_bucket(768)),
+        "split1",
+    ),
+    "one kernel": ("delta_rule_fp32", "outputs", scaled("output", 1.02), "mixer0"),
+    "a neighbour's state": (
+        "delta_rule_fp32",
+        "inputs",
+        changed("chunk_table", continue_the_neighbours_state, shares_a_pass),
+        "mixer0",
+    ),
+}
+
+
+class Failed(Exception):
+    pass
+
+
+def stop_at_a_failure(check):
+    if not check.passed:
+        raise Failed(check)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_fails_at_its_graph(short, name):
+    engine, side, fault, graph = FAULTS[name]
+    with stand_in_device(short) as gpu, pytest.raises(Failed) as failure:
+        gpu.plant(engine, **{side: fault})
+        verify(short.folder, STANDARD, listener=stop_at_a_failure)
+    (check,) = failure.value.args
+    assert (check.target, check.place) == ("tensorrt", f"{graph} alone")
+
+
+def test_a_pass_is_recorded_with_all_that_ran(qualification):
+    assert [check for check in qualification.checks if not check.passed] == []
+    (run,) = qualification.qualification.runs
+    assert qualification.qualified and run.coverage.shared_pass and run.coverage.each_alone
+    assert run.coverage.graphs == ("candidate", "span_broad", "span_router")
+    assert run.coverage.buckets == (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 2050)
+    kernels = {check.place for check in qualification.checks if check.target == "kernels"}
+    assert {"attention in bf16", "delta_rule in fp32"} <= kernels
+
+
+@pytest.mark.slow
+def test_fast_mode_reaches_the_span_heads_and_wrong_numbers_withdraw_the_record(qualified):
+    with stand_in_device(qualified) as gpu:
+        for head in ("span_router", "span_broad"):
+            gpu.plant(head, outputs=changed("logits", nan))
+        verification = verify(qualified.folder, FAST)
+    assert verification.first_failure.place == "span_router alone"
+    assert read_qualification(qualified) is None
+
+
+@pytest.mark.slow
+def test_a_slim_bundle_is_covered_too_and_each_kind_of_gpu_has_its_run(qualified, tmp_path):
+    release = slim(qualified, tmp_path / "slim", "tensorrt")
+    with stand_in_device(qualified) as gpu:
+        gpu.name = "Stand-in L4"
+        assert verify(release.folder, FAST).passed
+        runs = read_qualification(release).by_gpu
+        assert runs["Stand-in L4"].gaps(release.manifest, "fast") == []
+        assert not runs["Stand-in L4"].coverage.each_alone and runs["Stand-in RTX 4090"].mode == "standard"
+
+        gpu.plant("delta_rule", inputs=changed("qkv", nan, shares_a_pass))
+        assert verify(release.folder, FAST).first_failure.place == "candidate in whole passes"
+    assert list(read_qualification(release).by_gpu) == ["Stand-in RTX 4090"]
+
+
+@pytest.mark.slow
+def test_the_encoder_is_covered_and_compared_alone(cua_image_bundle, tmp_path):
+    bundle = copy_of(cua_image_bundle, tmp_path / "bundle", engines=True)
+    with stand_in_device(bundle) as gpu:
+        assert verify(bundle.folder, replace(FAST, require_gpu=True)).passed
+        gpu.plant("vision", outputs=lambda tensors: scaled(next(iter(tensors)), 1.02)(tensors))
+        with pytest.raises(Failed, match="vision alone"):
+            verify(bundle.folder, FAST, listener=stop_at_a_failure)
+
+
+def test_require_gpu_checks_a_slim_release_with_no_gpu_and_fails_on_a_gap(qualified, tmp_path):
+    release = slim(qualified, tmp_path / "slim", "tensorrt")
+    assert verify(release.folder, RELEASE).passed
+    with edited_json(release.folder / RECORD) as record:
+        record["runs"][0]["coverage"]["buckets"].remove(768)
+    assert "buckets of 768 tokens" in verify(release.folder, RELEASE).first_failure.detail
+    assert verify(release.folder, replace(RELEASE, mode="fast")).passed
+    with edited_json(release.folder / RECORD) as record:
+        record["runs"][0]["coverage"] |= {"graphs": ["candidate"], "shared_pass": False, "buckets": [64]}
+    detail = verify(release.folder, replace(RELEASE, mode="fast")).first_failure.detail
+    assert "span_router; span_broad; a shared pass; the profile of 2,050 tokens" in detail
+
+
+def test_a_record_of_the_first_release_passes_with_a_notice(qualified, tmp_path):
+    with edited_json(qualified.folder / RECORD) as record:
+        del record["runs"]
+    verification = verify(slim(qualified, tmp_path / "slim", "tensorrt").folder, RELEASE)
+    assert verification.passed and any("first release" in note for note in verification.notes)
+
+
+def test_the_record_lapses_when_a_kernel_changes(qualified):
+    with edited_json(qualified.folder / "manifest.json") as manifest:
+        manifest["files"][qualified.manifest.build.kernels[0].path]["sha256"] = "0" * 64
+    assert read_qualification(Bundle.open(qualified.folder)) is None
+
+
+@pytest.mark.parametrize("obstacle", ["another GPU", "a busy GPU", "another TensorRT"])
+def test_engines_that_cannot_run_here_neither_fail_nor_lose_their_record(qualified, obstacle):
+    before = (qualified.folder / RECORD).read_bytes()
+    with stand_in_device(qualified) as gpu:
+        if obstacle == "another GPU":
+            gpu.capability = (7, 5)
+        elif obstacle == "a busy GPU":
+            gpu.fail("cudaMalloc", code=2)
+        else:
+            sys.modules["tensorrt_rtx"].__version__ = "0.1"
+        verification = verify(qualified.folder, VerifyOptions(mode="fast", require_gpu=True))
+        if obstacle != "a busy GPU":
+            with pytest.raises(BackendError):
+                verify(qualified.folder, FAST)
+    assert verification.passed and verification.targets[-1].skipped
+    assert (qualified.folder / RECORD).read_bytes() == before
+
+
+def test_polygraphy_has_inputs_and_a_command_for_every_engine(qualification, tmp_path):
+    write_report(qualification, tmp_path)
+    lines = (tmp_path / "polygraphy/README.txt").read_text("utf-8").splitlines()
+    commands = {name: [x for x in lines if f"/{name}.engine " in x] for name in qualification.build.engines}
+    assert all(len(own) == 1 for own in commands.values())
+
+    twin, _ = commands["split4"][0].split(" && ")
+    inspect = f"polygraphy inspect model {qualification.bundle}/graphs/split1.bf16.onnx"
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for command in (twin, inspect):
+        run = subprocess.run(shlex.split(command), cwd=tmp_path, env=environment, capture_output=True)
+        assert run.returncode == 0, run.stdout + run.stderr
+    assert json.loads((tmp_path / "report.json").read_bytes())["qualified"]
+    assert "Passed, qualified on a GPU" in (tmp_path / "report.html").read_text("utf-8")
