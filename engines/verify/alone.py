@@ -100,7 +100,8 @@ def limits_for(pieces: Sequence[Mapping[str, Expected]]) -> list[dict[str, Limit
         sensitivity = np.max([np.maximum(_lengths(each.noise), each.high) for each in own.values()], axis=0)
         for name in (name for name, output in piece.items() if len(output.terms) > 1):
             sensitivity = np.maximum(sensitivity, _after_norm(piece[name].exact, own[name]))
-        limits.append({name: _limits(piece[name], each, sensitivity) for name, each in own.items()})
+        size = np.max([each.size for each in own.values()], axis=0)
+        limits.append({name: _limits(piece[name], each, sensitivity, size) for name, each in own.items()})
     return limits
 
 
@@ -110,6 +111,8 @@ class _Rounding:
 
     scale: Floats
     noise: Floats
+    size: Floats
+    """Each token's, in multiples of a typical token's, and at least 1."""
     usual: float
     """The median distance of a token, in all the pieces."""
     high: float
@@ -125,7 +128,8 @@ def _roundings(pieces: Sequence[Expected]) -> list[_Rounding]:
     scales = [own[:, None] * channels for own in np.split(sizes, edges)]
     noises = [(piece.emulated - piece.exact) / scale for piece, scale in zip(pieces, scales, strict=True)]
     usual, high = np.quantile(np.concatenate([*map(_lengths, noises)]), (0.5, 0.99), method="lower")
-    return [_Rounding(scale, noise, usual, high) for scale, noise in zip(scales, noises, strict=True)]
+    relative = np.split(sizes / sizes.min(), edges)
+    return [_Rounding(*each, usual, high) for each in zip(scales, noises, relative, strict=True)]
 
 
 def _after_norm(residual: Floats, rounding: _Rounding) -> Array:
@@ -139,15 +143,20 @@ def _after_norm(residual: Floats, rounding: _Rounding) -> Array:
     return shares
 
 
-def _limits(piece: Expected, rounding: _Rounding, sensitivity: Array) -> Limits:
+def _limits(piece: Expected, rounding: _Rounding, sensitivity: Array, size: Array) -> Limits:
     scale, noise, (rows, channels) = rounding.scale, rounding.noise, piece.exact.shape
     floor = _FP32_FLOOR + _FP32_STEPS * _lengths(piece.exact / scale)
-    tokens = floor + _TOKEN_MARGIN * (1 + _FEW_CHANNELS / channels) * sensitivity
+    # The decay and β saturate, so they do not grow with a token's size, although their errors do.
+    tokens = floor + _TOKEN_MARGIN * (1 + size * _FEW_CHANNELS / channels) * sensitivity
     likely = np.maximum(_lengths(noise), rounding.usual)
     mean = (floor + _MEAN_MARGIN * likely).mean() + tokens.max() / rows  # one token may use all of its limit
     terms, slopes = [], []
-    for term in (term / scale for term in piece.terms):
-        term /= max(float(_dots(term, term).sum()), 1e-12)
+    # A wrong scale before a sigmoid shows in the spread of its output, and hardly in its size.
+    spread = [piece.exact - piece.exact.mean(axis=0)] if len(piece.terms) == 1 and rows > 1 else []
+    for direction in (term / scale for term in (*piece.terms, *spread)):
+        # No token weighs more than a typical one, or the slope would be the error of one or two.
+        term = direction / np.square(_at_least_typical(_lengths(direction)))[:, None]
+        term /= max(float(_dots(term, direction).sum()), 1e-12)
         by_token = _dots(noise, term)
         # A few tokens may happen to show little noise along the term, so expect no less than a random share.
         random = (floor + sensitivity) * _lengths(term) / np.sqrt(channels)

@@ -49,7 +49,7 @@ class TargetBackend:
 
 def backends_for(bundle: Bundle, choice: BackendChoice, mode: Mode, device: int) -> list[TargetBackend]:
     """List the targets in running order. One that cannot run is marked skipped, unless `choice` names it."""
-    if choice != "auto" and (reason := why_unavailable(bundle, choice, device)):
+    if choice not in ("auto", "cpu") and (reason := why_unavailable(bundle, choice, device)):
         raise BackendError(f"The {choice} backend cannot run {bundle.folder}. {reason}")
     kind = bundle.manifest.engine_kind
 

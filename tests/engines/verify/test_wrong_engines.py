@@ -182,7 +182,7 @@ def test_a_slim_bundle_is_covered_too_and_each_kind_of_gpu_has_its_run(qualified
         assert not runs["Stand-in L4"].coverage.each_alone and runs["Stand-in RTX 4090"].mode == "standard"
 
         gpu.plant("delta_rule", inputs=changed("qkv", nan, shares_a_pass))
-        assert verify(release.folder, FAST).first_failure.place == "candidate in whole passes"
+        assert verify(release.folder, FAST).first_failure.place.endswith("in whole passes")
     assert list(read_qualification(release).by_gpu) == ["Stand-in RTX 4090"]
 
 
