@@ -134,10 +134,15 @@ def test_a_slim_bundle_answers_alike_and_says_why_it_cannot_be_verified(s1rt, ve
 def test_bench_accounts_for_every_graph_on_the_cpu_and_on_a_device(s1rt, vela_bundle):
     arguments = ["bench", vela_bundle.folder, REQUEST, "--runs", "1", "--clients", "2"]
     assert "p50 / floor" in s1rt(*arguments, "--backend", "cpu").out
-    with stand_in_device(vela_bundle):
-        result = json.loads(s1rt(*arguments, "--backend", "tensorrt", "--json").out)
+    with stand_in_device(vela_bundle) as gpu:
+        gpu.count, gpu.capabilities[0] = 2, (9, 0)
+        text = s1rt(*arguments, "--backend", "tensorrt", "--device", "1").out
+        result = json.loads(s1rt(*arguments, "--backend", "tensorrt", "--device", "1", "--json").out)
     (timing,) = result["timings"]
-    assert list(timing["graphs"]) == ["input", "stage0", "candidate"]
+    assert list(timing["graphs"]) == ["backbone", "candidate"]
+    assert timing["launch"] == ("captured" if timing["tokens"] <= 512 else "direct")
+    assert result["details"]["cuda_graph_tokens"] == [64, 128, 192, 256, 384, 512]
+    assert timing["launch"] in text and f"Execution contexts: {result['details']['contexts']}" in text
     assert timing["floor_ratio"] is None and result["device_bytes"] == vela_bundle.manifest.build.device_bytes
     assert (
         timing["tokens"] == json.loads(s1rt("ask", vela_bundle.folder, REQUEST).out)["usage"]["input_tokens"]

@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import s1rt
+from s1rt.engines.kernels.launches import launches_of
 from s1rt.export.frozen.read import read_frozen
 from s1rt.runtime.backends.contract import Program, Step
 from s1rt.runtime.families.cua.plan import LetterReadout
@@ -25,7 +26,7 @@ from tests.support.cua_cases import (
     planner_for,
     recorded_response,
 )
-from tests.support.runners import BF16_FORMS, running
+from tests.support.runners import BF16_FORMS, STAND_INS, rebuilt, running
 from tests.support.stand_in import stand_in_device
 from tests.support.stand_in_cuda import Counts
 from tests.support.trees import ints
@@ -68,7 +69,7 @@ def two_spans_through(model):
     return model.hidden_states(*(TWO_SPANS[key] for key in ("input_ids", "image_features", "position_ids")))
 
 
-@pytest.mark.parametrize("form", ["cpu", "stand-in"])
+@pytest.mark.parametrize("form", ["cpu", *STAND_INS])
 @pytest.mark.parametrize("mode", CASES)
 def test_every_case_gives_the_recorded_logits_and_answers(bundle_for, mode, form, subtests):
     with running(bundle_for[mode], form) as runner:
@@ -162,10 +163,27 @@ def test_tensorrt_answers_image_text_image_with_nothing_stale_and_one_transfer_e
                 recorded_response(case, cua_image_bundle),
                 TOLERANCE,
             )
-            graphs = len(cua_image_bundle.manifest.graphs)
+            build = cua_image_bundle.manifest.build
+            mixers = [graph.mixer for graph in cua_image_bundle.manifest.split_graphs if graph.mixer]
+            enqueues = len(build.engines) + sum(len(launches_of(mixer)) for mixer in mixers)
             assert gpu.counts == Counts(
-                allocations=0, uploads=1, downloads=1, synchronises=1, enqueues=graphs
+                allocations=0, uploads=1, downloads=1, synchronises=1, enqueues=enqueues
             )
+
+
+@pytest.mark.slow
+def test_an_800_token_image_fits_engines_that_were_built_for_1000_tokens(cua_image_bundle, tmp_path):
+    side = planner_for("multimodal").config.vision.token_side
+    pixels = np.random.default_rng(0).integers(0, 256, (25 * side, 32 * side, 3), np.uint8)
+    PIL.Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+    request = load_case("image-small")["request"]
+    request["state"] = {"image": "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()}
+    bundle = rebuilt(cua_image_bundle, tmp_path, max_tokens=1000)
+    with s1rt.load(bundle.folder, "cpu") as model:
+        assert len(model.planner.plan(request).trees[0].image.tokens) == 800
+        expected = model.system_one_request(request)
+    with stand_in_device(bundle), s1rt.load(bundle.folder, "tensorrt") as model:
+        assert_same(model.system_one_request(request), expected, TOLERANCE)
 
 
 @pytest.mark.parametrize("form", ["cpu", "twin"])

@@ -11,7 +11,7 @@ from s1rt.runtime.families.vela.readouts import AXIS_LIMITS, OptionReadout, Span
 from s1rt.runtime.plan import SpanDecision
 from tests.support import bundles
 from tests.support.checkpoints import copy_of, edited_json
-from tests.support.runners import BF16_FORMS, running
+from tests.support.runners import BF16_FORMS, STAND_INS, running
 from tests.support.trees import ints
 from tests.support.vela_cases import (
     CASES,
@@ -42,7 +42,7 @@ def assert_close(actual, expected, tolerance):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False, strict=True)
 
 
-@pytest.mark.parametrize("runner", ["cpu", "stand-in"], indirect=True)
+@pytest.mark.parametrize("runner", ["cpu", *STAND_INS], indirect=True)
 class TestInFp32:
     @pytest.mark.parametrize("name", CASES)
     def test_a_case_gives_the_recorded_logits_of_every_window_and_the_response(self, runner, name):

@@ -83,10 +83,10 @@ class SplitBackbone:
 
 
 def dedicated_sizes(limits: Mapping[str, int]) -> list[dict[str, int]]:
-    """List the sizes of the text passes that get contexts of their own: few or many reads in each bucket."""
+    """List the sizes of the text passes that get contexts of their own: each bucket of tokens and reads."""
     sizes: list[dict[str, int]] = []
     for usual in usual_sizes(limits):
-        for reads in (1, min(usual["tokens"], CAPTURED_TOKENS)):
+        for reads in (1, min(usual["tokens"], CAPTURED_TOKENS), usual["tokens"]):
             if (padded := bucketed_for_kernels(usual | {"reads": reads}, limits)) not in sizes:
                 sizes.append(padded)
     return sizes

@@ -130,14 +130,18 @@ class TensorRtBackend(Backend):
         )
         with self._lock:
             with self._uploaded(program, axes, profile) as layout:
-                for launch in layout.launches:
-                    if self._backbone and launch.graph == BACKBONE:
-                        self.replayed_passes += self._backbone.enqueue(profile, self._bindings(launch))
-                    else:
-                        for call in self._workspace.calls(launch.graph, profile, self._bindings(launch)):
-                            call()
+                self._enqueue(layout, profile)
                 self._transfers.download(layout)
             return self._transfers.fetched(layout)
+
+    def _enqueue(self, layout: MemoryMap, profile: int) -> None:
+        for launch in layout.launches:
+            graph, bindings = launch.graph, self._bindings(launch)
+            if self._backbone and graph == BACKBONE:
+                self.replayed_passes += self._backbone.enqueue(profile, bindings)
+            else:
+                for call in self._workspace.calls(graph, profile, bindings):
+                    call()
 
     @contextlib.contextmanager
     def _uploaded(self, program: Program, axes: list[dict[str, int]], profile: int) -> Iterator[MemoryMap]:

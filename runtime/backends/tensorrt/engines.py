@@ -43,6 +43,9 @@ class Context:
         self._bound: Mapping[str, Binding] = {}
         self._checked: set[tuple[tuple[int, ...], ...]] = set()
 
+    def is_bound_to(self, bindings: Mapping[str, Binding]) -> bool:
+        return bindings == self._bound
+
     def enqueue(self, bindings: Mapping[str, Binding]) -> None:
         if bindings is not self._bound:
             earlier, self._bound = self._bound, {}  # a failure leaves it half bound
@@ -81,6 +84,19 @@ class Context:
 
     def _failure(self, what: str) -> BackendError:
         return self._errors.explain(f"The engine {self._name} {what}")
+
+
+class ContextPool:
+    """Contexts of one engine and profile. A run takes one that is bound as it needs, or the longest idle."""
+
+    def __init__(self, contexts: list[Context]) -> None:
+        self._contexts = contexts
+
+    def enqueue(self, bindings: Mapping[str, Binding]) -> None:
+        context = next((each for each in self._contexts if each.is_bound_to(bindings)), self._contexts[0])
+        self._contexts.remove(context)
+        self._contexts.append(context)
+        context.enqueue(bindings)
 
 
 class Engines:

@@ -5,7 +5,7 @@ from functools import partial
 
 from s1rt.runtime.backends.tensorrt.buffers import ALIGNMENT, Buffers, aligned
 from s1rt.runtime.backends.tensorrt.device import Device
-from s1rt.runtime.backends.tensorrt.engines import Binding, Context, Engines
+from s1rt.runtime.backends.tensorrt.engines import Binding, Context, ContextPool, Engines
 from s1rt.runtime.backends.tensorrt.mixers import CHUNK_TABLE, Mixers, scratch_bytes
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Build, Graph
@@ -32,7 +32,12 @@ class Workspace:
         self._scratch = self.address + self.buffers.size, scratch
         self._taps = self._upload_taps(bundle, [graph for graph in order if graph.mixer])
         self._contexts = {
-            (graph.name, profile): engines.new_context(graph.name, profile, self._scratch)
+            (graph.name, profile): ContextPool(
+                [
+                    engines.new_context(graph.name, profile, self._scratch)
+                    for _ in range(_pool_size(graph, profile))
+                ]
+            )
             for graph in with_engines
             for profile in profiles
         }
@@ -65,3 +70,8 @@ class Workspace:
             for file in graph.variants["bf16"].weights:
                 taps[graph.name]["taps"] = self._device.store((bundle.folder / file).read_bytes(), file)
         return taps
+
+
+def _pool_size(graph: Graph, profile: int) -> int:
+    """A head often runs twice in a pass, and a long request often takes passes of two sizes."""
+    return 2 if graph.role == "head" or (graph.role == "split" and profile > 0) else 1

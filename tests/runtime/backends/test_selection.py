@@ -15,7 +15,7 @@ from tests.support.stand_in import stand_in_device
 def gpu(vela_bundle, monkeypatch):
     """The stand-in, on a machine whose ONNX Runtime cannot use it."""
 
-    def unavailable(_):
+    def unavailable(bundle, device):
         raise BackendError("No CUDA provider.")
 
     monkeypatch.setattr(CudaBackend, "check_available", unavailable)
@@ -41,6 +41,22 @@ def test_auto_warns_of_what_it_passed_over_and_why(vela_bundle, gpu, s1rt_log):
     assert "tensorrt: " in record.message and "cuda: No CUDA provider." in record.message
 
 
+@pytest.mark.parametrize(
+    ("setting", "value", "reason"),
+    [
+        ("capability", (9, 0), "is SM90, and the engines are for SM80, SM86, SM89"),
+        ("memory_bytes", 1 << 20, "GB, and the engines need"),
+    ],
+    ids=["H100", "too small"],
+)
+def test_auto_passes_over_a_card_that_the_engines_do_not_suit(
+    vela_bundle, gpu, s1rt_log, setting, value, reason
+):
+    setattr(gpu, setting, value)
+    assert chosen(vela_bundle, "auto") == "cpu"
+    assert s1rt_log.records[-1].levelno == logging.WARNING and reason in s1rt_log.records[-1].message
+
+
 def test_a_named_backend_never_falls_back(vela_bundle, gpu):
     gpu.count = 0
     with pytest.raises(BackendError, match=r"The backend cannot run .* tensorrt: "):
@@ -48,7 +64,7 @@ def test_a_named_backend_never_falls_back(vela_bundle, gpu):
 
 
 def test_auto_does_not_hide_a_gpu_that_is_there_and_fails(vela_bundle, gpu):
-    gpu.memory_bytes = 1 << 16
+    gpu.fail("cudaMalloc", code=2)
     with pytest.raises(BackendError, match="GB free"):
         chosen(vela_bundle, "auto")
 

@@ -81,11 +81,11 @@ class FakeGpuPackage:
             real=binding,
             shapes=(shapes := {}),
             bind_ortvalue_input=bind,
-            bind_output=lambda name, device: binding.bind_output(name, {"cuda": "cpu"}[device]),
+            bind_output=lambda name, device, device_id: binding.bind_output(name, {"cuda": "cpu"}[device]),
             get_outputs=lambda: [self._on_device(value) for value in binding.get_outputs()],
         )
 
-    def _upload(self, array, device):
+    def _upload(self, array, device, device_id):
         _raise(self.device_error)
         if self.missing_libraries or not self.preloaded:
             _raise("Can't allocate memory on the CUDA device using this package of OnnxRuntime.")
