@@ -9,12 +9,15 @@ from s1rt.runtime.bundle.bundle import Bundle
 from tests.support import bundles
 
 
+class Negated(Bf16Emulation):
+    def run(self, program):
+        return {name: -values for name, values in super().run(program).items()}
+
+
 def test_a_bundle_that_fails_is_kept_apart_and_the_last_good_one_stays(vela_bundle, tmp_path, monkeypatch):
     output = shutil.copytree(vela_bundle.folder, tmp_path / "bundle")
     before = (output / "manifest.json").stat().st_ino
-    monkeypatch.setattr(Bf16Emulation, "__name__", "Negated")  # which keeps its outputs apart in the cache
-    run = Bf16Emulation.run
-    monkeypatch.setattr(Bf16Emulation, "run", lambda *given: {k: -v for k, v in run(*given).items()})
+    monkeypatch.setattr("s1rt.engines.verify.targets.Bf16Emulation", Negated)
     verification = s1rt.compile(bundles.VELA, output, mode="fast", report=tmp_path / "report")
 
     failed = tmp_path / "bundle.failed"

@@ -25,6 +25,7 @@ _LARGEST_PREDICTION = 0.05
 _SLOPE_FLOOR = 0.003
 """Above 2**-9, the most that rounding one factor to BF16 can scale a product."""
 _STANDARD_ERRORS = 5
+_SHARED_ERRORS = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,8 +162,10 @@ def _limits(piece: Expected, rounding: _Rounding, sensitivity: Array, size: Arra
         # A few tokens may happen to show little noise along the term, so expect no less than a random share.
         random = (floor + sensitivity) * _lengths(term) / np.sqrt(channels)
         standard_error = np.linalg.norm(np.maximum(np.abs(by_token), random))
+        # A stage holds mixers, which hand one token's errors to the others, so these cancel only in part.
+        shared = _SHARED_ERRORS * (likely * _lengths(term)).sum() if len(piece.terms) > 2 else 0
         terms.append(term)
-        slopes.append(float(_SLOPE_FLOOR + abs(by_token.sum()) + _STANDARD_ERRORS * standard_error))
+        slopes.append(float(_SLOPE_FLOOR + abs(by_token.sum()) + shared + _STANDARD_ERRORS * standard_error))
     return Limits(piece.exact, scale, tokens, float(mean), terms, slopes)
 
 

@@ -22,8 +22,8 @@ _KEPT_VALUES = 1 << 17
 All of them would fill gigabytes in a report, and Polygraphy sorts them for statistics even when silent.
 """
 
-_ZEROED = 0.9
-"""A state of zeros is off by 1, which an outlier's allowance must not reach."""
+_TOKEN_MEAN = 0.5
+"""A zeroed token's mean error is about 0.63, which no outlier's allowance may cover."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,26 +65,33 @@ def compare(
             ComparedArrays.failing(target, place)
         ]
 
-    largest, bulks, means = [], [], []
+    largest, bulks, means, tokens = [], [], [], []
     for case, pair in pairs.items():
         own, (expected, actual) = pair.gate or gate, _scaled(pair, subject)
         limit = own.largest(len(expected))
-        limit = min(limit, max(own.worst, _ZEROED)) if subject == "states" else limit
+        if subject == "states" and own.has_bulk(len(expected)):
+            limit *= 2  # a single value varies more than a logit does, and its token's mean is gated too
         largest.append(_Limited.of(case, expected, actual, limit, own.reference_drift))
         if own.mean is not None and own.has_bulk(len(expected)):
             errors = _errors(expected, actual)
             bulk = bulk_of(errors)
             bulks.append(_Limited.of(case, expected[bulk], actual[bulk], own.bulk or own.worst))
             means.append(_Limited.of(case, np.zeros(1), errors.mean(dtype=float).reshape(1), own.mean))
+            if subject == "states":
+                by_token = errors.mean(axis=1)
+                tokens.append(
+                    _Limited.of(case, np.zeros_like(by_token), by_token, max(_TOKEN_MEAN, own.worst / 2))
+                )
 
     statistics = (
         (largest, place, "the error reaches"),
         (bulks, f"{place} bulk", "the error, without the worst row in each hundred, reaches"),
         (means, f"{place} mean error", "the mean error is"),
+        (tokens, f"{place} token mean error", "one token's mean error is"),
     )
     outputs = [arrays for cases, name, _ in statistics for arrays in _by_limit(target, name, cases)]
     detail = next(filter(None, (_excess(words, cases) for cases, _, words in statistics)), "")
-    worst, of_bulk, mean = (_reported(cases) for cases, _, _ in statistics)
+    worst, of_bulk, mean, _ = (_reported(cases) for cases, _, _ in statistics)
     passed = _polygraphy_passes(outputs) and not detail
     return Check(target, subject, place, passed, detail, worst, mean, cached, of_bulk), outputs
 
