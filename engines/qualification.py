@@ -101,7 +101,7 @@ class Qualification:
             elif gaps := run.gaps(manifest, "standard"):
                 yield f"Not run on {run.gpu}: {'; '.join(gaps)}."
             if run.coverage and not run.coverage.each_alone:
-                yield f"Only a slim bundle ran on {run.gpu}, so no engine was compared alone there."
+                yield f"The recorded run on {run.gpu} was of a slim bundle, so it compared no engine alone."
 
 
 def token_buckets(build: Build) -> list[range]:

@@ -19,7 +19,6 @@ concurrency: engines
 env:
   S1RT_GIT_URL: ${{ vars.S1RT_GIT_URL }}
   S1RT_CHECKPOINT: ${{ vars.S1RT_CHECKPOINT }}
-  # Beside the bundle, so that the two can share their files through reflinks.
   S1RT_CACHE: .s1rt-cache
   # The bundle is too large for the artifact allowance, so it reaches the second job in GitHub's cache.
   CACHED_PATHS: |
@@ -77,11 +76,12 @@ jobs:
           retention-days: 14
 
       # Also after a failed check, so that the next attempt repeats only what the fix changes.
-      - name: Drop the cache entries that this run did not use
+      - name: Drop the cache entries that this run did not use, and those that the bundle repeats
         if: ${{ !cancelled() && steps.cache.outcome == 'success' }}
         run: |
           mkdir -p "$S1RT_CACHE"
           find "$S1RT_CACHE" -mindepth 2 -maxdepth 2 -type d ! -newer "$RUNNER_TEMP/started" -exec rm -rf {} +
+          rm -rf "$S1RT_CACHE/graphs" "$S1RT_CACHE/engines"
       - uses: actions/cache/save@v6
         if: ${{ !cancelled() && steps.cache.outcome == 'success' }}
         with:
@@ -131,6 +131,6 @@ jobs:
 
       # It reads the record that the GPU run left in the bundle, so a later job can repeat it with no GPU.
       - name: Require that these exact engines passed on a GPU
-        run: s1rt verify bundle --backend cpu --mode fast --require-gpu
+        run: s1rt verify bundle --backend cpu --require-gpu
       - name: Keep what serving needs on this runner, in place of the last release
         run: s1rt slim bundle --backend tensorrt --output "$HOME/s1rt-releases/$GITHUB_REPOSITORY"

@@ -42,6 +42,10 @@ class BackendError(S1rtError):
     """A backend cannot start, or could not run a pass."""
 
 
+class UnavailableError(BackendError):
+    """The GPU is busy, or this machine is not one that the bundle was built for. The bundle may be fine."""
+
+
 class DeviceLostError(BackendError):
     """The GPU context is corrupt. Only a new process can use the device again."""
 

@@ -42,6 +42,7 @@ def compile(
     tensorrt: TensorRtEdition = "rtx",
     engines: EngineKind | None = None,
     backend: BackendChoice = "auto",
+    device: int = 0,
     mode: Mode = "standard",
     report: str | PathLike[str] | None = None,
     timeline: Timeline | None = None,
@@ -57,7 +58,7 @@ def compile(
     if report:
         prepare_report_folder(Path(report), output)
     require_builder(gpu, tensorrt, engines)
-    require_device(backend)
+    require_device(backend, device)
     with contextlib.suppress(_Rejected), staged_output(output, FORMAT) as staging:
         with timeline.activity("read checkpoint"):
             opened = open_checkpoint(
@@ -75,7 +76,7 @@ def compile(
         )
         carry_qualification(output, built)
         timeline.listener = lambda activity: None  # from here on, the checks show the progress
-        verification = verify(staging, VerifyOptions(backend, mode), timeline, on_check)
+        verification = verify(staging, VerifyOptions(backend, mode, device=device), timeline, on_check)
         place = output if verification.passed else _keep_apart(staging, output)
         verification = replace(verification, bundle=str(place), frozen=str(place / FROZEN))
         if not verification.passed:

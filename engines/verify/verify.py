@@ -45,7 +45,7 @@ from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.runtime.bundle.bundle import FROZEN, Bundle
-from s1rt.runtime.errors import BackendError, BundleError
+from s1rt.runtime.errors import BackendError, BundleError, UnavailableError
 from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.loading import open_planner
 from s1rt.runtime.progress import Timeline
@@ -210,6 +210,9 @@ def _check_targets(
     used: list[PlannedCase] = []
     for source in backends:
         backend = _load(source, bundle, insist=options.backend != "auto")
+        if isinstance(backend, Check):
+            yield from (source.target, backend)
+            continue
         if isinstance(backend, str):
             yield replace(source.target, skipped=backend)
             if not (used or options.require_gpu) and source is backends[-1]:
@@ -233,14 +236,19 @@ def _check_targets(
     yield Scope(setup.planner.name, tuple(case.name for case in used))
 
 
-def _load(source: TargetBackend, bundle: Bundle, insist: bool) -> Backend | str:
-    """Start a target's backend, or say why not. A busy GPU or another TensorRT is no fault of the bundle."""
+def _load(source: TargetBackend, bundle: Bundle, insist: bool) -> Backend | str | Check:
+    """Start a target's backend, or return the reason to skip it, or the check that it failed.
+
+    A busy GPU or another TensorRT is no fault of the bundle. An engine or kernel that breaks on loading is.
+    """
     try:
         return source.target.skipped or source.load(bundle)
-    except BackendError as error:
+    except UnavailableError as error:
         if insist:
             raise
         return str(error)
+    except BackendError as error:
+        return Check.from_faults(source.target.name, "structure", "loading", [str(error)])
 
 
 def _check_target(

@@ -57,9 +57,7 @@ class SplitBackbone:
                 self._workspace.dedicate(graph.name, own, captured=captured)
 
     def capture(self, device: Device, bindings: Mapping[str, Binding]) -> None:
-        """From now on, replay as a CUDA graph the passes with these bindings, which must be dedicated."""
-        self.enqueue(0, bindings)  # TensorRT binds and compiles on the first run, which a capture cannot hold
-        device.synchronise()
+        """From now on, replay passes with these bindings as a CUDA graph. One must have run already."""
         self._replays[0, frozenset(bindings.items())] = device.capture(partial(self.enqueue, 0, bindings))
 
     def _bind(self, bindings: Mapping[str, Binding]) -> Iterator[tuple[Graph, dict[str, Binding]]]:

@@ -24,7 +24,7 @@ from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Build
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.bundle.shapes import shape_at, usual_sizes
-from s1rt.runtime.errors import BackendError, DeviceLostError, StorageError
+from s1rt.runtime.errors import BackendError, DeviceLostError, StorageError, UnavailableError
 from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import digest_of
 from s1rt.scoring.arrays import Floats
@@ -178,10 +178,14 @@ class TensorRtBackend(Backend):
             with self._uploaded(self._blank_pass(sizes), [sizes], profile=0) as layout:
                 bindings = self._bindings(layout.launches[0])
                 backbone.dedicate(bindings, captured=captured)
+                if not captured:
+                    continue
+                # TensorRT binds and compiles on the first run, which a capture cannot hold.
+                backbone.enqueue(0, bindings)
+                self._device.synchronise()
                 try:
-                    if captured:
-                        backbone.capture(self._device, bindings)
-                        self._captured_tokens.add(sizes["tokens"])
+                    backbone.capture(self._device, bindings)
+                    self._captured_tokens.add(sizes["tokens"])
                 except DeviceLostError:
                     raise
                 except BackendError as error:
@@ -217,9 +221,9 @@ class TensorRtBackend(Backend):
 def _require_suitable(device: Device, build: Build) -> None:
     if device.capability not in build.targets:
         targets = ", ".join(f"SM{target}" for target in build.targets)
-        raise BackendError(f"{device.name} is SM{device.capability}, and the engines are for {targets}.")
+        raise UnavailableError(f"{device.name} is SM{device.capability}, and the engines are for {targets}.")
     if device.memory_bytes < build.device_bytes:
-        raise BackendError(
+        raise UnavailableError(
             f"{device.name} has {device.memory_bytes / 1e9:.1f} GB, and the engines need "
             f"{build.device_bytes / 1e9:.1f} GB. `s1rt build --gpu` names a --max-tokens that fits."
         )
@@ -249,7 +253,7 @@ def _build_of(bundle: Bundle) -> Build:
 def _require_current(bundle: Bundle, build: Build, library: Library) -> None:
     remedy = "Rebuild them from the full bundle with `s1rt build`."
     if build.tensorrt_version != library.version:
-        raise BackendError(
+        raise UnavailableError(
             f"The engines in {bundle.folder} load only on {library.title} {build.tensorrt_version}, "
             f"and {library.version} is installed. {remedy}"
         )

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from s1rt.runtime.backends.cuda_errors import FATAL_ERRORS
-from s1rt.runtime.errors import BackendError, DeviceLostError, S1rtError, require
+from s1rt.runtime.errors import BackendError, DeviceLostError, S1rtError, UnavailableError, require
 
-_OUT_OF_MEMORY, _OLD_DRIVER, _NO_DEVICE = 2, 35, 100
+_OUT_OF_MEMORY, _OLD_DRIVER, _BUSY, _NO_DEVICE = 2, 35, 46, 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ class Device:
         if int(status) == _OUT_OF_MEMORY:
             self._cuda.cudaGetLastError()  # or TensorRT would find the error, and take it for its own
             free, _ = self._call("cudaMemGetInfo")
-            raise BackendError(
+            raise UnavailableError(
                 f"{self.name} has {free / 1e9:.2f} GB free, but {purpose} needs {size / 1e9:.2f} GB. "
                 "Stop other programs that use the GPU, or build with a smaller --max-tokens."
             )
@@ -165,7 +165,7 @@ class Device:
             self.lost = self.lost or failure
             raise self._loss()
         self._cuda.cudaGetLastError()
-        raise BackendError(f"{failure}.")
+        raise (UnavailableError if code in (_OUT_OF_MEMORY, _BUSY) else BackendError)(f"{failure}.")
 
     def _loss(self) -> DeviceLostError:
         return DeviceLostError(f"The GPU is lost: {self.lost}. Restart the process.")

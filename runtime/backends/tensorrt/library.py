@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections import deque
 from functools import cache
@@ -10,7 +11,7 @@ from mmap import mmap
 from typing import TYPE_CHECKING, Literal
 
 from s1rt.runtime.bundle.manifest import TensorRtEdition
-from s1rt.runtime.errors import BackendError, S1rtError, require
+from s1rt.runtime.errors import BackendError, S1rtError, UnavailableError, require
 
 if TYPE_CHECKING:
     import tensorrt_rtx as trt
@@ -27,6 +28,10 @@ _DIAGNOSES = {
     "MALFORMED_ENGINE": "the file is not an engine",
     "CUDA_ERROR": "CUDA reported an error",
 }
+_NOT_THIS_MACHINE = re.compile(
+    "|".join(["out ?of ?memory", *(text for flag, text in _DIAGNOSES.items() if flag != "MALFORMED_ENGINE")]),
+    re.IGNORECASE,
+)
 
 
 class Library(ABC):
@@ -143,7 +148,8 @@ class Errors:
     def explain(self, failure: str) -> BackendError:
         """Make an error of a sentence about a failed call, and what TensorRT has reported since the last."""
         said = [self._texts.popleft() for _ in range(len(self._texts))]
-        return BackendError(f"{failure}. TensorRT says: {' | '.join(said)}" if said else f"{failure}.")
+        message = f"{failure}. TensorRT says: {' | '.join(said)}" if said else f"{failure}."
+        return UnavailableError(message) if _NOT_THIS_MACHINE.search(message) else BackendError(message)
 
 
 @cache

@@ -240,6 +240,16 @@ def test_engines_that_cannot_run_here_neither_fail_nor_lose_their_record(qualifi
     assert (qualified.folder / RECORD).read_bytes() == before
 
 
+@pytest.mark.parametrize(("call", "code"), [("cudaStreamSynchronize", 700), ("execute_async_v3", 1)])
+def test_engines_that_break_on_loading_fail_but_keep_their_record(qualified, call, code):
+    before = (qualified.folder / RECORD).read_bytes()
+    with stand_in_device(qualified) as gpu:
+        gpu.fail(call, code=code)
+        failure = verify(qualified.folder, VerifyOptions(mode="fast")).first_failure
+    assert (failure.target, failure.place) == ("tensorrt", "loading")
+    assert (qualified.folder / RECORD).read_bytes() == before
+
+
 def test_polygraphy_has_inputs_and_a_command_for_every_engine(qualification, tmp_path):
     write_report(qualification, tmp_path)
     lines = (tmp_path / "polygraphy/README.txt").read_text("utf-8").splitlines()
