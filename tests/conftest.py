@@ -15,6 +15,14 @@ if PARALLEL:  # thread pools that spin for each other's cores are many times slo
     os.environ |= {"S1RT_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A quick run compiles only the tiny Vela."""
+    for item in items:
+        if {"cua_text_bundle", "cua_image_bundle"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     """Set S1RT_TEST_CACHE to keep traces, graphs and engines from one run to the next."""

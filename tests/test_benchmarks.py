@@ -18,6 +18,8 @@ from tests.support import bundles
 from tests.support.checkpoints import StockBackbone, all_tensors
 from tests.support.trees import tree_of
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_rival_continues_each_block_from_its_cached_prefix():
     trees = [tree_of(70, 9, 1, 66), tree_of(5, 7, seed=1)]
@@ -73,7 +75,6 @@ def test_the_delta_rules_carries_share_the_chunks_and_move_each_saved_state():
     assert (roots, forks) == (2 * chunk + 70 * token + state, 3 * chunk + 75 * token + 2 * state)
 
 
-@pytest.mark.slow
 def test_a_split_pass_multiplies_by_every_weight_and_has_no_loop(vela_bundle):
     short, long = costs(vela_bundle, "split", {"short": plain_sequence(100), "long": plain_sequence(256)})
 
@@ -103,4 +104,4 @@ def test_a_short_pass_is_one_graph_and_a_long_one_makes_only_its_launches(vela_b
     launches = sum(len(launches_of(graph.mixer)) for graph in graphs if graph.mixer)
     engines = 1 + sum(graph.role == "split" for graph in graphs)
     assert long.warm_calls == always | {"cuLaunchKernel": launches, "execute_async_v3": engines}
-    assert long.rebound_calls["set_input_shape"] >= engines
+    assert long.rebound_calls["set_input_shape"] < engines  # the bucket has contexts of its own

@@ -8,6 +8,8 @@ from s1rt.engines.verify.emulation import Bf16Emulation
 from s1rt.runtime.bundle.bundle import Bundle
 from tests.support import bundles
 
+pytestmark = pytest.mark.slow
+
 
 class Negated(Bf16Emulation):
     def run(self, program):

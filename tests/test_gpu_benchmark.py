@@ -16,13 +16,14 @@ from s1rt.engines.kernels.reference import reference, relative_error
 from s1rt.runtime.bundle.manifest import Mixer
 from s1rt.runtime.execution.tables import ChunkColumn, Segment
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def no_card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
-@pytest.mark.slow
 def test_without_a_card_it_interprets_and_says_what_it_skipped(capsys):
     assert command.main([]) == 0
     lines = capsys.readouterr().out.splitlines()
@@ -32,7 +33,6 @@ def test_without_a_card_it_interprets_and_says_what_it_skipped(capsys):
     assert "nothing was timed" in lines[-1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("part", "failures"), [("checks", 3), ("peers", 1), ("pass", 1)])
 def test_each_part_fails_if_blocks_forget_their_prefix(monkeypatch, capsys, part, failures):
     prepare = Interpreter.prepare

@@ -71,7 +71,7 @@ def _sign(polygraphy: Path, commands: Sequence[str] = (), on_gpu: Sequence[str] 
         notice += (
             "\n".join(["\nOn a GPU, these run each engine with Polygraphy's own runner:\n", *on_gpu]) + "\n"
         )
-    write_atomically(polygraphy / _NOTICE, notice.encode())
+    write_atomically(polygraphy / _NOTICE, notice.encode(errors="surrogateescape"))
 
 
 def _is_ours(path: Path) -> bool:

@@ -13,7 +13,7 @@ from polygraphy.comparator import Comparator, RunResults, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
 from s1rt.engines.verify.results import Check, ComparedArrays, Finding, Measure, Subject
-from s1rt.export.frozen.gates import Gate, bulk_of, error_scale
+from s1rt.export.frozen.gates import NEARLY_ALL, Gate, bulk_of, error_scale
 from s1rt.scoring.arrays import Array
 
 _KEPT_VALUES = 1 << 17
@@ -65,7 +65,7 @@ def compare(
             ComparedArrays.failing(target, place)
         ]
 
-    largest, bulks, means, tokens = [], [], [], []
+    largest, nearly_all, bulks, means, tokens = [], [], [], [], []
     for case, pair in pairs.items():
         own, (expected, actual) = pair.gate or gate, _scaled(pair, subject)
         limit = own.largest(len(expected))
@@ -74,7 +74,8 @@ def compare(
         largest.append(_Limited.of(case, expected, actual, limit, own.reference_drift))
         if own.mean is not None and own.has_bulk(len(expected)):
             errors = _errors(expected, actual)
-            bulk = bulk_of(errors)
+            most, bulk = bulk_of(errors, NEARLY_ALL), bulk_of(errors)
+            nearly_all.append(_Limited.of(case, expected[most], actual[most], own.worst))
             bulks.append(_Limited.of(case, expected[bulk], actual[bulk], own.bulk or own.worst))
             means.append(_Limited.of(case, np.zeros(1), errors.mean(dtype=float).reshape(1), own.mean))
             if subject == "states":
@@ -85,13 +86,14 @@ def compare(
 
     statistics = (
         (largest, place, "the error reaches"),
-        (bulks, f"{place} bulk", "the error, without the worst row in each hundred, reaches"),
+        (nearly_all, f"{place} nearly all", "the error, without the worst row in each hundred, reaches"),
+        (bulks, f"{place} bulk", "the error, without the worst row in each twenty, reaches"),
         (means, f"{place} mean error", "the mean error is"),
         (tokens, f"{place} token mean error", "one token's mean error is"),
     )
     outputs = [arrays for cases, name, _ in statistics for arrays in _by_limit(target, name, cases)]
     detail = next(filter(None, (_excess(words, cases) for cases, _, words in statistics)), "")
-    worst, of_bulk, mean, _ = (_reported(cases) for cases, _, _ in statistics)
+    worst, _, of_bulk, mean, _ = (_reported(cases) for cases, _, _ in statistics)
     passed = _polygraphy_passes(outputs) and not detail
     return Check(target, subject, place, passed, detail, worst, mean, cached, of_bulk), outputs
 

@@ -72,7 +72,7 @@ class Check:
     cached: bool = False
     """Whether the outputs that were compared come from an earlier run."""
     bulk: Measure | None = None
-    """The largest error without the worst token in each hundred, which has a tighter gate."""
+    """The largest error without the worst token in each twenty, which has a tighter gate."""
     slope: Measure | None = None
     """For an engine alone, the fitted error in the scale of what it computed."""
 

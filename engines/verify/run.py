@@ -11,6 +11,7 @@ import s1rt.engines.verify
 import s1rt.runtime.backends
 from s1rt.engines.verify.results import GraphInputs
 from s1rt.export.storage.cache import cached, source_digest
+from s1rt.export.storage.staging import require_disk
 from s1rt.runtime.backends.contract import BACKBONE, Backend, Program, Step
 from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.runtime.bundle.bundle import Bundle
@@ -182,6 +183,8 @@ def _through_cache(
     files = [backend.graphs[graph.name] for graph in graphs]
 
     def make(folder: Path) -> None:
+        tokens = sum(packed.tables.length for packed in passes)
+        require_disk(folder, 4 * tokens * bundle.manifest.backbone.hidden_size, "Caching the graphs' outputs")
         outputs = _computed(bundle, backend, graphs, earlier)
         for index, (packed, tensors) in enumerate(outputs.by_pass.items()):
             _save(

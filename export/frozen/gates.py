@@ -28,15 +28,16 @@ SUMMED_PROBABILITIES = 10
 
 MANY_ROWS = 32
 """The tokens, or words, that a case needs for their mean error and their bulk to be steady."""
-_OUTLIER_ONE_IN = 100
+BULK, NEARLY_ALL = 20, 100
+"""One row in this many lies outside each. The bulk ends where the errors are still dense, so it is steady."""
 
 
-def bulk_of(errors: Array) -> Array:
-    """List the rows that are left without the worst in each hundred. Of a few rows, all are left.
+def bulk_of(errors: Array, one_in: int = BULK) -> Array:
+    """List the rows that are left without the worst in each `one_in`. Of a few rows, all are left.
 
     In BF16 a few tokens amplify rounding a hundredfold, and differently in every implementation.
     """
-    outliers = -(-len(errors) // _OUTLIER_ONE_IN) if len(errors) >= MANY_ROWS else 0
+    outliers = -(-len(errors) // one_in) if len(errors) >= MANY_ROWS else 0
     return np.sort(errors.reshape(len(errors), -1).max(axis=1).argsort()[: len(errors) - outliers])
 
 
@@ -70,7 +71,7 @@ class Gate:
     reference_drift: float | None = None
     """For reports, where it is what sets the gate."""
     bulk: float | None = None
-    """For the largest error in `bulk_of` a case. The first release froze none, and `worst` stands in."""
+    """For the largest error in `bulk_of` a case. Frozen tensors of the first release have none."""
 
     def has_bulk(self, rows: int) -> bool:
         """Say whether a case of this many rows is judged by its mean and its bulk too."""

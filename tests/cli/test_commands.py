@@ -11,6 +11,8 @@ from tests.support import bundles, commands
 from tests.support.stand_in import stand_in_device
 from tests.support.tampering import copy_of, edit_weight, reseal
 
+pytestmark = pytest.mark.slow
+
 REQUEST = bundles.FIXTURES / "demo/vela.json"
 
 

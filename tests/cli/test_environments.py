@@ -18,6 +18,8 @@ from s1rt.runtime.bundle.manifest_file import with_checksum
 from tests.support import bundles, commands
 from tests.support.stand_in import stand_in_device
 
+pytestmark = pytest.mark.slow
+
 REQUEST = bundles.FIXTURES / "demo/vela.json"
 
 

@@ -18,6 +18,8 @@ from tests.support.servers import serving
 from tests.support.stand_in import stand_in_device
 from tests.support.tampering import copy_of
 
+pytestmark = pytest.mark.slow
+
 REQUEST = bundles.FIXTURES / "demo/vela.json"
 
 
@@ -91,7 +93,11 @@ def test_a_build_changes_only_the_manifest_and_the_engines(s1rt, snapshot):
     def links():
         return {path: path.readlink() for path in snapshot.rglob("*") if path.is_symlink()}
 
-    kept = {p: to for p, to in links().items() if p.suffix != ".engine" and p != snapshot / "manifest.json"}
+    kept = {
+        p: to
+        for p, to in links().items()
+        if p.suffix not in (".engine", ".cubin") and p != snapshot / "manifest.json"
+    }
     assert s1rt("build", snapshot, "--max-tokens", "448").status == 0
     assert links() == kept and snapshot / ".gitattributes" in kept
     built = Bundle.open(snapshot)

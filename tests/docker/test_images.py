@@ -15,6 +15,8 @@ import yaml
 from s1rt.engines.slim import slim
 from tests.support.servers import PATIENCE, Process
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = ROOT / "docker/Dockerfile"
 STAGES = {

@@ -32,6 +32,8 @@ from tests.support.stand_in_cuda import Counts
 from tests.support.trees import ints
 from tests.support.vela_cases import assert_same
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = 1e-4
 TWO_SPANS = load_file(FIXTURES / "cases/language/two-spans.safetensors")
 BOUNDARY = Path(os.environ.get("S1RT_EXTRA_FIXTURES", "absent")) / "cua/boundary/tensors"
@@ -171,7 +173,6 @@ def test_tensorrt_answers_image_text_image_with_nothing_stale_and_one_transfer_e
             )
 
 
-@pytest.mark.slow
 def test_an_800_token_image_fits_engines_that_were_built_for_1000_tokens(cua_image_bundle, tmp_path):
     side = planner_for("multimodal").config.vision.token_side
     pixels = np.random.default_rng(0).integers(0, 256, (25 * side, 32 * side, 3), np.uint8)

@@ -25,6 +25,8 @@ from tests.support import cua_cases
 from tests.support.servers import PATIENCE, Process
 from tests.support.vela_cases import assert_same, load_case
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 DEPENDENCIES, EXTRAS = PYPROJECT["project"]["dependencies"], PYPROJECT["project"]["optional-dependencies"]

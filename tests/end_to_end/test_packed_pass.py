@@ -14,6 +14,8 @@ from tests.support.checkpoints import FULL, LINEAR, StockBackbone, random_vela
 from tests.support.runners import running
 from tests.support.trees import ints, reading, tree_of
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = 2e-4
 """What logits are allowed. States are of the order of 1 as well."""
 

@@ -23,6 +23,8 @@ from tests.support.vela_cases import (
     recorded_logits,
 )
 
+pytestmark = pytest.mark.slow
+
 LOGITS, PROBABILITIES, HEADS_ALONE = 2e-4, 1e-4, 4e-5
 
 

@@ -14,6 +14,9 @@ from s1rt.runtime.progress import Timeline
 from tests.support import bundles
 from tests.support.checkpoints import VELA_SHARD, copy_of, edited_json, edited_tensors
 
+pytestmark = pytest.mark.slow
+
+SPLIT = "the split graphs"
 FREEZING = "freeze answers and gates"
 
 
@@ -31,7 +34,11 @@ def redone(checkpoint, output, **options):
 
 
 def exported_files(bundle):
-    return {name: record for name, record in bundle.manifest.files.items() if not name.startswith("engines/")}
+    return {
+        name: record
+        for name, record in bundle.manifest.files.items()
+        if not name.startswith(("engines/", "kernels/"))
+    }
 
 
 def test_the_manifest_lists_every_file_and_none_tells_of_this_machine(vela_bundle, cua_image_bundle):
@@ -39,7 +46,6 @@ def test_the_manifest_lists_every_file_and_none_tells_of_this_machine(vela_bundl
         found = records_of(bundle.folder)
         del found[MANIFEST]
         assert found == bundle.manifest.files
-        # The source is recorded as the user gave it.
         places = [
             ".staging-",
             cache_folder(),
@@ -78,7 +84,15 @@ def test_files_that_an_editor_or_git_saved_again_give_the_same_bundle(
 
 def test_only_what_depends_on_a_change_is_done_again(own_cache, vela, tmp_path):
     output = tmp_path / "bundle"
-    assert redone(vela, output) == ["input", "stage0", "candidate", "span_router", "span_broad", FREEZING]
+    assert redone(vela, output) == [
+        "input",
+        "stage0",
+        "candidate",
+        "span_router",
+        "span_broad",
+        SPLIT,
+        FREEZING,
+    ]
     assert redone(vela.rename(tmp_path / "moved"), output) == []
     vela = (tmp_path / "moved").rename(vela)
     with edited_tensors(vela / VELA_SHARD) as tensors:
@@ -94,16 +108,16 @@ def test_a_changed_layer_or_scale_redoes_the_stages_that_hold_it(own_cache, cua,
     redone(**arguments)
     with edited_tensors(cua / "adapter/text/adapter_model.safetensors") as tensors:
         tensors["base_model.model.model.layers.3.mlp.up_proj.lora_B.weight"] *= 2
-    assert redone(**arguments) == ["stage1", FREEZING]
+    assert redone(**arguments) == ["stage1", SPLIT, FREEZING]
     with edited_json(cua / "adapter/text/adapter_config.json") as config:
         config["lora_alpha"] = 8
-    assert redone(**arguments) == ["stage0", "stage1", FREEZING]
+    assert redone(**arguments) == ["stage0", "stage1", SPLIT, FREEZING]
 
 
 def test_a_bundle_that_was_edited_in_place_does_not_spoil_the_next(own_cache, vela, tmp_path):
     first = bundles.exported(vela, tmp_path / "first")
     (first.folder / first.graphs("cpu")["candidate"].weights[0]).write_bytes(b"edited")
-    assert redone(vela, tmp_path / "second") == ["candidate"]
+    assert redone(vela, tmp_path / "second") == []
     Bundle.open(tmp_path / "second").check(first.manifest.files)
 
 

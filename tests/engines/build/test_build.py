@@ -23,6 +23,8 @@ from s1rt.runtime.progress import Timeline
 from tests.support.stand_in import stand_in_device
 from tests.support.stand_in_toy import GRAPHS, HIDDEN, STAGE, VOCABULARY, toy_bundle, with_build
 
+pytestmark = pytest.mark.slow
+
 QUADRATIC_STAGE = """(int32[3, tokens] previous, float[tokens, 32] hidden) => (float[tokens, 32] out) {
     before = Gather<axis=0>(hidden, previous)  axes = Constant<value_ints=[0]>()
     keys = ReduceMean<keepdims=0>(before, axes)  across = Transpose(keys)  scores = MatMul(hidden, across)
@@ -119,8 +121,8 @@ def test_a_rebuild_repairs_missing_and_damaged_engines(bundle):
     built = build(bundle)
     (built.folder / "engines/input.engine").unlink()
     assert_whole(build(built))
-    (built.folder / "engines/head.engine").write_bytes(b"junk")  # a link: this damages the cache too
-    assert rebuilt(built) == ["head"]
+    (built.folder / "engines/head.engine").write_bytes(b"junk")
+    assert rebuilt(built) == []  # the cache has its own copy
     assert_whole(Bundle.open(built.folder))
 
 

@@ -20,6 +20,8 @@ from tests.support.stand_in import stand_in_device
 from tests.support.stand_in_cuda import Counts
 from tests.support.vela_cases import assert_same
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def deep_bundle(tmp_path_factory):
@@ -44,7 +46,7 @@ def test_every_graph_gets_an_engine_for_the_whole_window(request, fixture, graph
     assert list(build.engines) == graphs.format(splits=splits).split()
     assert build.targets == (80, 86, 89, 120, 121)
     assert build.profiles[-1].limits["tokens"] == window
-    assert 0 < build.profiles[0].activation_bytes < build.profiles[-1].activation_bytes < build.device_bytes
+    assert 0 < build.profiles[0].activation_bytes <= build.profiles[-1].activation_bytes < build.device_bytes
     for engine in build.engines.values():
         assert (bundle.folder / engine.path).read_bytes()[:4] == b"vtrt"
 

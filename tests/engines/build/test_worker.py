@@ -23,6 +23,8 @@ from s1rt.runtime.errors import BuildError
 from s1rt.runtime.progress import Timeline
 from tests.support.stand_in_toy import toy_bundle
 
+pytestmark = pytest.mark.slow
+
 # Stops the child, so that it stands for one deep in a build, prints its id, and is killed.
 KILLED_PARENT = """
 import os, signal, subprocess, sys

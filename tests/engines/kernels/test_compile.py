@@ -11,6 +11,8 @@ from s1rt.engines.kernels.launches import buffers_of, launches_of, require_32_bi
 from s1rt.runtime.errors import BuildError
 from tests.engines.kernels.mixers import PUBLISHED, TINY_ATTENTION
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_target_gets_a_cubin_and_a_record():
     kernels, files = compile_kernels([TINY_ATTENTION, TINY_ATTENTION])
@@ -62,7 +64,6 @@ def test_a_spill_warns(monkeypatch, tmp_path, s1rt_log):
         assert "bytes of registers on SM89" in s1rt_log.text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("model", PUBLISHED)
 def test_nothing_spills_at_the_published_sizes(model):
     compiled = [each for mixer in PUBLISHED[model] for each in compile_mixer(mixer, KERNEL_TARGETS)]

@@ -10,6 +10,8 @@ from s1rt.engines.kernels.forests import bf16
 from s1rt.engines.verify.alone import Expected, limits_for
 from s1rt.runtime.bundle.bundle import Bundle
 
+pytestmark = pytest.mark.slow
+
 RESIDUAL, SMALL, LARGE = np.random.default_rng(0).standard_normal((3, 512, 96), np.float32) * np.float32(
     [[[50]], [[0.1]], [[1]]]
 )
@@ -36,7 +38,6 @@ def test_one_token_that_is_off_by_a_little_of_what_was_added_fails():
     assert errors(large=large).token.share > 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "style", "outliers"),
     [

@@ -15,6 +15,8 @@ from s1rt.runtime.loading import open_planner
 from tests.support import bundles
 from tests.support.tampering import copy_of, edit_weight, reseal
 
+pytestmark = pytest.mark.slow
+
 
 def freeze_boundary(folder, adapter="multimodal"):
     checkpoint = open_checkpoint(str(bundles.CUA_BASE), adapter=str(bundles.CUA_ADAPTERS / adapter))

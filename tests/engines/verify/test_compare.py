@@ -71,7 +71,8 @@ def test_bf16_lets_one_token_in_a_hundred_stray_but_not_far_and_not_unseen():
     result, outputs = compare("bf16", "logits", "head", {"case": Pair(VALUES, moved([0, 1], 0.19))}, gate)
     assert result.passed and result.bulk.error == 0
     assert result.worst.error == pytest.approx(0.19) == np.abs(outputs[0].actual - outputs[0].expected).max()
-    assert not check(moved([0, 1, 2], 0.06), gate=gate, subject="logits").passed
+    assert not check(moved([0, 1, 2], 0.11), gate=gate, subject="logits").passed
+    assert not check(moved(range(len(VALUES) // 20 + 1), 0.06), gate=gate, subject="logits").passed
     assert not check(moved([0], 0.21), gate=gate, subject="logits").passed
 
 

@@ -9,6 +9,8 @@ from tests.support import bundles, checkpoints
 from tests.support.checkpoints import FULL, LINEAR
 from tests.support.tampering import copy_of, edit_weight, reseal
 
+pytestmark = pytest.mark.slow
+
 OUTLIERS = [3, 40, 77]
 
 

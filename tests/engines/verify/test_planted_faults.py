@@ -28,6 +28,8 @@ from tests.support.tampering import (
 )
 from tests.support.vela_cases import load_case
 
+pytestmark = pytest.mark.slow
+
 FAST = VerifyOptions(mode="fast")
 
 

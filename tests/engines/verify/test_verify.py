@@ -31,6 +31,8 @@ from tests.support import bundles, checkpoints
 from tests.support.stand_in import stand_in_device
 from tests.support.tampering import copy_of, edit_weight, edited_json, reseal
 
+pytestmark = pytest.mark.slow
+
 FAST = VerifyOptions(mode="fast")
 ON_GPU = replace(FAST, backend="tensorrt")
 HOSTILE = "<script>alert(1)</script> & <img src=x onerror=alert(2)>"
@@ -72,7 +74,6 @@ def small_window(cache, tmp_path_factory):
     return checkpoint
 
 
-@pytest.mark.slow
 def test_an_audit_has_the_long_cases_and_both_kernel_strategies(small_window, tmp_path):
     bundle = bundles.compiled(small_window, tmp_path / "bundle", mode="audit")
     with stand_in_device(bundle):

@@ -24,6 +24,8 @@ from s1rt.runtime.execution.tables import ChunkColumn
 from tests.support.stand_in import stand_in_device
 from tests.support.tampering import copy_of, edited_json
 
+pytestmark = pytest.mark.slow
+
 STANDARD = VerifyOptions(backend="tensorrt")
 FAST = replace(STANDARD, mode="fast")
 RELEASE = VerifyOptions(backend="cpu", require_gpu=True)
@@ -140,7 +142,6 @@ def stop_at_a_failure(check):
         raise Failed(check)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_fails_at_its_graph(short, name):
     engine, side, fault, graph = FAULTS[name]
@@ -161,7 +162,6 @@ def test_a_pass_is_recorded_with_all_that_ran(qualification):
     assert {"attention in bf16", "delta_rule in fp32"} <= kernels
 
 
-@pytest.mark.slow
 def test_fast_mode_reaches_the_span_heads_and_wrong_numbers_withdraw_the_record(qualified):
     with stand_in_device(qualified) as gpu:
         for head in ("span_router", "span_broad"):
@@ -171,7 +171,6 @@ def test_fast_mode_reaches_the_span_heads_and_wrong_numbers_withdraw_the_record(
     assert read_qualification(qualified) is None
 
 
-@pytest.mark.slow
 def test_a_slim_bundle_is_covered_too_and_each_kind_of_gpu_has_its_run(qualified, tmp_path):
     release = slim(qualified, tmp_path / "slim", "tensorrt")
     with stand_in_device(qualified) as gpu:
@@ -186,7 +185,6 @@ def test_a_slim_bundle_is_covered_too_and_each_kind_of_gpu_has_its_run(qualified
     assert list(read_qualification(release).by_gpu) == ["Stand-in RTX 4090"]
 
 
-@pytest.mark.slow
 def test_the_encoder_is_covered_and_compared_alone(cua_image_bundle, tmp_path):
     bundle = copy_of(cua_image_bundle, tmp_path / "bundle", engines=True)
     with stand_in_device(bundle) as gpu:

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from transformers.models.qwen3_5 import Qwen3_5TextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextRotaryEmbedding
@@ -7,6 +8,8 @@ from s1rt.runtime.backends.contract import Step
 from s1rt.runtime.backends.ort.cpu import CpuBackend
 from tests.support import bundles, checkpoints
 from tests.support.checkpoints import FULL
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_rotary_angles_are_those_of_transformers_up_to_the_last_position(tmp_path):

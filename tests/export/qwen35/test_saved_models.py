@@ -18,6 +18,8 @@ from tests.support.checkpoints import StockBackbone, all_tensors, edited_json, e
 from tests.support.cua_cases import load_case
 from tests.support.vela_cases import assert_same
 
+pytestmark = pytest.mark.slow
+
 CLASSES = {
     "text": transformers.AutoModelForCausalLM,
     "multimodal": transformers.AutoModelForImageTextToText,

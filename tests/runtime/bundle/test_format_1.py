@@ -17,6 +17,8 @@ from tests.support.commands import run
 from tests.support.stand_in import stand_in_device
 from tests.support.vela_cases import assert_same, read
 
+pytestmark = pytest.mark.slow
+
 VELA, CUA, BATCH = (FIXTURES / name for name in ("format-1", "format-1-cua", "format-1-batch"))
 BUNDLES = pytest.mark.parametrize("stored", [VELA, CUA], ids=["vela", "cua"])
 SOURCES = {VELA: ("random-vela", None), CUA: ("base", "multimodal")}
@@ -109,7 +111,6 @@ def test_it_slims_to_format_2(stored, tmp_path, capfd):
     assert_frozen_answers(tmp_path / "slim", "cpu", stored)
 
 
-@pytest.mark.slow
 @BUNDLES
 def test_it_builds_to_format_2_and_verifies(stored, tmp_path, capfd):
     folder = shutil.copytree(stored, tmp_path / "bundle")

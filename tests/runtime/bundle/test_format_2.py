@@ -82,7 +82,7 @@ def test_several_outputs_bf16_tensors_targets_and_kernels_are_kept(bundle):
     )
     first, stage, head = bundle.manifest.graphs
     stage = replace(stage, variants={"bf16": GraphFile("s.onnx", (), (), outputs, Precision.BF16)})
-    kernel = Kernel("scan", 90, "kernels/scan.cubin", 128, 1024, ("q", "k"))
+    kernel = Kernel("attention", "attend", 90, "kernels/a.cubin", (8, 1), 128, 1024, ("q", "k"), {"k": 64})
     build = Build("rtx4090", "rtx", "1.0", (), {}, 0, targets=(89, 90), kernels=(kernel,))
     manifest = replace(bundle.manifest, graphs=(first, stage, head), build=build)
     write_manifest(bundle.folder, manifest)

@@ -11,6 +11,8 @@ from s1rt.runtime.batch.run import run_batch
 from s1rt.runtime.cluster.data import Answerer, RayCluster, _Parcel
 from tests.support import batches
 
+pytestmark = pytest.mark.slow
+
 
 def answerers():
     children = psutil.Process().children(recursive=True)

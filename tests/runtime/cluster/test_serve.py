@@ -11,6 +11,8 @@ import s1rt
 from s1rt.runtime.cluster.serve import Replica, Settings, build
 from tests.support import batches
 
+pytestmark = pytest.mark.slow
+
 
 def replicas():
     children = psutil.Process().children(recursive=True)

@@ -27,7 +27,8 @@ _ROLES = {"vision": "encoder", "input": "input", "stage0": "stage", "stage1": "s
 def pass_of(*trees):
     manifest = SimpleNamespace(
         backbone=SimpleNamespace(conv_width=4, hidden_size=2),
-        graphs=[SimpleNamespace(name=name, role=role) for name, role in _ROLES.items()],
+        last_stage="stage1",
+        running_order=lambda kind: [SimpleNamespace(name=n, role=r, sources={}) for n, r in _ROLES.items()],
     )
     graphs = {
         graph: SimpleNamespace(inputs=[SimpleNamespace(name=name) for name in names])

@@ -15,6 +15,8 @@ from tests.support.mutations import mutations_of
 from tests.support.servers import serving
 from tests.support.traffic import CHOICE, request_for, samples_for
 
+pytestmark = pytest.mark.slow
+
 ROUTE, JSON = "/v1/systemone", {"content-type": "application/json"}
 
 

@@ -12,6 +12,8 @@ import pytest
 from tests.support.servers import PATIENCE, begin_post, metric, serve_command, status_on, wait_until
 from tests.support.traffic import request_for
 
+pytestmark = pytest.mark.slow
+
 ROUTE = "/v1/systemone"
 # Passes wait while the working folder has a file named hold, and give zeros while it has one named zeros.
 CONTROLLED = """

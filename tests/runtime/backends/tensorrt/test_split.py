@@ -27,6 +27,8 @@ from tests.support.stand_in_runtime import Cuda
 from tests.support.stand_in_toy import with_build
 from tests.support.trees import Calls, ints, pieces_of, tree_of
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = 2e-4
 CAPTURED = [64, 128, 192, 256, 384, 512]
 
@@ -142,7 +144,6 @@ def test_a_failed_launch_fails_only_its_pass_unless_it_is_fatal(backend, gpu, er
         errors(backend, asking(tokens))
 
 
-@pytest.mark.slow
 def test_the_kernels_own_source_answers_from_the_addresses_and_grids_of_a_replayed_graph(
     backend, gpu, errors
 ):

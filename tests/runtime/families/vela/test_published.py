@@ -26,7 +26,7 @@ INPUT_TOKENS = {
     "example-request-set-threshold": 133,
 }
 
-pytestmark = pytest.mark.skipif(not EXTRA.is_dir(), reason="needs S1RT_EXTRA_FIXTURES")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not EXTRA.is_dir(), reason="needs S1RT_EXTRA_FIXTURES")]
 
 
 @pytest.mark.parametrize("size", SIZES)
