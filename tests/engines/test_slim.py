@@ -10,6 +10,8 @@ from s1rt.runtime.bundle.formats import MANIFEST
 from tests.support.stand_in import stand_in_device
 from tests.support.traffic import request_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("backend", ["cpu", "tensorrt"])
 def test_a_slim_bundle_holds_one_backends_files_and_gives_the_same_answer(vela_bundle, tmp_path, backend):

@@ -15,6 +15,8 @@ from tests.support.stand_in import stand_in_device
 from tests.support.traffic import CHOICE, held_passes, request_for, samples_for
 from tests.support.vela_cases import assert_same
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model(vela_bundle):

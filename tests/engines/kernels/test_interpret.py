@@ -20,6 +20,8 @@ from s1rt.runtime.bundle.manifest import Mixer
 from s1rt.runtime.errors import BundleError
 from tests.engines.kernels.mixers import PUBLISHED, TINY_ATTENTION
 
+pytestmark = pytest.mark.slow
+
 DELTA_RULE = Mixer("delta_rule", 1, 1, 16, 16, 4)
 ATTENTION = Mixer("attention", 1, 1, 16, 16)
 both = pytest.mark.parametrize("mixer", [DELTA_RULE, ATTENTION], ids=lambda mixer: mixer.name)
@@ -72,7 +74,6 @@ def test_any_sizes_and_grouping(mixer):
     assert_right(mixer, forest, random_inputs(mixer, forest))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mixer", [*PUBLISHED["0.8B"][1:], *PUBLISHED["9B"][::2]], ids=repr)
 def test_published_sizes(mixer):
     checks = check_mixer(mixer)
@@ -192,7 +193,6 @@ def test_a_kernel_record_runs_on_raw_buffers(by_address):
         )
 
 
-@pytest.mark.slow
 def test_compiling_and_interpreting_take_turns_without_torch_or_a_home(tmp_path):
     script = """if True:
         import os, sys

@@ -12,6 +12,8 @@ from tests.support import bundles
 from tests.support.checkpoints import INDEX, VELA_SHARD, copy_of, edited_json, refused
 from tests.support.hub import COMMIT, serving_hub
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, vela, cua, monkeypatch):

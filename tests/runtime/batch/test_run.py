@@ -15,6 +15,8 @@ from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
 from s1rt.runtime.batch.rows import Row
 from tests.support import batches
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def vela(vela_bundle):

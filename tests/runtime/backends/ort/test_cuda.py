@@ -18,6 +18,8 @@ from tests.support.cua_cases import recorded_response
 from tests.support.hub_cache import snapshot_of
 from tests.support.vela_cases import assert_same, load_case
 
+pytestmark = pytest.mark.slow
+
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 OUT_OF_MEMORY = ["CUDA failure 2: out of memory", "Failed to allocate memory for requested buffer of size 9"]
 

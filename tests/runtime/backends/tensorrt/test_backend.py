@@ -15,6 +15,8 @@ from tests.support.stand_in import stand_in_device
 from tests.support.stand_in_cuda import Counts
 from tests.support.stand_in_toy import HIDDEN, built_toy_bundle, toy_program, with_build
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):

@@ -3,6 +3,8 @@ import pytest
 from s1rt.runtime.families.cua.samples import samples
 from tests.support.cua_cases import planner_for
 
+pytestmark = pytest.mark.slow
+
 
 def lengths(planner, request):
     return [len(prompt.ids) for prompt in planner.plan(request).prompts]
