@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import tensorrt_rtx
 
@@ -119,12 +120,13 @@ def test_a_killed_parent_leaves_no_orphan(bundle):
         pytest.fail("The builder outlived its parent.")
 
 
-def test_nvidia_tf32_override_does_not_reach_an_engine(bundle, tmp_path, monkeypatch):
-    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
-    plain = build(bundle)
-    monkeypatch.setenv("S1RT_CACHE", str(tmp_path / "empty"))
+def test_nvidia_tf32_override_does_not_reach_the_builder(bundle, children, monkeypatch):
+    """The engines cannot show it, since two builds of one graph do not always give the same bytes."""
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
-    assert build(plain).manifest.files == plain.manifest.files
+    monkeypatch.setenv("NVIDIA_OTHER", "1")
+    seen = set()
+    build(bundle, timeline=Timeline(lambda activity: seen.update(psutil.Process(children[0].pid).environ())))
+    assert "NVIDIA_OTHER" in seen and "NVIDIA_TF32_OVERRIDE" not in seen
 
 
 def test_the_detailed_log_lists_an_engines_kernels(bundle):
