@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := cpu,rtx,ray,export,verify,serve,dev
+EXTRAS := cpu,rtx,ray,export,verify,eval,serve,dev
 SOURCES := scoring runtime export engines
 
 .PHONY: install demo test quick lint types

@@ -21,14 +21,14 @@ from s1rt.export.storage.cache import cached, is_cached, tool_versions
 from s1rt.export.storage.keys import TOOLS
 from s1rt.export.storage.outputs import staged_output
 from s1rt.export.storage.staging import require_disk, same_disk
-from s1rt.runtime.bundle.bundle import FROZEN, MODEL, Bundle
+from s1rt.runtime.bundle.bundle import FROZEN, KNOWN_ANSWER, MODEL, Bundle
 from s1rt.runtime.bundle.manifest import FORMAT, Graph, Manifest
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.execution.packing import trimmed_blocks
 from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import FileRecord, records_of
 from s1rt.runtime.files.text import read_json, write_json
-from s1rt.runtime.known_answer import KNOWN_ANSWER, KnownAnswer
+from s1rt.runtime.known_answer import KnownAnswer
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.samples import Mode
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from s1rt.runtime.bundle.bundle import MODEL, Bundle
+from s1rt.runtime.bundle.bundle import KNOWN_ANSWER, Bundle
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BackendError, BundleError, RequestError
 from s1rt.runtime.execution.packing import Size, split
@@ -13,8 +13,6 @@ from s1rt.runtime.execution.scheduler import Scheduler
 from s1rt.runtime.files.text import Json, read_json
 from s1rt.runtime.plan import Planner, Tree
 from s1rt.scoring.arrays import Floats
-
-KNOWN_ANSWER = f"{MODEL}/known-answer.json"
 
 
 @dataclass(frozen=True)

@@ -28,30 +28,43 @@ def load(
     backend: BackendChoice = "auto",
     *,
     max_queue: int = MAX_QUEUE,
+    precision: str | None = None,
     device: int = 0,
+    threads: int | None = None,
     **options: object,
 ) -> Model[Planner]:
     """Check a bundle's hashes, start a backend, and replay a known answer on it.
 
     `backend` is "tensorrt", "cuda", "cpu", or "auto" for the first of those that the machine has.
-    `device` is the GPU's number.
+    `precision` insists on one arithmetic. `device` is the GPU's number, and `threads` the CPU backend's.
     Requests beyond `max_queue` waiting ones are refused with status 429. `options` go to the model's
     family: Vela takes `noul_calibration` and `overflow`.
     """
     opened = Bundle.open(bundle)
-    return start_model(opened, open_planner(opened, **options), backend, max_queue, device)
+    planner = open_planner(opened, **options)
+    return start_model(opened, planner, backend, max_queue, device, precision, threads)
 
 
 def start_model(
-    bundle: Bundle, planner: Planner, backend: BackendChoice, max_queue: int, device: int = 0
+    bundle: Bundle,
+    planner: Planner,
+    backend: BackendChoice,
+    max_queue: int,
+    device: int = 0,
+    precision: str | None = None,
+    threads: int | None = None,
 ) -> Model[Planner]:
     """Start a backend, warm it up and check the known answer. This is the slow part of `load`."""
     if not isinstance(max_queue, int) or max_queue < 1:
         raise S1rtError(f"max_queue must be a whole number of at least 1, not {max_queue!r}.")
     if not isinstance(device, int) or device < 0:
         raise S1rtError(f"device must be the number of a GPU, from 0, not {device!r}.")
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise S1rtError(f"threads must be a whole number of at least 1, not {threads!r}.")
     bundle.refuse_if_failed()
-    scheduler = Scheduler(start_backend(bundle, backend, device), bundle.manifest, max_queue)
+    scheduler = Scheduler(
+        start_backend(bundle, backend, device, precision, threads), bundle.manifest, max_queue
+    )
     try:
         scheduler.backend.warm_up()
         check_known_answer(bundle, planner, scheduler)

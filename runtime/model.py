@@ -2,10 +2,13 @@
 
 import asyncio
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Generic, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
+from s1rt.runtime.bundle.identity import model_digest
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.execution.scheduler import Counters, Scheduler
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.hidden_states import tree_from_token_ids
@@ -34,6 +37,15 @@ class Model(Generic[P]):
     def backend(self) -> str:
         """The backend in use: "tensorrt", "cuda" or "cpu"."""
         return self._scheduler.backend.name
+
+    @property
+    def precision(self) -> Precision:
+        return self._scheduler.backend.precision
+
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 that identifies the weights, calibration and precision that answer."""
+        return model_digest(self._scheduler.manifest, self.precision)
 
     @property
     def hardware(self) -> str:

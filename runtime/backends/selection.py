@@ -9,12 +9,15 @@ from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.backends.ort.cuda import CudaBackend
 from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
 from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BackendError, BundleError, DeviceLostError, S1rtError
 
 _log = logging.getLogger("s1rt")
 
 
 class BackendClass(Protocol):
+    precision: Precision
+
     def __call__(self, bundle: Bundle, device: int = 0) -> Backend: ...
 
     def files(self, bundle: Bundle) -> list[str]:
@@ -47,16 +50,21 @@ def why_unavailable(bundle: Bundle, name: str, device: int = 0) -> str | None:
     return None
 
 
-def start_backend(bundle: Bundle, choice: str, device: int = 0) -> Backend:
+def start_backend(
+    bundle: Bundle, choice: str, device: int = 0, precision: str | None = None, threads: int | None = None
+) -> Backend:
     """`auto` passes over backends that the machine lacks. One that is there and then fails is an error."""
     reasons = []
     for name in get_args(BackendName) if choice == "auto" else (choice,):
+        chosen = backend_class(name)
+        if precision not in (None, chosen.precision):
+            reasons.append(f"{name}: It computes in {chosen.precision}, not {precision}.")
+            continue
         if reason := why_unavailable(bundle, name, device):
             reasons.append(f"{name}: {reason}")
             continue
-        chosen = backend_class(name)
         bundle.check(chosen.files(bundle))
-        backend = chosen(bundle, device)
+        backend = CpuBackend(bundle, threads=threads) if name == "cpu" else chosen(bundle, device)
         if reasons:
             _log.warning(
                 "Using the %s backend (%s). Passed over %s", name, backend.hardware, " ".join(reasons)

@@ -13,6 +13,7 @@ from s1rt.runtime.files.digests import damaged_files, digest_of, refuse_escaping
 
 MODEL = "model"
 """The folder with the family's own files, such as the tokenizer, and the known answer."""
+KNOWN_ANSWER = f"{MODEL}/known-answer.json"
 FROZEN = "frozen"
 
 

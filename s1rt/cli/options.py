@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from s1rt.runtime.backends.names import BackendChoice
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.requests.samples import Mode
 
 Checkpoint = Annotated[str, Argument(help="A folder, or a Hub id such as owner/model.", show_default=False)]
@@ -15,7 +16,8 @@ Output = Annotated[
 ]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter: a folder, or owner/repo/subfolder[@revision].")]
 Family = Annotated[
-    str | None, Option(help="vela or cua-s1: the prompt that it was trained on.", show_default="recognised")
+    str | None,
+    Option(help="vela, cua-s1 or decider: the prompt that it was trained on.", show_default="recognised"),
 ]
 Modality = Annotated[
     Literal["text", "multimodal"] | None,
@@ -45,6 +47,12 @@ Backend = Annotated[
     BackendChoice, Option(help="`auto` takes the first of tensorrt, cuda and cpu that can run.")
 ]
 Device = Annotated[int, Option(min=0, help="The number of the GPU, among those that CUDA shows.")]
+PrecisionOption = Annotated[
+    Precision | None, Option(help="The arithmetic to answer in.", show_default="the backend's own")
+]
+Threads = Annotated[
+    int | None, Option(min=1, help="The CPU backend's threads.", show_default="S1RT_THREADS, or all cores")
+]
 ModeOption = Annotated[
     Mode,
     Option(help="fast: one request. standard: all question kinds. audit: also edges, windows, the longest."),

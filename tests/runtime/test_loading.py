@@ -6,7 +6,7 @@ import pytest
 import s1rt
 from s1rt.export.storage.bundles import write_manifest
 from s1rt.runtime.backends.ort.cpu import CpuBackend
-from s1rt.runtime.known_answer import KNOWN_ANSWER
+from s1rt.runtime.bundle.bundle import KNOWN_ANSWER
 from tests.support.stand_in import stand_in_device
 from tests.support.traffic import request_for
 

@@ -25,11 +25,12 @@ class CpuBackend(Backend):
     precision = Precision.FP32
     variant: Variant = "cpu"
 
-    def __init__(self, bundle: Bundle, device: int = 0) -> None:
+    def __init__(self, bundle: Bundle, device: int = 0, threads: int | None = None) -> None:
+        self._threads = threads or thread_count()
         window = bundle.manifest.backbone.max_tokens
         self.graphs = bundle.graphs(self.variant)
         self.limits = axis_limits(bundle.manifest, window)
-        self.hardware = f"{processor_name()}, {thread_count()} threads"
+        self.hardware = f"{processor_name()}, {self._threads} threads"
         self._folder = bundle.folder
         self._sessions: dict[str, InferenceSession] = {}
 
@@ -72,19 +73,20 @@ class CpuBackend(Backend):
         return self._sessions[graph]
 
     def _open(self, graph: str) -> "InferenceSession":
-        return cpu_session(self._folder / self.graphs[graph].path, weights=self._weights(graph))
+        path = self._folder / self.graphs[graph].path
+        return cpu_session(path, weights=self._weights(graph), threads=self._threads)
 
     def _weights(self, graph: str) -> list[Path]:
         return [self._folder / name for name in self.graphs[graph].weights]
 
 
 def cpu_session(
-    path: Path, rewritten: bytes | None = None, weights: Sequence[Path] = ()
+    path: Path, rewritten: bytes | None = None, weights: Sequence[Path] = (), threads: int | None = None
 ) -> "InferenceSession":
     """A session for the graph at `path`, or for a rewritten form of it that reads the same weights."""
     ort = _with_shared_arena()
     options = ort.SessionOptions()
-    options.intra_op_num_threads = thread_count()
+    options.intra_op_num_threads = threads or thread_count()
     options.log_severity_level = 4  # errors arrive as exceptions
     options.enable_mem_pattern = False  # it plans for one set of shapes, and no two passes share theirs
     options.add_session_config_entry("session.use_env_allocators", "1")
