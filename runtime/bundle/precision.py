@@ -4,7 +4,8 @@ from enum import StrEnum
 
 
 class Precision(StrEnum):
-    """That of the large matrix products. Graphs and backends each have one, and it selects their gates."""
+    """That of the large matrix products. Finest first. Graphs and backends each have one."""
 
     FP32 = "fp32"
     BF16 = "bf16"
+    INT8 = "int8"
