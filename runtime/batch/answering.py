@@ -11,6 +11,7 @@ from s1rt.runtime.errors import BackendError, RequestError
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
+from s1rt.runtime.requests.files import with_model
 
 IN_FLIGHT = 32
 """The model's queue must hold as many, so that no row is refused for overload."""
@@ -26,10 +27,6 @@ def answer_rows(model: Model[Planner], rows: Iterable[Row]) -> Generator[bytes, 
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
-
-
-def with_model(request: Json, name: str) -> Json:
-    return {"model": name, **request}
 
 
 def _answer(model: Model[Planner], row: Row) -> bytes:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.files.text import Json
+from s1rt.runtime.requests.files import EXPECTED, ID, folded
 
-ID = "id"
 _WHOLE_STATE = ("state", "text", "image")
 _TEXTS = (
     *("title", "subject", "message", "body", "content", "comment", "description", "review", "sentence"),
@@ -14,11 +14,6 @@ _TEXTS = (
     *("source", "context", "document"),
 )
 USUAL_NAMES = frozenset((ID, *_WHOLE_STATE, *_TEXTS))
-
-
-def folded(name: str) -> str:
-    """Fold a name's case and spaces, so that column names can be compared."""
-    return " ".join(name.split()).lower()
 
 
 def listed(names: Iterable[str]) -> str:
@@ -43,18 +38,24 @@ class Columns:
 
     @classmethod
     def choose(
-        cls, names: Sequence[str], texts: Sequence[str], id: str | None, asked: Collection[str]
+        cls,
+        names: Sequence[str],
+        texts: Sequence[str],
+        id: str | None,
+        asked: Collection[str],
+        labels: Collection[str],
     ) -> "Columns":
         """Choose the columns from the user's `texts` and `id`, or else by their names.
 
-        `asked` are the fields that the questions name.
+        `asked` are the fields that the questions name. `labels` are not taken for the text.
         """
         require_columns(names, [*texts, id] if id else texts)
         present = [folded(name) for name in names]
         id = id or ID
         if not texts:
             spelling = {folded(name): name for name in asked}
-            others = [name for name in dict.fromkeys(present) if name != folded(id)]
+            apart = {folded(id)} | ({EXPECTED, *map(folded, labels)} - spelling.keys())
+            others = [name for name in dict.fromkeys(present) if name not in apart]
             usual = (
                 [name for name in _WHOLE_STATE if name in others][:1]
                 or [name for name in others if name in _TEXTS]

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile, islice, product
 
-from s1rt.runtime.batch.columns import ID, USUAL_NAMES, folded, listed
+from s1rt.runtime.batch.columns import USUAL_NAMES, listed
 from s1rt.runtime.batch.records import SAMPLE, Record
 from s1rt.runtime.batch.text_file import MAX_LINE, Line, TextFile
 from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.requests.files import ID, folded
 from s1rt.runtime.requests.json_checks import is_unicode
 
 _NO_DELIMITER = "\x1f"

@@ -3,17 +3,19 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from s1rt.runtime.batch.columns import ID, Columns, folded, listed, require_columns
+from s1rt.runtime.batch.columns import Columns, listed, require_columns
 from s1rt.runtime.batch.csv_table import CsvTable
 from s1rt.runtime.batch.json_lines import JsonLines
 from s1rt.runtime.batch.records import Record, Table
 from s1rt.runtime.batch.text_file import TextFile
-from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.files.digests import digest_of, record_of
 from s1rt.runtime.files.text import Json
+from s1rt.runtime.plan import Plan, Planner
+from s1rt.runtime.requests.files import EXPECTED, ID, folded, request_of, with_model
 from s1rt.runtime.requests.json_checks import json_fault
 
 _log = logging.getLogger("s1rt")
@@ -28,6 +30,16 @@ class Row:
     """As JSON text."""
     request: Json | str
     """The body, perhaps without its `model`, or why there is none."""
+    expected: object = None
+    """The row's `expected` answers, unchecked."""
+    cells: Json = field(default_factory=dict)
+    """Those of the labels and carried columns that the row has, named as `InputRows.open` was given them."""
+
+    def plan(self, planner: Planner) -> Plan:
+        """Check and tokenise the row's request, or raise `RequestError`: 400 if the row could not be read."""
+        if isinstance(self.request, str):
+            raise RequestError(400, self.request)
+        return planner.plan(with_model(self.request, planner.name))
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,8 @@ class InputRows:
     """None if each row is a whole request."""
     version: tuple[int, int]
     """The file's size and modification time, to notice a change during the run."""
+    kept: tuple[str, ...]
+    """The columns whose cells go with each row."""
 
     @classmethod
     def open(
@@ -51,7 +65,14 @@ class InputRows:
         texts: Sequence[str] = (),
         id: str | None = None,
         encoding: str | None = None,
+        labels: Sequence[str] = (),
+        carried: Sequence[str] = (),
     ) -> "InputRows":
+        """Open JSON Lines of requests or, with `questions`, a table.
+
+        The columns in `labels` and `carried` become each row's `cells`, and no part of a whole request.
+        Labels need not exist, and are not taken for the text. Carried columns must exist.
+        """
         file = TextFile.open(path, encoding)
         version = _version(path)
         start = next((line.text.lstrip()[:1] for line in file.lines() if line.text.strip()), None)
@@ -70,11 +91,13 @@ class InputRows:
         else:
             file = file if encoding else file.or_windows_1252()
             table = CsvTable.open(file, [*texts, *filter(None, [id])])
+        require_columns(table.names, carried)
+        kept = (*labels, *carried)
         if questions is None:
-            return cls(file, table, _request_columns(table.names, texts, id), None, version)
-        columns = Columns.choose(table.names, texts, id, _fields_asked_about(questions))
-        _announce(columns, table.names)
-        return cls(file, table, columns, questions, version)
+            return cls(file, table, _request_columns(table.names, texts, id), None, version, kept)
+        columns = Columns.choose(table.names, texts, id, _fields_asked_about(questions), labels)
+        _announce(columns, [name for name in table.names if folded(name) not in map(folded, labels)])
+        return cls(file, table, columns, questions, version, kept)
 
     def __iter__(self) -> Iterator[Row]:
         for number, record in enumerate(self.table.records(), 1):
@@ -89,16 +112,22 @@ class InputRows:
         return digest_of(record_of(self.file.path), self.file.encoding, ascii(self.columns))
 
     def _row(self, number: int, record: Record) -> Row:
-        key = next(
-            (name for name in record.values if folded(name) == folded(self.columns.id)), self.columns.id
-        )
+        values = record.values
+        keys = {folded(key): key for key in reversed(values)}
         return Row(
-            number, record.line, _id_of(record, key), record.fault or self._request(record.values, key)
+            number,
+            record.line,
+            _id_of(record, keys.get(folded(self.columns.id), self.columns.id)),
+            record.fault or self._request(values),
+            values.get(keys.get(EXPECTED, EXPECTED)),
+            {name: values[keys[folded(name)]] for name in self.kept if folded(name) in keys},
         )
 
-    def _request(self, values: Json, id: str) -> Json | str:
+    def _request(self, values: Json) -> Json | str:
         if self.questions is None:
-            return {name: value for name, value in values.items() if name != id}
+            apart = set(map(folded, self.kept)) - {"model", "state", "questions"}
+            request = request_of(values, self.columns.id)
+            return {key: value for key, value in request.items() if folded(key) not in apart}
         if (state := self.columns.state(values)) is None:
             return f"The row has no text in {listed(self.columns.texts)}."
         return {"state": state, "questions": self.questions}

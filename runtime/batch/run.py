@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import islice
 from pathlib import Path
 
-from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows, with_model
+from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
 from s1rt.runtime.batch.model_choice import ModelChoice
 from s1rt.runtime.batch.output import OutputFile, RunDigests, Tally
 from s1rt.runtime.batch.rows import InputRows
@@ -18,6 +18,7 @@ from s1rt.runtime.files.digests import digest_of
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.loading import open_planner
 from s1rt.runtime.plan import Planner
+from s1rt.runtime.requests.files import with_model
 
 _TRIAL_ROWS = 16
 

@@ -10,6 +10,9 @@ from s1rt.runtime.files.text import Json, read_text
 from s1rt.runtime.plan import Plan, Planner
 from s1rt.runtime.requests.json_checks import parse_unique_keys
 
+ID, EXPECTED = "id", "expected"
+"""What a line may hold beside its request: its name, and the right answers by question."""
+
 
 def parse_json(text: str, source: object) -> object:
     """Parse JSON, and explain a mistake in plain words. `source` names the text in errors."""
@@ -64,30 +67,50 @@ def _is_questions(value: object) -> TypeGuard[Json]:
 
 
 def read_requests(path: Path) -> dict[str, Json]:
-    """Read one request, a JSON array of them, or JSON Lines. They are named by their place in the file."""
-    text = read_text(path)
+    return parse_requests(read_text(path), path)
+
+
+def parse_requests(text: str, source: object) -> dict[str, Json]:
+    """Parse one request, a JSON array of them, or JSON Lines. They are named by their place in `source`.
+
+    As in a batch, each may have an `id` and `expected` answers, which are dropped, and may lack its `model`.
+    """
     # Not splitlines(), which also cuts at characters that may stand inside a JSON string.
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not lines:
-        raise S1rtError(f"{path} is empty. Give one request per line.")
+        raise S1rtError(f"{source} is empty. Give one request per line.")
     try:
-        whole = parse_json(text, path)
+        whole = parse_json(text, source)
     except S1rtError:
         if not next(iter(lines.values())).strip().endswith("}"):
             raise  # one value over several lines
         values = {
-            f"line {number}": parse_json(line, f"Line {number} of {path}") for number, line in lines.items()
+            f"line {number}": parse_json(line, f"Line {number} of {source}") for number, line in lines.items()
         }
     else:
         values = {
             f"request {n}": value for n, value in enumerate(whole if isinstance(whole, list) else [whole], 1)
         }
-    requests = {name: value for name, value in values.items() if isinstance(value, dict)}
+    requests = {name: request_of(value) for name, value in values.items() if isinstance(value, dict)}
     if others := [name for name in values if name not in requests]:
-        raise S1rtError(
-            f"In {path}, {others[0]} is not a JSON object. A request has model, state and questions."
-        )
+        raise S1rtError(f"In {source}, {others[0]} is not a JSON object. A request has state and questions.")
     return requests
+
+
+def request_of(line: Json, id: str = ID) -> Json:
+    """Return a line's request: all but its id and its expected answers."""
+    beside = (folded(id), EXPECTED)
+    return {key: value for key, value in line.items() if folded(key) not in beside}
+
+
+def with_model(request: Json, name: str) -> Json:
+    """Name the model in a request that does not."""
+    return request if "model" in request else {"model": name, **request}
+
+
+def folded(name: str) -> str:
+    """Fold a name's case and spaces, so that the names of columns and keys can be compared."""
+    return " ".join(name.split()).lower()
 
 
 def plan_all(planner: Planner, requests: Mapping[str, Json]) -> dict[str, Plan]:

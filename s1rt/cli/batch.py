@@ -1,21 +1,14 @@
 """The `batch` command."""
 
-import contextlib
-import time
-from collections.abc import Callable, Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from s1rt.cli import options
-from s1rt.cli.console import CHECK_FAILED, stderr
+from s1rt.cli import options, row_options
+from s1rt.cli.console import CHECK_FAILED, row_progress, stderr
 from s1rt.runtime.errors import S1rtError, require
 from s1rt.runtime.families.vela.options import Overflow
-from s1rt.runtime.files.text import legible
-
-_LOG_SECONDS = 30
 
 
 def batch(
@@ -29,12 +22,10 @@ def batch(
     output: Annotated[
         Path, Option("--output", "-o", help="The JSON Lines file to write. An unfinished one is resumed.")
     ],
-    questions: Annotated[Path | None, Option(help="A JSON file of questions to ask about each row.")] = None,
-    text: Annotated[
-        list[str] | None, Option(help="A column to ask about; repeat it for several.", show_default="by name")
-    ] = None,
-    id: Annotated[str | None, Option(help="The column to copy to the output.", show_default="id")] = None,
-    encoding: Annotated[str | None, Option(help="The input's encoding.", show_default="detected")] = None,
+    questions: row_options.Questions = None,
+    text: row_options.Text = None,
+    id: row_options.Id = None,
+    encoding: row_options.Encoding = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, replacing the output.")] = False,
     backend: options.Backend = "auto",
     device: options.Device = 0,
@@ -54,11 +45,9 @@ def batch(
 ) -> None:
     """Answer every row of a file, in order. Exits with 1 if a row was bad."""
     from s1rt.runtime.batch.model_choice import ModelChoice
-    from s1rt.runtime.batch.rows import InputRows
     from s1rt.runtime.batch.run import BatchRunner, in_this_process, run_batch
     from s1rt.runtime.bundle.bundle import Bundle
     from s1rt.runtime.bundle.formats import MANIFEST
-    from s1rt.runtime.requests.files import read_questions
 
     runner: BatchRunner = in_this_process
     if ray is not None:
@@ -72,12 +61,9 @@ def batch(
         raise S1rtError("--actors needs --ray. Without it, one model uses the whole machine.")
     opened = Bundle.open(bundle)
     _protect([input, questions, *(bundle / name for name in (MANIFEST, *opened.manifest.files))], output)
-    asked = read_questions(questions) if questions else None
-    rows = InputRows.open(
-        input, asked, texts=[legible(name) for name in text or ()], id=id and legible(id), encoding=encoding
-    )
+    rows = row_options.open_rows(bundle, input, questions, text, id, encoding)
     choice = ModelChoice(bundle, backend, {"overflow": overflow} if overflow else {}, device)
-    with _progress() as show:
+    with row_progress() as show:
         tally = run_batch(choice, rows, output, runner, overwrite=overwrite, on_progress=show)
     stderr.print(f"{output}: {tally.rows - tally.bad:,} answered, {tally.bad:,} bad.")
     if error := tally.first_error:
@@ -89,27 +75,3 @@ def _protect(sources: list[Path | None], output: Path) -> None:
     for source in sources:
         if source and source.exists() and output.exists() and output.samefile(source):
             raise S1rtError(f"The output would replace {source}, which the run reads. Choose another output.")
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[int, int], None]]:
-    """Yield a function that shows progress: as a bar on a terminal, and elsewhere as a line now and then."""
-    from rich.progress import MofNCompleteColumn, Progress
-
-    bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=stderr, transient=True)
-    logged = time.monotonic()
-
-    def show(done: int, total: int) -> None:
-        nonlocal logged
-        if not bar.tasks:
-            stderr.print(f"Resuming: {done:,} of {total:,} rows are done." if done else f"Rows: {total:,}.")
-            bar.add_task("Answering", total=total, completed=done)
-        [task] = bar.tasks
-        bar.update(task.id, completed=done)
-        if not stderr.is_interactive and time.monotonic() - logged >= _LOG_SECONDS:
-            logged = time.monotonic()
-            left = f", about {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
-            stderr.print(f"{done:,} of {total:,} rows ({done / total:.0%}){left}")
-
-    with bar if stderr.is_interactive else contextlib.nullcontext():
-        yield show

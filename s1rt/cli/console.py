@@ -1,7 +1,11 @@
 """What the commands print: results on stdout, progress on stderr."""
 
+import contextlib
 import io
 import sys
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
 
 import msgspec
 from rich.console import Console
@@ -10,6 +14,7 @@ from s1rt.runtime.files.text import encode_json
 from s1rt.runtime.progress import Activity, Timeline
 
 CHECK_FAILED, BAD_INPUT, CRASHED = 1, 2, 3
+_LOG_SECONDS = 30
 
 # Without markup, since paths and users' text pass through.
 stdout = Console(markup=False, highlight=False, emoji=False)
@@ -37,3 +42,30 @@ def progress() -> Timeline:
         )
 
     return Timeline(show)
+
+
+@contextlib.contextmanager
+def row_progress(title: str = "Answering") -> Iterator[Callable[[int, int], None]]:
+    """Yield a function that shows the rows done and their total, first with those of earlier runs.
+
+    A terminal gets a bar, and a log gets a line now and then.
+    """
+    from rich.progress import MofNCompleteColumn, Progress
+
+    bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=stderr, transient=True)
+    logged = time.monotonic()
+
+    def show(done: int, total: int) -> None:
+        nonlocal logged
+        if not bar.tasks:
+            stderr.print(f"Resuming: {done:,} of {total:,} rows are done." if done else f"Rows: {total:,}.")
+            bar.add_task(title, total=total, completed=done)
+        [task] = bar.tasks
+        bar.update(task.id, completed=done)
+        if not stderr.is_interactive and time.monotonic() - logged >= _LOG_SECONDS:
+            logged = time.monotonic()
+            left = f", about {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
+            stderr.print(f"{done:,} of {total:,} rows ({done / total:.0%}){left}")
+
+    with bar if stderr.is_interactive else contextlib.nullcontext():
+        yield show

@@ -20,13 +20,15 @@ def freeze(
     modality: options.Modality = None,
     requests: Annotated[
         Path | None,
-        Option(help="Your own requests in place of the built-in ones: JSON Lines, or one JSON value."),
+        Option(
+            help="Your own requests in place of the built-in ones: lines as for batch, or one JSON value."
+        ),
     ] = None,
     mode: options.ModeOption = "standard",
     format: Annotated[str, Option(help="native, or boundary for Cua-S1's upstream format.")] = "native",
 ) -> None:
     """Record what the reference model computes, for `s1rt verify --frozen`."""
-    from s1rt.runtime.requests.files import read_requests
+    from s1rt.runtime.requests.files import read_requests, with_model
 
     if requests and mode != "standard":
         raise S1rtError(
@@ -47,5 +49,7 @@ def freeze(
             family=family,
             modality=modality,
         )
+    if bodies:
+        bodies = {name: with_model(body, opened.planner.name) for name, body in bodies.items()}
     write_frozen(opened, output, mode=mode, requests=bodies, format=format, timeline=timeline)
     stderr.print(f"Wrote {output}.")

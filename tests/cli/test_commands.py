@@ -161,7 +161,7 @@ def test_bench_accounts_for_every_graph_on_the_cpu_and_on_a_device(s1rt, vela_bu
         ("compile {vela} -o {tmp}/out --max-tokens 0", "--max-tokens"),
         ("compile {vela} -o {tmp}/out --report {tmp}/out/report", "inside the bundle"),
         ("freeze {vela} -o {tmp}/out --format boundary", "native"),
-        ("freeze {vela} -o {tmp}/out --requests {tmp}/bad.json", "model: Field required"),
+        ("freeze {vela} -o {tmp}/out --requests {tmp}/bad.json", "questions: Field required"),
         ("verify {tmp}", "not a bundle"),
         ("verify {bundle} --frozen {tmp}", "no frozen tensors"),
         ("verify {bundle} --frozen {bundle}", "s1rt-frozen"),

@@ -118,6 +118,16 @@ def test_a_row_whose_values_read_like_column_names_is_not_the_header(read, heade
     assert [state for _, _, state in rows] == ["One", "Two", "Three"]
 
 
+@pytest.mark.parametrize("questions", [None, QUESTIONS])
+def test_labels_go_with_a_row_and_are_no_part_of_its_request(tmp_path, questions):
+    own = {"wording": "Hi"} if questions else {"state": "Hi", "questions": QUESTIONS}
+    line = {"id": 1, **own, "Answer": "billing", "expected": {"team": "billing"}}
+    (path := tmp_path / "in.jsonl").write_text("\n" + json.dumps(line))
+    [row] = InputRows.open(path, questions, labels=["answer", "absent"])
+    assert (row.line, row.expected, row.cells) == (2, {"team": "billing"}, {"answer": "billing"})
+    assert row.request == {"state": "Hi", "questions": QUESTIONS}
+
+
 def test_space_around_a_line_of_json_does_not_hide_its_id(read):
     assert read('{"id": 1.10, "text": "Hi"}\u00a0\n') == [(1, "1.10", "Hi")]
 

@@ -8,8 +8,7 @@ import pytest
 from PIL import Image
 
 import s1rt
-from s1rt.cli import batch as batching
-from s1rt.cli import main
+from s1rt.cli import console, main
 from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
 from s1rt.runtime.batch.rows import Row
@@ -125,7 +124,7 @@ def test_faulty_questions_are_refused_once(run, tmp_path):
 
 
 def test_a_log_gets_plain_lines_of_progress(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(batching, "_LOG_SECONDS", 0)
+    monkeypatch.setattr(console, "_LOG_SECONDS", 0)
     _, log = run(batches.write_requests(tmp_path / "in.jsonl", 2))
     assert "1 of 2 rows (50%)" in log
     assert "\r" not in log and "\x1b" not in log

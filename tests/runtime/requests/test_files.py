@@ -3,7 +3,7 @@ import json
 import pytest
 
 from s1rt import S1rtError
-from s1rt.runtime.requests.files import parse_json, read_questions, read_requests
+from s1rt.runtime.requests.files import parse_json, read_questions, read_requests, with_model
 
 QUESTIONS = {"café": {"type": "noul", "instructions": "Is it open?"}}
 REQUEST = {"model": "m", "state": "a\u2028b", "questions": QUESTIONS}
@@ -30,6 +30,13 @@ def saved(tmp_path):
 )
 def test_requests_are_named_by_their_place(saved, text, names, encoding):
     assert read_requests(saved(text, encoding)) == dict.fromkeys(names, REQUEST)
+
+
+def test_a_labelled_line_of_a_batch_is_a_request(saved):
+    line = {"ID": 7, "state": "Hi", "questions": QUESTIONS, "expected": {"café": True}}
+    [request] = read_requests(saved(json.dumps(line))).values()
+    assert with_model(request, "mine") == {"model": "mine", "state": "Hi", "questions": QUESTIONS}
+    assert with_model(REQUEST, "mine") == REQUEST
 
 
 @pytest.mark.parametrize(

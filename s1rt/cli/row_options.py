@@ -1,0 +1,48 @@
+"""The options of the commands that read rows, and the input that they describe."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from s1rt.runtime.files.text import legible
+
+if TYPE_CHECKING:
+    from s1rt.runtime.batch.rows import InputRows
+
+Questions = Annotated[
+    Path | None, Option("--questions", help="A JSON file of questions to ask about each row of a table.")
+]
+Text = Annotated[
+    list[str] | None,
+    Option("--text", help="A column to ask about; repeat it for several.", show_default="by name"),
+]
+Id = Annotated[str | None, Option("--id", help="The column that identifies a row.", show_default="id")]
+Encoding = Annotated[str | None, Option("--encoding", help="The input's encoding.", show_default="detected")]
+
+
+def open_rows(
+    bundle: Path,
+    input: Path,
+    questions: Path | None,
+    text: Sequence[str] | None,
+    id: str | None,
+    encoding: str | None,
+    *,
+    labels: Sequence[str] = (),
+    carried: Sequence[str] = (),
+) -> "InputRows":
+    """Open the input as the options describe it. `labels` and `carried` are those of `InputRows.open`."""
+    from s1rt.runtime.batch.rows import InputRows
+    from s1rt.runtime.requests.files import read_questions
+
+    return InputRows.open(
+        input,
+        read_questions(questions) if questions else None,
+        texts=[legible(name) for name in text or ()],
+        id=id and legible(id),
+        encoding=encoding,
+        labels=labels,
+        carried=[legible(name) for name in carried],
+    )
