@@ -30,24 +30,23 @@ def open_session(
 ) -> "InferenceSession":
     """Load the graph at `path`, or a rewritten form of it, whose external data lies in `weights`.
 
-    ONNX Runtime 1.32 follows a symbolic link to weights only into the folder of the graph's real file, which
-    suffices for the Hub's cache. Other linked weights are handed over in memory, and it copies them.
+    The session gets its own copy of the weights. Given their paths, ONNX Runtime would keep the files mapped,
+    and writing over one would then change its answers, or end the process with SIGBUS.
     """
     with failing_as_backend_error(f"load {path}"):
-        folders = {file.resolve().parent for file in weights}
-        # It takes a path for UTF-8, whatever the locale.
-        by_path = rewritten is None and str(path).isascii() and folders <= {path.resolve().parent}
-        if not by_path and folders <= {path.parent.resolve()}:
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", bytes(path.parent)
-            )
-        elif not by_path:
-            mapped = [np.memmap(file, mode="r") for file in weights]
-            options.add_external_initializers_from_files_in_memory(
-                [file.name for file in weights], mapped, [len(content) for content in mapped]
-            )
-        graph = str(path) if by_path else rewritten or path.read_bytes()
-        return onnx_runtime().InferenceSession(graph, options, providers=[provider], enable_fallback=0)
+        contents = [np.fromfile(file, np.uint8) for file in weights]
+        options.add_external_initializers_from_files_in_memory(
+            [file.name for file in weights], contents, [len(content) for content in contents]
+        )
+        # The input graph looks up rows of its table as it is, where the others repack their matrices. Using
+        # the table in place saves a copy, which ONNX Runtime 1.32 refuses to make of more than 2 GiB.
+        in_place = path.name.startswith("input.")
+        if in_place:
+            options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+        graph = rewritten or path.read_bytes()
+        session = onnx_runtime().InferenceSession(graph, options, providers=[provider], enable_fallback=0)
+        session.weights = contents if in_place else None  # they must live as long as the session
+        return session
 
 
 @contextlib.contextmanager
