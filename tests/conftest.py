@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.support import bundles
+from tests.support.shared_bundles import SharedBundles
 
 # Tests also import ONNX Runtime themselves, and start Polygraphy, which does.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -23,37 +23,59 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def cache(tmp_path_factory):
-    """Set S1RT_TEST_CACHE to keep traces, graphs and engines from one run to the next."""
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """A folder that all the workers of this run share."""
     own = tmp_path_factory.getbasetemp()
-    folder = os.environ.get("S1RT_TEST_CACHE") or (own.parent if PARALLEL else own) / "cache"
+    return own.parent if PARALLEL else own
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(run_folder):
+    """Set S1RT_TEST_CACHE to keep traces, graphs and engines from one run to the next."""
+    folder = os.environ.get("S1RT_TEST_CACHE") or run_folder / "cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("S1RT_CACHE", str(folder))
         yield folder
 
 
 @pytest.fixture(scope="session")
-def vela_bundle(cache, tmp_path_factory):
-    return bundles.compiled(bundles.VELA, tmp_path_factory.mktemp("vela"))
+def shared(request, cache, run_folder):
+    return SharedBundles(run_folder, {name for item in request.session.items for name in item.fixturenames})
 
 
 @pytest.fixture(scope="session")
-def cua_text_bundle(cache, tmp_path_factory):
-    return bundles.compiled(
-        bundles.CUA_BASE, tmp_path_factory.mktemp("text"), adapter=bundles.CUA_ADAPTERS / "text"
-    )
+def vela_bundle(shared):
+    return shared.get("vela_bundle")
 
 
 @pytest.fixture(scope="session")
-def cua_image_bundle(cache, tmp_path_factory):
-    adapter = bundles.CUA_ADAPTERS / "multimodal"
-    return bundles.compiled(bundles.CUA_BASE, tmp_path_factory.mktemp("image"), adapter=adapter)
+def cua_text_bundle(shared):
+    return shared.get("cua_text_bundle")
+
+
+@pytest.fixture(scope="session")
+def cua_image_bundle(shared):
+    return shared.get("cua_image_bundle")
+
+
+@pytest.fixture(scope="session")
+def toy_bundle(shared):
+    """The trained toy Vela, with no engines."""
+    return shared.get("toy_bundle")
+
+
+@pytest.fixture(autouse=True)
+def own_logger(monkeypatch):
+    """The command line takes s1rt's logger, and points it at a stream that closes with the test."""
+    logger = logging.getLogger("s1rt")
+    monkeypatch.setattr(logger, "handlers", [*logger.handlers])
+    monkeypatch.setattr(logger, "propagate", logger.propagate)
 
 
 @pytest.fixture
 def s1rt_log(caplog, monkeypatch):
-    """`caplog` with all of s1rt's records, even after a test of the command line has taken its logger."""
+    """`caplog` with all of s1rt's records."""
     monkeypatch.setattr(logging.getLogger("s1rt"), "propagate", True)
     caplog.set_level(logging.DEBUG, "s1rt")
     return caplog

@@ -4,6 +4,7 @@ from pathlib import Path
 
 FIXTURES = Path(__file__).resolve().parents[2] / "fixtures"
 VELA = FIXTURES / "vela/tiny"
+TOY = FIXTURES / "vela/toy"
 CUA_BASE = FIXTURES / "cua/tiny/base"
 CUA_ADAPTERS = FIXTURES / "cua/tiny/adapter"
 
