@@ -3,7 +3,7 @@
 Packing, the backends and the verifier know requests only through these types.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol, Self
@@ -13,6 +13,9 @@ import numpy as np
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.files.text import Json
 from s1rt.scoring.arrays import Array, Doubles, Floats, Ints
+from s1rt.scoring.outcomes import MarkedSpan as MarkedSpan
+from s1rt.scoring.outcomes import Outcome
+from s1rt.scoring.probabilities import softmax
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,13 +73,19 @@ class Tree:
     """Whether no token depends on a later one. Only then are the tokens after the last one read dropped."""
 
 
-@dataclass(frozen=True)
-class MarkedSpan:
-    """A span as decisions compare it: by place and label name, whatever its probability."""
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """How a temperature governs a decision, whose probabilities are `link(logits / temperature)`."""
 
-    start: int
-    end: int
-    label: str
+    setting: str
+    """The temperature's name in the family's `Settings`. Questions that share it are fitted together."""
+    temperature: float
+    logits: Doubles
+    link: Callable[[Doubles], Doubles] = softmax
+    """Also takes logits that are stacked on a new first axis. Decisions with equal links are stacked."""
+
+    def probabilities(self, temperature: float) -> Doubles:
+        return self.link(self.logits / temperature)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,14 +95,38 @@ class OptionDecision:
     question: str
     kind: str
     names: tuple[str, ...]
+    """In the request's order. Those of a noul are "no" and "yes"."""
     probabilities: Doubles
     threshold: float | None = None
     """Options above it are selected. With None, the most probable option is chosen."""
+    scaling: Scaling | None = None
+    """None if the model has no temperature for this question."""
+    threshold_setting: str | None = None
+    """The threshold's name in the family's `Settings`. None unless the model itself supplied it."""
 
     @property
     def scores(self) -> Doubles:
         """What the gate for its kind applies to."""
         return self.probabilities
+
+    @property
+    def outcome(self) -> Outcome:
+        values = self.probabilities
+        picked = [values.argmax()] if self.threshold is None else np.flatnonzero(values > self.threshold)
+        return Outcome(self.names, values, tuple(self.names[index] for index in picked))
+
+
+@dataclass(frozen=True, eq=False)
+class SpanDecoder:
+    """Finds the spans that a response would report, for any probabilities. Ranges count in the whole text."""
+
+    names: tuple[str, ...]
+    words: Ints
+    """[words, 2]: the range of each row of the logits."""
+    inputs: Mapping[str, tuple[int, int]]
+    """The ranges that the response reports on, and counts its offsets in, by name. A sole one needs none."""
+    decode: Callable[[Doubles, float], tuple[MarkedSpan, ...]]
+    """Takes [words, labels] probabilities and a threshold."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +143,9 @@ class SpanDecision:
     windowed: bool = False
     probe_threshold: float | None = None
     """If there is one, the number of spans at this threshold chose `threshold`."""
+    scaling: Scaling | None = None
+    threshold_setting: str | None = None
+    decoder: SpanDecoder | None = None
     kind: ClassVar[str] = "span"
 
     @property
@@ -125,6 +161,10 @@ class Plan(Protocol):
 
     @property
     def trees(self) -> Sequence[Tree]: ...
+
+    @property
+    def truncated(self) -> bool:
+        """Whether text was cut to fit the context length, so that some question did not see all of it."""
 
     def respond(self, logits: Sequence[Floats]) -> Json:
         """Write the System One response."""

@@ -10,10 +10,10 @@ from s1rt.scoring.arrays import Floats
 from s1rt.scoring.probabilities import softmax
 
 
-def probabilities_of(logits: Floats) -> Floats:
+def probabilities_of(logits: Floats, temperature: float = 1.0) -> Floats:
     """Compute the softmax, rounded once to FP32. Logits that are not finite give NaN, not a warning."""
     with np.errstate(invalid="ignore"):
-        return softmax(logits.astype(np.float64)).astype(np.float32)
+        return softmax(logits.astype(np.float64) / temperature).astype(np.float32)
 
 
 def answer_of(keys: Sequence[str], probabilities: Floats) -> dict[str, Any]:

@@ -12,13 +12,22 @@ _MAX_EXPONENT = 709.0  # above this, exp overflows
 
 
 def softmax(logits: Doubles) -> Doubles:
-    weights: Doubles = np.exp(logits - logits.max())
-    return weights / float(weights.sum())
+    """Compute the softmax along the last axis."""
+    weights: Doubles = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return weights
 
 
 def sigmoid(logits: Doubles) -> Doubles:
     odds_against: Doubles = np.exp(np.minimum(-logits, _MAX_EXPONENT))
     return 1 / (1 + odds_against)
+
+
+def rescaled(probability: float, factor: float) -> float:
+    """Return the probability whose logit is `factor` times this one's."""
+    if not 0 < probability < 1 or factor == 1:
+        return probability
+    return float(sigmoid(np.array(factor * math.log(probability / (1 - probability)))))
 
 
 def expectation(values: Iterable[float], probabilities: Sequence[float]) -> float:

@@ -10,6 +10,8 @@ from s1rt.export.frozen.gates import SUMMED_PROBABILITIES, Leeway
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Decision, OptionDecision, SpanDecision
 from s1rt.scoring.arrays import Array
+from s1rt.scoring.differences import difference
+from s1rt.scoring.outcomes import Outcome
 
 
 def response_differences(expected: Json | None, actual: Json, tolerance: float) -> Iterator[str]:
@@ -50,11 +52,12 @@ def change_of(
     target: str, case: str, before: Decision, after: Decision, leeway: Leeway | None
 ) -> Change | None:
     """Describe how a question's outcome changed, if it did. With no `leeway`, no change is allowed."""
+    old, new = _outcome(before), _outcome(after)
+    found = difference(old, new)
     if isinstance(before, SpanDecision):
         assert isinstance(after, SpanDecision)
-        lost = tuple(span for span in before.spans if span not in after.spans)
-        gained = tuple(span for span in after.spans if span not in before.spans)
-        if not lost and not gained and before.threshold == after.threshold:
+        lost, gained = found.lost, found.gained
+        if not found.changed and before.threshold == after.threshold:
             return None
         allowed = leeway is not None and _only_close_words_changed(before, after, leeway.score)
         description = f"Of {len(before.spans)} spans, {len(lost)} lost; {len(gained)} gained."
@@ -62,12 +65,11 @@ def change_of(
             description += f" The threshold moved from {before.threshold:.3g} to {after.threshold:.3g}."
         return Change(target, case, before.question, allowed, description, before.text, lost, gained)
 
-    assert isinstance(after, OptionDecision)
-    if (was := _picked(before)) == (now := _picked(after)):
+    if not found.changed:
         return None
     # If all probabilities lie within the gate, only those that close to a threshold can have crossed it.
     allowed = leeway is not None and bool(np.abs(after.scores - before.scores).max() <= leeway.score)
-    description = f"{', '.join(was) or 'Nothing'} became {', '.join(now) or 'nothing'}."
+    description = f"{', '.join(old.picked) or 'Nothing'} became {', '.join(new.picked) or 'nothing'}."
     if before.threshold is None:
         second, first = np.sort(before.probabilities)[-2:]
         allowed = allowed and leeway is not None and bool(first - second < leeway.lead)
@@ -103,9 +105,8 @@ def _margins(before: SpanDecision, after: SpanDecision, threshold: float) -> Arr
     return margins
 
 
-def _picked(decision: OptionDecision) -> list[str]:
-    if decision.threshold is None:
-        return [decision.names[int(decision.probabilities.argmax())]]
-    return [
-        name for name, p in zip(decision.names, decision.probabilities, strict=True) if p > decision.threshold
-    ]
+def _outcome(decision: Decision) -> Outcome:
+    """Take a span question's spans alone, and all of them, even those that its response leaves out."""
+    if isinstance(decision, OptionDecision):
+        return decision.outcome
+    return Outcome((), np.empty(0), spans=decision.spans)

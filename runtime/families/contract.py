@@ -17,6 +17,15 @@ P = TypeVar("P", bound=Planner)
 
 
 @dataclass(frozen=True)
+class Settings:
+    """New values for a model's calibration, under the names that its decisions give them."""
+
+    temperatures: dict[str, float] = field(default_factory=dict)
+    thresholds: dict[str, float] = field(default_factory=dict)
+    """On probabilities at the new temperatures."""
+
+
+@dataclass(frozen=True)
 class Family(Generic[P]):
     """A kind of model with its own prompt. It needs a name, a planner and samples; the rest has defaults."""
 
@@ -34,6 +43,8 @@ class Family(Generic[P]):
     """The environment variables that change answers. A batch resumes only if they are as they were."""
     frozen_options: Mapping[str, object] = field(default_factory=dict)
     """The planner's options for freezing and verifying, where it would otherwise ask the environment."""
+    write_settings: Callable[[Path, Settings], None] | None = None
+    """Edits a copy of a bundle's model folder so that it answers with these settings, for `s1rt calibrate`."""
 
     def open_planner(self, folder: Path, graphs: list[str], **options: object) -> P:
         if unknown := options.keys() - self.options.keys():

@@ -1,0 +1,123 @@
+"""Names the temperature and the threshold behind each of Vela's decisions, and writes new ones.
+
+A temperature is named after its task, and a threshold by its key in `calibration.json`. The broad head has
+one of each, and the rules for PII count as one threshold.
+"""
+
+import json
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from s1rt.runtime.families.contract import Settings
+from s1rt.runtime.families.vela.answers import Answer, OptionAnswer, SpanAnswer, SpanScorer
+from s1rt.runtime.families.vela.config import CALIBRATION, read_calibration
+from s1rt.runtime.files.text import Json, read_settings
+from s1rt.runtime.plan import Decision, MarkedSpan, OptionDecision, Scaling, SpanDecision, SpanDecoder
+from s1rt.scoring.arrays import Doubles
+from s1rt.scoring.probabilities import rescaled, sigmoid, softmax
+from s1rt.scoring.vela.calibration import Calibration, NoulCalibration
+from s1rt.scoring.vela.spans import clip_spans, decode_spans
+
+_BROAD, _PII = "broad", "pii"
+
+
+def decision_of(answer: Answer, calibration: Calibration, noul: NoulCalibration | None) -> Decision:
+    """Make an answer's decision, with what governs it. `noul` is the noul calibration, if that is on."""
+    if isinstance(answer, SpanAnswer):
+        return _span_decision(answer)
+    return _option_decision(answer, getattr(calibration.temperature, answer.question.task), noul)
+
+
+def _option_decision(
+    answer: OptionAnswer, temperature: float, noul: NoulCalibration | None
+) -> OptionDecision:
+    question, decision = answer.question, answer.decision()
+    scaling = Scaling(question.task, temperature, answer.logits[: len(decision.names)] * temperature)
+    if question.task == "set":
+        setting = f"set:{question.id}" if question.threshold is None else None
+        return replace(decision, scaling=replace(scaling, link=sigmoid), threshold_setting=setting)
+    if question.noul and noul:
+        scaling = replace(scaling, link=_CalibratedNoul(noul))
+        return replace(decision, probabilities=scaling.probabilities(temperature), scaling=scaling)
+    return replace(decision, scaling=scaling)
+
+
+@dataclass(frozen=True)
+class _CalibratedNoul:
+    calibration: NoulCalibration
+
+    def __call__(self, logits: Doubles) -> Doubles:
+        yes = np.vectorize(self.calibration.apply)(softmax(logits)[..., 1])
+        return np.stack([1 - yes, yes], axis=-1)
+
+
+def _span_decision(answer: SpanAnswer) -> SpanDecision:
+    question, scorer, route = answer.question, answer.scorer, answer.scorer.route
+    if question.threshold is not None:
+        setting = None
+    elif route.head == "broad":
+        setting = _BROAD
+    else:
+        setting = _PII if route.threshold.rule.startswith("pii:") else f"span:{question.id}"
+    temperature = _BROAD if route.head == "broad" else "span"
+    inputs = {"": question.field or (0, len(scorer.words.text))}
+    return replace(
+        answer.decision(),
+        scaling=Scaling(temperature, route.temperature, answer.logits * route.temperature, sigmoid),
+        threshold_setting=setting,
+        decoder=SpanDecoder(tuple(question.entries), scorer.words.ranges, inputs, partial(_decode, scorer)),
+    )
+
+
+def _decode(scorer: SpanScorer, probabilities: Doubles, threshold: float) -> tuple[MarkedSpan, ...]:
+    words, names = scorer.words, list(scorer.question.entries)
+    spans = decode_spans(words.text, words.ranges, words.units, probabilities, threshold)
+    if field := scorer.question.field:
+        spans = clip_spans(words.text, spans, *field)
+    return tuple(MarkedSpan(span.start, span.end, names[span.label]) for span in spans)
+
+
+def write_settings(folder: Path, settings: Settings) -> None:
+    """Edit `calibration.json`, in the form that the published runtime reads.
+
+    A threshold that gets no new value moves with its temperature, so that it selects what it did before.
+    """
+    old, blocks = read_calibration(folder), read_settings(folder / CALIBRATION, Json)
+    for name, temperature in settings.temperatures.items():
+        if name == _BROAD:
+            assert old.broad_head
+            threshold = rescaled(old.broad_head.threshold, old.broad_head.temperature / temperature)
+            blocks["broad_head"] |= {"temperature": temperature, "threshold": threshold}
+        else:
+            blocks["temperature"] = (blocks.get("temperature") or {}) | {name: temperature}
+            _move_thresholds(blocks, old, name, getattr(old.temperature, name) / temperature)
+    for name, threshold in settings.thresholds.items():
+        if name == _BROAD:
+            blocks["broad_head"]["threshold"] = threshold
+        elif name == _PII:  # one anchor gives every length the same threshold
+            blocks["pii_length_rule"] = {"anchors": [{"n_tokens": 1, "threshold": threshold}]}
+            blocks.pop("pii_sparse_gate", None)
+        else:
+            blocks["thresholds"][name] = threshold
+    (folder / CALIBRATION).write_text(json.dumps(blocks, indent=2) + "\n", "ascii")
+
+
+def _move_thresholds(blocks: Json, old: Calibration, task: str, factor: float) -> None:
+    def move(holder: Json, key: str, value: float) -> None:
+        holder[key] = rescaled(value, factor)
+
+    for key, value in old.thresholds.items():
+        if key.startswith(f"{task}:"):
+            move(blocks["thresholds"], key, value)
+    if task != "span":
+        return
+    steps = old.pii_length_rule.anchors if old.pii_length_rule else old.pii_buckets
+    stored = blocks["pii_length_rule"]["anchors"] if old.pii_length_rule else blocks.get("pii_buckets")
+    for holder, step in zip(stored or (), steps, strict=True):
+        move(holder, "threshold", step.threshold)
+    if sparse := old.pii_sparse_gate:
+        move(blocks["pii_sparse_gate"], "t_sparse", sparse.t_sparse)
+        move(blocks["pii_sparse_gate"], "probe_threshold", sparse.probe_threshold)
