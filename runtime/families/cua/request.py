@@ -9,6 +9,7 @@ from s1rt.runtime.families.cua.config import PUBLISHED_NAME, CuaConfig
 from s1rt.runtime.families.cua.screenshot import Screenshot
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.requests.json_checks import MAX_DEPTH, json_object, parse_unique_keys, quoted
+from s1rt.runtime.requests.texts import unmarked
 
 MAX_OPTIONS = 26
 
@@ -60,16 +61,16 @@ def read_request(body: object, config: CuaConfig) -> Request:
 
 
 def _text_request(fields: Json) -> Request:
-    if not fields.get("state"):
+    if not (given := unmarked(fields.get("state"))):
         raise RequestError(422, "state must be a string, an object or an array, and not empty.")
-    state = _text_of(fields["state"], "state")
+    state = _text_of(given, "state")
     questions = _questions(fields, MAX_TEXT_QUESTIONS, excess_status=413)
     return Request(state, tuple(_question(name, value) for name, value in questions.items()))
 
 
 def _multimodal_request(fields: Json, config: CuaConfig) -> Request:
     _refuse_unknown(fields, ("model", "state", "questions"), "The request")
-    state = fields.get("state")
+    state = unmarked(fields.get("state"))
     if not isinstance(state, dict) or state.keys() != {"image"}:
         raise RequestError(
             422, 'This model reads screenshots: state must be {"image": DATA_URL} and no more.'

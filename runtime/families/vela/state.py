@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from s1rt.runtime.families.vela.refusals import invalid, limit_characters, require_json
 from s1rt.runtime.families.vela.request import ROLES, is_blank, text_of
 from s1rt.runtime.requests.json_checks import MAX_DEPTH
+from s1rt.runtime.requests.texts import is_text, unmarked
 
 _KNOWN_KEYS = {
     **dict.fromkeys(("request", "user", "prompt"), "user"),
@@ -33,12 +34,14 @@ class State:
         return role if role in self.parts else None
 
 
-def read_state(value: object) -> State:
+def read_state(state: object) -> State:
+    value = unmarked(state)
     if isinstance(value, str):
         limit_characters(len(value), "state")
         if is_blank(value):
             raise invalid(_LOCATION, "state must not be empty or whitespace")
-        value = _object_or_text(value)
+        if not is_text(state):
+            value = _object_or_text(value)
     if isinstance(value, (str, list, tuple)):
         value = {"request": value}
     if not isinstance(value, dict) or not value:
