@@ -5,6 +5,7 @@ one of each, and the rules for PII count as one threshold.
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,11 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from s1rt.runtime.families.contract import Settings
-from s1rt.runtime.families.vela.answers import Answer, OptionAnswer, SpanAnswer, SpanScorer
+from s1rt.runtime.families.vela.answers import OptionAnswer, OptionScorer, SpanAnswer, SpanScorer
 from s1rt.runtime.families.vela.config import CALIBRATION, read_calibration
+from s1rt.runtime.families.vela.rows import RequestLayout
 from s1rt.runtime.files.text import Json, read_settings
 from s1rt.runtime.plan import Decision, MarkedSpan, OptionDecision, Scaling, SpanDecision, SpanDecoder
-from s1rt.scoring.arrays import Doubles
+from s1rt.scoring.arrays import Doubles, Floats
 from s1rt.scoring.probabilities import rescaled, sigmoid, softmax
 from s1rt.scoring.vela.calibration import Calibration, NoulCalibration
 from s1rt.scoring.vela.spans import clip_spans, decode_spans
@@ -24,11 +26,18 @@ from s1rt.scoring.vela.spans import clip_spans, decode_spans
 _BROAD, _PII = "broad", "pii"
 
 
-def decision_of(answer: Answer, calibration: Calibration, noul: NoulCalibration | None) -> Decision:
-    """Make an answer's decision, with what governs it. `noul` is the noul calibration, if that is on."""
-    if isinstance(answer, SpanAnswer):
-        return _span_decision(answer)
-    return _option_decision(answer, getattr(calibration.temperature, answer.question.task), noul)
+def decisions_of(
+    layout: RequestLayout, logits: Sequence[Floats], noul: NoulCalibration | None
+) -> list[Decision]:
+    """Make each question's decision, with what governs it. `noul` is the noul calibration, if that is on."""
+    decisions: list[Decision] = []
+    for scorer, answer in zip(layout.scorers, layout.answers(logits), strict=True):
+        if isinstance(answer, SpanAnswer):
+            decisions.append(_span_decision(answer))
+        else:
+            assert isinstance(scorer, OptionScorer)
+            decisions.append(_option_decision(answer, scorer.temperature, noul))
+    return decisions
 
 
 def _option_decision(
