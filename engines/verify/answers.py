@@ -13,10 +13,14 @@ from s1rt.scoring.arrays import Array
 from s1rt.scoring.differences import difference
 from s1rt.scoring.outcomes import Outcome
 
+_LATER_FIELD = "x_span_inputs"
+"""Frozen responses from before this field existed lack it. One that has it must match."""
+
 
 def response_differences(expected: Json | None, actual: Json, tolerance: float) -> Iterator[str]:
     """Compare all but the model's name: the same weights may be compiled from folders with other names."""
-    return differences(expected and expected | {"model": actual.get("model")}, actual, tolerance)
+    renamed = expected and expected | {"model": actual.get("model")}
+    return differences(renamed, _as_frozen(expected, actual), tolerance)
 
 
 def answer_differences(
@@ -36,7 +40,11 @@ def answer_differences(
         }
         return {name: table for name, table in own.items() if table}
 
-    return differences(part(expected), part(actual), tolerance)
+    return differences(part(expected), part(_as_frozen(expected, actual)), tolerance)
+
+
+def _as_frozen(expected: Json | None, actual: Json) -> Json:
+    return {key: value for key, value in actual.items() if key != _LATER_FIELD or key in (expected or {})}
 
 
 def tolerance_of(decision: Decision, leeway: Leeway) -> float:
