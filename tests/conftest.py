@@ -1,5 +1,6 @@
 """Bundles are compiled once per run, with a cache of the run's own. Copy one before you change it."""
 
+import gc
 import logging
 import os
 
@@ -9,6 +10,9 @@ from tests.support.shared_bundles import SharedBundles
 
 # Tests also import ONNX Runtime themselves, and start Polygraphy, which does.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+# With torch and transformers loaded, collecting at Python's default rate takes an eighth of an export.
+gc.set_threshold(50_000)
 
 PARALLEL = "PYTEST_XDIST_WORKER" in os.environ
 if PARALLEL:  # thread pools that spin for each other's cores are many times slower
