@@ -7,11 +7,13 @@ from s1rt.runtime.families.contract import Family
 from s1rt.runtime.families.cua.api import CuaApi
 from s1rt.runtime.families.cua.planner import CuaPlanner
 from s1rt.runtime.families.cua.samples import samples as cua_samples
+from s1rt.runtime.families.cua.settings import write_settings as write_cua_settings
 from s1rt.runtime.families.vela.api import VelaApi
 from s1rt.runtime.families.vela.model import VelaModel
 from s1rt.runtime.families.vela.options import NOUL_VARIABLE, OPTIONS
 from s1rt.runtime.families.vela.planner import VelaPlanner
 from s1rt.runtime.families.vela.samples import samples as vela_samples
+from s1rt.runtime.families.vela.settings import write_settings as write_vela_settings
 
 VELA = Family(
     name="vela",
@@ -22,6 +24,7 @@ VELA = Family(
     options=OPTIONS,
     answer_variables=(NOUL_VARIABLE,),
     frozen_options={"noul_calibration": False},
+    write_settings=write_vela_settings,
 )
 CUA = Family(
     name="cua-s1",
@@ -30,6 +33,7 @@ CUA = Family(
     make_api=CuaApi,
     # Cua-S1 ignores it, but the digest in its released batch journals includes it.
     answer_variables=(NOUL_VARIABLE,),
+    write_settings=write_cua_settings,
 )
 FAMILIES: tuple[Family[Any], ...] = (VELA, CUA)
 
