@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from concurrent.futures import Future
 from functools import cached_property
 from typing import Generic, Self, TypeVar
 
@@ -69,6 +70,11 @@ class Model(Generic[P]):
     def counters(self) -> Counters:
         return self._scheduler.counters
 
+    @property
+    def scheduler(self) -> Scheduler:
+        """The queue in front of the backend, for callers that plan by themselves, such as the server."""
+        return self._scheduler
+
     def system_one_request(self, body: object) -> Json:
         """Answer one System One request, or raise `RequestError`."""
         plan = self.planner.plan(body)
@@ -86,9 +92,13 @@ class Model(Generic[P]):
         plan = await asyncio.to_thread(self.planner.plan, body)
         return await asyncio.to_thread(plan.respond, await self.run_async(plan))
 
+    def submit(self, plan: Plan) -> Future[list[Floats]]:
+        """Queue a plan. Its future can be cancelled, and gives the logits that `plan.respond` takes."""
+        return self._scheduler.submit(plan.trees)
+
     async def run_async(self, plan: Plan) -> list[Floats]:
         """Run a plan and return the logits that `plan.respond` takes, for callers that plan by themselves."""
-        return await asyncio.wrap_future(self._scheduler.submit(plan.trees))
+        return await asyncio.wrap_future(self.submit(plan))
 
     def hidden_states(
         self,

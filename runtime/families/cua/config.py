@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
 import numpy as np
 
 from s1rt.runtime.images.vision import Size, Vision
@@ -36,6 +37,8 @@ class CuaConfig:
     name: str = PUBLISHED_NAME
     version: str = PUBLISHED_VERSION
     """What responses give as their `model`, before the modality."""
+    temperature: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    """The published model has none. `s1rt calibrate` fits one."""
 
     @property
     def max_side(self) -> int:

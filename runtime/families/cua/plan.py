@@ -7,27 +7,15 @@ from functools import cached_property
 import numpy as np
 
 from s1rt.runtime.families.cua.screenshot import Screenshot
+from s1rt.runtime.families.letters import LETTERS_GRAPH as LETTERS_GRAPH
+from s1rt.runtime.families.letters import LetterReadout, common_prefix
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.images.patches import Patches, rotary_positions
-from s1rt.runtime.plan import Block, GraphCall, Image, OptionDecision, Tree, require_finite
+from s1rt.runtime.plan import Block, GraphCall, Image, OptionDecision, Scaling, Tree, require_finite
 from s1rt.scoring.arrays import Floats, Ints
 from s1rt.scoring.cua import answer_of, probabilities_of
 
-LETTERS_GRAPH = "letters"
 VISION_GRAPH = "vision"
-
-
-@dataclass(frozen=True)
-class LetterReadout:
-    last: int
-    """The prompt's last token, as an index in prefix + block."""
-    options: int
-
-    def calls(self) -> Sequence[GraphCall]:
-        return [GraphCall(LETTERS_GRAPH, rows={"last_rows": np.array([self.last], np.int32)}, batchable=True)]
-
-    def logits(self, outputs: Sequence[Floats]) -> Floats:
-        return outputs[0][0, : self.options]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,10 +56,15 @@ class CuaPlan:
     image: PlacedImage | None
     """None in text mode."""
     version: str
+    temperature: float
+
+    @property
+    def truncated(self) -> bool:
+        return False  # a prompt that does not fit is refused
 
     @cached_property
     def trees(self) -> Sequence[Tree]:
-        prefix = _common_prefix([prompt.ids for prompt in self.prompts])
+        prefix = common_prefix([prompt.ids for prompt in self.prompts])
         blocks = tuple(
             Block(each.name, each.ids[len(prefix) :], LetterReadout(len(each.ids) - 1, len(each.option_keys)))
             for each in self.prompts
@@ -94,7 +87,7 @@ class CuaPlan:
         return {
             "model": f"{self.version}:{'text' if self.image is None else 'multimodal'}",
             "answers": {
-                prompt.name: answer_of(prompt.option_keys, probabilities_of(each))
+                prompt.name: answer_of(prompt.option_keys, probabilities_of(each, self.temperature))
                 for prompt, each in zip(self.prompts, logits, strict=True)
             },
             "usage": {"input_tokens": sum(len(prompt.ids) for prompt in self.prompts), "output_tokens": 0},
@@ -103,15 +96,11 @@ class CuaPlan:
     def decisions(self, logits: Sequence[Floats]) -> Sequence[OptionDecision]:
         return [
             OptionDecision(
-                prompt.name, "choice", prompt.option_keys, probabilities_of(each).astype(np.float64)
+                prompt.name,
+                "choice",
+                prompt.option_keys,
+                probabilities_of(each, self.temperature).astype(np.float64),
+                scaling=Scaling("choice", self.temperature, each.astype(np.float64)),
             )
             for prompt, each in zip(self.prompts, logits, strict=True)
         ]
-
-
-def _common_prefix(sequences: Sequence[Ints]) -> Ints:
-    prefix = min(sequences, key=len)
-    for ids in sequences:
-        if (different := np.flatnonzero(ids[: len(prefix)] != prefix)).size:
-            prefix = prefix[: different[0]]
-    return prefix

@@ -9,11 +9,12 @@ import numpy as np
 
 from s1rt.runtime.errors import BundleError, RequestError
 from s1rt.runtime.families.cua.config import CONFIG, CuaConfig
-from s1rt.runtime.families.cua.plan import LETTERS_GRAPH, VISION_GRAPH, CuaPlan, PlacedImage, Prompt
+from s1rt.runtime.families.cua.plan import VISION_GRAPH, CuaPlan, PlacedImage, Prompt
 from s1rt.runtime.families.cua.prompt import IMAGE_PAD, LETTERS, prompt_parts, shared_parts
 from s1rt.runtime.families.cua.request import Request, parse_body, read_request
 from s1rt.runtime.families.cua.screenshot import Screenshot
 from s1rt.runtime.families.cua.tokens import PromptTokenizer
+from s1rt.runtime.families.letters import LETTERS_GRAPH
 from s1rt.runtime.files.text import Json, read_json
 from s1rt.runtime.images.patches import Patches
 from s1rt.runtime.images.vision import Vision
@@ -63,7 +64,8 @@ class CuaPlanner:
         request = read_request(body, self.config)
         if isinstance(request.state, Screenshot) and self.config.vision:
             return self._plan_with_image(request, request.state, self.config.vision)
-        return CuaPlan(tuple(self._prompts(request, image_tokens=0)), None, self.config.version)
+        prompts = tuple(self._prompts(request, image_tokens=0))
+        return CuaPlan(prompts, None, self.config.version, self.config.temperature)
 
     def _plan_with_image(self, request: Request, screenshot: Screenshot, vision: Vision) -> CuaPlan:
         tokens = int(vision.token_grid(screenshot.width, screenshot.height).prod())
@@ -75,7 +77,7 @@ class CuaPlanner:
         # Decoding costs the most, so it comes after every other check.
         patches = Patches.cut(screenshot.decode(), vision)
         image = PlacedImage(screenshot, patches, int(np.argmax(prompts[0].ids == pad)))
-        return CuaPlan(prompts, image, self.config.version)
+        return CuaPlan(prompts, image, self.config.version, self.config.temperature)
 
     def _prompts(self, request: Request, image_tokens: int) -> Iterator[Prompt]:
         """Tokenise each prompt with one placeholder for the image. Refuse one that the image overfills."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from s1rt.runtime.families.vela.answers import OptionAnswer, SpanAnswer
 from s1rt.runtime.families.vela.rows import RequestLayout
+from s1rt.runtime.families.vela.settings import decisions_of
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Decision, Tree, require_finite
 from s1rt.scoring.arrays import Floats
@@ -23,8 +24,12 @@ class VelaPlan:
     def trees(self) -> Sequence[Tree]:
         return self.layout.trees
 
+    @property
+    def truncated(self) -> bool:
+        return bool(self.layout.truncated)
+
     def decisions(self, logits: Sequence[Floats]) -> Sequence[Decision]:
-        return [answer.decision() for answer in self.layout.answers(logits)]
+        return decisions_of(self.layout, logits, self.noul_calibration)
 
     def respond(self, logits: Sequence[Floats]) -> Json:
         require_finite(logits)
