@@ -6,17 +6,22 @@ from pathlib import Path
 from s1rt.export.storage.bundles import rewritten, write_manifest
 from s1rt.export.storage.staging import clone_or_copy
 from s1rt.runtime.backends.names import BackendName
-from s1rt.runtime.backends.selection import backend_class
+from s1rt.runtime.backends.selection import backend_class, precision_for
 from s1rt.runtime.bundle.bundle import FROZEN, MODEL, Bundle
 from s1rt.runtime.bundle.formats import QUALIFICATION
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BundleError
 
 
-def slim(bundle: Bundle, output: Path, backend: BackendName) -> Bundle:
+def slim(bundle: Bundle, output: Path, backend: BackendName, precision: str | None = None) -> Bundle:
+    """Write a copy with only what a backend reads in one precision, by default its own."""
     source, target = bundle.folder.resolve(), output.resolve()
     if target.is_relative_to(source):
         raise BundleError(f"{output} is, or lies inside, the bundle itself. Write the slim one elsewhere.")
-    names = {*bundle.files_under(MODEL), *backend_class(backend).files(bundle)}
+    chosen = backend_class(backend, precision_for(bundle, precision) if backend == "cpu" else precision)
+    if chosen.precision is Precision.INT8:
+        bundle.require_int8()
+    names = {*bundle.files_under(MODEL), *chosen.files(bundle)}
     if backend == "tensorrt":  # so that the engines can be qualified on another GPU
         names |= {*bundle.files_under(FROZEN)}
     bundle.refuse_if_failed()

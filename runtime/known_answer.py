@@ -24,9 +24,12 @@ class KnownAnswer:
     bf16_limit: float
     others: tuple["KnownAnswer", ...] = ()
     """Further requests, which reach the heads that this one does not."""
+    int8_limit: float = 0.0
+    """Bundles of format 1 have none, and no INT8 graphs."""
 
     def limit(self, precision: Precision) -> float:
-        return {Precision.FP32: self.fp32_limit, Precision.BF16: self.bf16_limit}[precision]
+        limits = self.fp32_limit, self.bf16_limit, self.int8_limit
+        return dict(zip(Precision, limits, strict=True))[precision]
 
 
 def check_known_answer(bundle: Bundle, planner: Planner, scheduler: Scheduler) -> None:

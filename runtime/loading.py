@@ -1,5 +1,6 @@
 """Loads a bundle as a model, and checks it against its known answer."""
 
+import contextlib
 import weakref
 from os import PathLike
 
@@ -10,6 +11,7 @@ from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.scheduler import MAX_QUEUE, Scheduler
 from s1rt.runtime.families.contract import Family
 from s1rt.runtime.families.registry import family_named
+from s1rt.runtime.files.changes import refusing_changes
 from s1rt.runtime.known_answer import check_known_answer
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
@@ -17,10 +19,11 @@ from s1rt.runtime.plan import Planner
 
 def open_planner(bundle: Bundle, **options: object) -> Planner:
     """Open the bundle's planner, which checks and tokenises requests and needs no backend."""
-    bundle.check(bundle.files_under(MODEL))
     graphs = [graph.name for graph in bundle.manifest.graphs]
     family: Family[Planner] = family_named(bundle.manifest.family)
-    return family.open_planner(bundle.folder / MODEL, graphs, **options)
+    with refusing_changes(bundle.folder, bundle.files_under(MODEL)):
+        bundle.check(bundle.files_under(MODEL))
+        return family.open_planner(bundle.folder / MODEL, graphs, **options)
 
 
 def load(
@@ -36,7 +39,8 @@ def load(
     """Check a bundle's hashes, start a backend, and replay a known answer on it.
 
     `backend` is "tensorrt", "cuda", "cpu", or "auto" for the first of those that the machine has.
-    `precision` insists on one arithmetic. `device` is the GPU's number, and `threads` the CPU backend's.
+    `precision` insists on "bf16", "fp32" or "int8"; by default it is the backend's own, which on the CPU is
+    FP32 unless the bundle was slimmed to INT8. `device` is the GPU's number, and `threads` the CPU backend's.
     Requests beyond `max_queue` waiting ones are refused with status 429. `options` go to the model's
     family: Vela takes `noul_calibration` and `overflow`.
     """
@@ -62,15 +66,14 @@ def start_model(
     if threads is not None and (not isinstance(threads, int) or threads < 1):
         raise S1rtError(f"threads must be a whole number of at least 1, not {threads!r}.")
     bundle.refuse_if_failed()
-    scheduler = Scheduler(
-        start_backend(bundle, backend, device, precision, threads), bundle.manifest, max_queue
-    )
-    try:
-        scheduler.backend.warm_up()
+    with contextlib.ExitStack() as on_failure:
+        with refusing_changes(bundle.folder, bundle.manifest.files):
+            started = start_backend(bundle, backend, device, precision, threads)
+            scheduler = Scheduler(started, bundle.manifest, max_queue)
+            on_failure.callback(scheduler.close)
+            started.warm_up()
         check_known_answer(bundle, planner, scheduler)
-    except BaseException:
-        scheduler.close()
-        raise
+        on_failure.pop_all()
     model = family_named(bundle.manifest.family).make_model(planner, scheduler)
     weakref.finalize(model, scheduler.close)
     return model

@@ -91,6 +91,8 @@ class Backend(ABC):
     limits: Mapping[str, int]
     """The largest size of each dynamic axis."""
     hardware: str
+    reentrant = False
+    """Whether two threads may run programs at once, after `warm_up`."""
     replayed_passes = 0
     """How many passes have run their backbone as one CUDA graph."""
 

@@ -41,7 +41,7 @@ class Bundle:
         if unlisted := wanted - self.manifest.files.keys():
             raise BundleError(
                 f"{self.folder} does not hold {min(unlisted)}. "
-                "If it was slimmed for another backend, use the full bundle."
+                "If it was slimmed for another backend or precision, use the full bundle."
             )
         if damage := damaged_files(self.folder, {name: self.manifest.files[name] for name in sorted(wanted)}):
             raise BundleError(f"{self.folder} is damaged: {'; '.join(damage)}. Copy or compile it again.")
@@ -78,6 +78,15 @@ class Bundle:
                 raise BackendError(
                     f"The graph {graph.name} has no {variant} variant. Export the bundle again."
                 )
+
+    def require_int8(self) -> None:
+        if not self.graphs("int8"):
+            raise BackendError("The bundle has no INT8 graphs. Compile or export it with `--precision int8`.")
+
+    def holds(self, variant: Variant) -> bool:
+        """Say whether this variant was exported, and has not been slimmed away."""
+        files = self.graph_files(variant)
+        return bool(files) and self.manifest.files.keys() >= set(files)
 
     def graph_files(self, variant: Variant, kind: EngineKind = "staged") -> list[str]:
         files = (

@@ -10,8 +10,9 @@ from s1rt.runtime.files.digests import FileRecord
 FORMAT = "s1rt-bundle"
 FORMAT_VERSION = 2
 
-Variant = Literal["cpu", "fp32", "bf16"]
-"""The forms of each graph: fused for the CPU, the engine graph's FP32 twin, and the engine graph."""
+Variant = Literal["cpu", "fp32", "bf16", "int8"]
+"""The forms of each graph: fused for the CPU, the engine graph's FP32 twin, the engine graph, and on request
+the CPU graph with INT8 products."""
 
 Role = Literal["encoder", "input", "stage", "split", "mixer", "head"]
 
@@ -87,7 +88,7 @@ class Backbone:
     hidden_size: int
     vocab_size: int
     max_tokens: int
-    """The model's window."""
+    """The model's context length."""
     conv_width: int
     matrix_weights: int
     """The weights in the layers' matrices, which set the floor on running time."""

@@ -24,12 +24,12 @@ class CpuBackend(Backend):
     name = "cpu"
     precision = Precision.FP32
     variant: Variant = "cpu"
+    reentrant = True
 
     def __init__(self, bundle: Bundle, device: int = 0, threads: int | None = None) -> None:
         self._threads = threads or thread_count()
-        window = bundle.manifest.backbone.max_tokens
         self.graphs = bundle.graphs(self.variant)
-        self.limits = axis_limits(bundle.manifest, window)
+        self.limits = axis_limits(bundle.manifest, bundle.manifest.backbone.max_tokens)
         self.hardware = f"{processor_name()}, {self._threads} threads"
         self._folder = bundle.folder
         self._sessions: dict[str, InferenceSession] = {}
@@ -78,6 +78,18 @@ class CpuBackend(Backend):
 
     def _weights(self, graph: str) -> list[Path]:
         return [self._folder / name for name in self.graphs[graph].weights]
+
+
+class Int8Backend(CpuBackend):
+    """Runs the CPU graphs whose large products are in INT8."""
+
+    precision = Precision.INT8
+    variant = "int8"
+
+    @classmethod
+    def check_available(cls, bundle: Bundle, device: int = 0) -> None:
+        bundle.require_int8()
+        super().check_available(bundle, device)
 
 
 def cpu_session(
