@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.files.text import Json
@@ -69,7 +70,7 @@ class Columns:
                 raise S1rtError(f"The input has more than one column named {name!r}. Rename the others.")
         return cls(id, tuple(texts), len(texts) > 1 or texts[0] == "image" or texts[0] in asked)
 
-    def state(self, values: Json) -> object | None:
+    def state(self, values: Json) -> Any:
         """Return a row's state, or None if it has no text."""
         cells = {folded(name): value for name, value in values.items()}
         state = {name: value for name in self.texts if (value := cells.get(folded(name))) is not None}

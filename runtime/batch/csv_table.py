@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import dropwhile, islice, product
 
 from s1rt.runtime.batch.columns import USUAL_NAMES, listed
@@ -20,6 +21,7 @@ _NO_DELIMITER = "\x1f"
 _DELIMITERS = f"{_NO_DELIMITER},;\t|"
 _DECLARATION = re.compile(r'"?sep=([^"\n])', re.IGNORECASE)
 _MAX_HEADER = 2**17
+_REPORTED = 5
 _log = logging.getLogger("s1rt")
 
 
@@ -37,7 +39,7 @@ class Header:
     @property
     def words(self) -> set[str]:
         """The names, in the form in which they are compared."""
-        return {folded(name.strip(' "')) for name in self.names}
+        return set(map(_word, self.names))
 
     @property
     def spaced(self) -> bool:
@@ -58,31 +60,69 @@ class CsvTable:
         table = cls(file, header, tuple(name.strip(' "') for name in header.names))
         if header.line > 1:
             _log.info("The header is on line %d; the lines above it are not read.", header.line)
-        if swallowing := [lines[0].number for _, lines in table._rows() if table._looks_like_rows(lines)][:5]:
-            _log.warning(
-                "Check for a stray quote on line %s: its cell runs over lines that look like rows.",
-                ", ".join(map(str, swallowing)),
-            )
+        table._report_guesses()
         return table
 
     def records(self) -> Iterator[Record]:
-        places = [place for place, cell in enumerate(self.header.cells) if cell.strip()]
-        header = [folded(name) for name in self.names]
+        places = self._places(self.header.cells)
+        width = _width(self.header.cells)
         for cells, lines in self._rows():
             if not any(map(str.strip, cells)):
                 continue
-            named = [cells[place] if place < len(cells) else "" for place in places]
-            if len(places) > 1 and all(folded(a) == b for a, b in zip(named, header, strict=True)):
-                continue  # joined files repeat their header
+            if self._is_header(cells):  # joined files repeat their header, perhaps in another order
+                places, width = self._places(cells), _width(cells)
+                continue
             fault = None
             if not all(map(is_unicode, cells)):
                 fault = self.file.undecodable
-            elif any(map(str.strip, cells[places[-1] + 1 :])):
+            elif _width(cells) > width:
                 fault = (
                     "The row has more cells than the header has names. "
                     f"Put quotes around text that holds {self.header.delimiter!r}."
                 )
-            yield Record(lines[0].number, dict(zip(self.names, named, strict=True)), fault)
+            values = {name: cells[place] if place < len(cells) else "" for name, place in places.items()}
+            yield Record(lines[0].number, values, fault)
+
+    def _report_guesses(self) -> None:
+        """Read every row, and name the first few that may not be read as their author meant."""
+        joined: list[str] = []
+        headers: list[str] = []
+        places = self._places(self.header.cells)
+        for cells, lines in self._rows():
+            if len(joined) < _REPORTED and self._looks_like_rows(lines):
+                joined.append(f"{lines[0].number} (to line {lines[-1].number})")
+            if len(headers) < _REPORTED and self._is_header(cells) and self._places(cells) != places:
+                headers.append(str(lines[0].number))
+        if joined:
+            _log.warning(
+                "Check for a stray quote on line %s: lines that look like rows are read as one cell. "
+                'If they are rows, put each text in quotes, and write a quote inside it as "".',
+                ", ".join(joined),
+            )
+        if headers:
+            _log.info(
+                "Another header on line %s gives the order of the columns below it.", ", ".join(headers)
+            )
+
+    @cached_property
+    def _words(self) -> set[str]:
+        return self.header.words
+
+    def _places(self, header: Sequence[str]) -> dict[str, int]:
+        """Find the table's columns in a header, which may lack some."""
+        places = {_word(cell): place for place, cell in enumerate(header)}
+        return {name: places[_word(name)] for name in self.names if _word(name) in places}
+
+    def _is_header(self, cells: Sequence[str]) -> bool:
+        """Tell whether a row names the table's columns: all of them, only them, or the id and another."""
+        if sum(map(len, cells)) >= _MAX_HEADER:
+            return False
+        words, names = {_word(cell) for cell in cells if cell.strip()}, self._words
+        if len(shared := words & names) < 2:
+            return False
+        return shared in (words, names) or (
+            ID in shared and not any(map(str.isdigit, "".join(words - names)))
+        )
 
     def _rows(self) -> Iterator[tuple[list[str], list[Line]]]:
         """Yield the cells of each row below the header, and the lines that they came from."""
@@ -115,7 +155,16 @@ class CsvTable:
         """Tell whether a row's lines each look like a row. Two stray quotes join rows in that way."""
         delimiters = len(self.header.cells) - 1
         full = (line.text.count(self.header.delimiter) >= delimiters for line in lines if line.text.strip())
-        return len(lines) > 1 and delimiters > 0 and all(full)
+        return len(lines) > 1 and all(full)
+
+
+def _word(name: str) -> str:
+    return folded(name.strip(' "'))
+
+
+def _width(cells: Sequence[str]) -> int:
+    """Count a row's cells up to its last filled one."""
+    return max(place for place, cell in enumerate(cells, 1) if cell.strip())
 
 
 def _find_header(file: TextFile, named: set[str]) -> Header:

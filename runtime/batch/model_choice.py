@@ -6,11 +6,24 @@ from pathlib import Path
 
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.bundle import MODEL, Bundle
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.files.digests import digest_of
 from s1rt.runtime.loading import load
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    """The model that a choice turned out to load."""
+
+    digest: str
+    precision: Precision
+
+    @classmethod
+    def of(cls, model: Model[Planner]) -> "ModelIdentity":
+        return cls(model.digest, model.precision)
 
 
 @dataclass(frozen=True)
@@ -20,16 +33,26 @@ class ModelChoice:
     options: dict[str, str] = field(default_factory=dict)
     """Options of the model's family, as for `s1rt.load`."""
     device: int = 0
+    precision: Precision | None = None
+    threads: int | None = None
 
     def load(self, max_queue: int) -> Model[Planner]:
-        return load(self.bundle, self.backend, max_queue=max_queue, device=self.device, **self.options)
+        return load(
+            self.bundle,
+            self.backend,
+            max_queue=max_queue,
+            precision=self.precision,
+            device=self.device,
+            threads=self.threads,
+            **self.options,
+        )
 
     def answer_variables(self) -> tuple[str, ...]:
         """Name the environment variables that change this model's answers."""
         return family_named(Bundle.open(self.bundle).manifest.family).answer_variables
 
     def digest(self) -> str:
-        """Hash what decides the answers. Moving, slimming or building the bundle changes nothing."""
+        """Hash the bundle and the settings, without loading. Moving, slimming or building changes nothing."""
         opened = Bundle.open(self.bundle)
         files = {name: opened.manifest.files[name] for name in opened.files_under(MODEL)}
         settings = [os.environ.get(name, "") for name in self.answer_variables()]

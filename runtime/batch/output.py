@@ -1,7 +1,7 @@
 """The output file, and the journal beside it that lets a run resume.
 
-The journal's first line holds the run's digests. Each later line is the checksum of one output line,
-written before that line is. So wherever a run is killed, every whole line of its output can be recognised.
+The journal's first line holds the run's digests. Each later line is the checksum of one record of output,
+written before that record is. So wherever a run is killed, every whole record can be recognised.
 """
 
 import contextlib
@@ -9,12 +9,15 @@ import fcntl
 import os
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
+from s1rt.runtime.batch.formats import OutputFormat, RowError
+from s1rt.runtime.batch.model_choice import ModelIdentity
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import S1rtError
 
 _MARK = b"s1rt-batch-1 "
@@ -23,22 +26,15 @@ _RESTART = "Give --overwrite to replace it, or choose another output."
 
 @dataclass(frozen=True)
 class RunDigests:
-    """Digests of everything that decides the output."""
+    """Digests of everything that decides the output. Older journals have only the first three."""
 
     model: str
     questions: str
     input: str
-
-
-@dataclass(frozen=True)
-class RowError:
-    message: str
-    line: int
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    error: RowError | None = None
+    layout: str = ""
+    """Of the format and the carried columns; empty for plain JSON Lines."""
+    answered_by: ModelIdentity | None = None
+    """Known only once a model has loaded, since its backend may choose the precision."""
 
 
 @dataclass
@@ -49,25 +45,31 @@ class Tally:
     bad: int = 0
     first_error: RowError | None = None
 
-    def count(self, line: bytes) -> None:
+    def count(self, error: RowError | None) -> None:
         self.rows += 1
-        if error := msgspec.json.decode(line, type=_Outcome).error:
+        if error:
             self.bad += 1
             self.first_error = self.first_error or error
 
 
 class OutputFile:
-    """Appends lines to the output and the journal.
+    """Appends records to the output and the journal.
 
-    It changes nothing on disk before its first line, so that a run that cannot start destroys nothing.
+    It changes nothing on disk before its first row, so that a run that cannot start destroys nothing.
     """
 
     def __init__(
-        self, file: BinaryIO, journal: Path, digests: RunDigests, files: contextlib.ExitStack
+        self,
+        path: Path,
+        file: BinaryIO,
+        format: OutputFormat,
+        digests: RunDigests,
+        files: contextlib.ExitStack,
     ) -> None:
         self.tally = Tally()
+        self._path = path
         self._file = file
-        self._journal_path = journal
+        self._format = format
         self._journal: BinaryIO | None = None
         self._digests = digests
         self._files = files
@@ -75,10 +77,12 @@ class OutputFile:
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, path: Path, digests: RunDigests, overwrite: bool) -> Iterator["OutputFile"]:
+    def open(
+        cls, path: Path, format: OutputFormat, digests: RunDigests, overwrite: bool
+    ) -> Iterator["OutputFile"]:
         if path.exists() and not path.is_file():
-            raise S1rtError(f"{path} is not a regular file. Name the JSON Lines file to write.")
-        journal = Path(f"{path.resolve()}.journal")
+            raise S1rtError(f"{path} is not a regular file. Name the file to write.")
+        journal = _journal_of(path)
         with contextlib.ExitStack() as files:
             try:
                 journal.parent.mkdir(parents=True, exist_ok=True)
@@ -88,51 +92,87 @@ class OutputFile:
                 raise S1rtError(f"Another run is writing {path}. Wait for it to end.") from error
             except OSError as error:
                 raise S1rtError(f"Cannot write {path}: {error.strerror}.") from error
-            output, earlier = cls(file, journal, digests, files), _digests_in(journal)
+            output, earlier = cls(path, file, format, digests, files), _digests_in(journal)
             if file.tell() and not overwrite:
-                _require_same_digests(path, earlier, digests)
-                output._keep_finished_rows(path)
-            yield output
-            os.fsync(file.fileno())
+                output._resume(_same_run(path, earlier, digests))
+            try:
+                yield output
+            finally:
+                os.fsync(file.fileno())
+
+    def require_precision(self, precision: Precision) -> None:
+        """Refuse to add answers in this precision to answers in another."""
+        earlier = self._digests.answered_by
+        if earlier and earlier.precision != precision:
+            raise S1rtError(
+                f"{self._path} holds the answers of another model: the digest {earlier.digest}, which runs "
+                f"in {earlier.precision}, not {precision}. Resume with --precision {earlier.precision}, "
+                "or start again with --overwrite."
+            )
+        # A journal that names no precision is older than INT8, and could always resume on any backend.
+        if not earlier and self.tally.rows and precision is Precision.INT8:
+            raise S1rtError(f"{self._path} holds the answers of a model that did not run in int8. {_RESTART}")
+
+    def admit(self, model: ModelIdentity) -> None:
+        """Note the model whose answers follow, or refuse it if the output holds another's."""
+        self.require_precision(model.precision)
+        if (earlier := self._digests.answered_by) and earlier.digest != model.digest:
+            raise S1rtError(
+                f"{self._path} holds the answers of another model: the digest {earlier.digest}. {_RESTART}"
+            )
+        self._digests = replace(self._digests, answered_by=model)
 
     def write(self, line: bytes) -> None:
+        """Add the record for a row's line of JSON."""
         self._journal = self._journal or self._start()
-        for file, content in ((self._journal, _checksum(line)), (self._file, line)):
+        record = self._format.record(line)
+        self._append(self._journal, record)
+        self.tally.count(self._format.error(record))
+
+    def _append(self, journal: BinaryIO, record: bytes) -> None:
+        for file, content in ((journal, _checksum(record)), (self._file, record)):
             file.write(content)
             file.flush()
-        self.tally.count(line)
 
     def _start(self) -> BinaryIO:
         self._file.truncate(self._kept_bytes)
-        journal = self._files.enter_context(self._journal_path.open("ab"))
+        journal = self._files.enter_context(_journal_of(self._path).open("ab"))
         journal.truncate(self._kept_journal_bytes)
         if not self._kept_journal_bytes:
             journal.write(_MARK + msgspec.json.encode(self._digests) + b"\n")
+            if self._format.header:
+                self._append(journal, self._format.header)
         return journal
 
-    def _keep_finished_rows(self, path: Path) -> None:
+    def _resume(self, earlier: RunDigests) -> None:
+        """Count the finished rows, and note where they end. With none, the run starts afresh."""
         self._file.seek(0)
-        with self._journal_path.open("rb") as journal:
-            self._kept_journal_bytes = len(journal.readline())
-            for line in self._file:
-                if (recorded := journal.readline()) != _checksum(line):
-                    # A kill tears the last line. A power cut may also leave the journal behind the output.
-                    unfinished = not line.endswith(b"\n") or not recorded.endswith(b"\n")
-                    start = b'{"row":%d,' % (self.tally.rows + 1)
-                    if unfinished and start.startswith(
-                        line[:64].replace(b" ", b"").strip(b"\0")[: len(start)]
-                    ):
+        header, kept = self._format.header, 0
+        with _journal_of(self._path).open("rb") as journal:
+            journal.readline()
+            for record, whole in self._format.records(self._file):
+                if (recorded := journal.readline()) != _checksum(record):
+                    # A kill tears the last record. A power cut may also leave the journal behind the output.
+                    start = (header or self._format.start(self.tally.rows + 1)).replace(b" ", b"")[:32]
+                    found = record[:256].replace(b" ", b"").strip(b"\0")[: len(start)]
+                    if not (whole and recorded.endswith(b"\n")) and start.startswith(found):
                         return
-                    raise S1rtError(
-                        f"Line {self.tally.rows + 1} of {path} is not as s1rt wrote it. {_RESTART}"
-                    )
-                self.tally.count(line)
-                self._kept_bytes += len(line)
-                self._kept_journal_bytes += len(recorded)
+                    place = "The header" if header else f"Row {self.tally.rows + 1}"
+                    raise S1rtError(f"{place} of {self._path} is not as s1rt wrote it. {_RESTART}")
+                kept += len(record)
+                if header:
+                    header = b""
+                    continue
+                self.tally.count(self._format.error(record))
+                self._kept_bytes, self._kept_journal_bytes, self._digests = kept, journal.tell(), earlier
 
 
-def _checksum(line: bytes) -> bytes:
-    return b"%08x\n" % zlib.crc32(line)
+def _journal_of(path: Path) -> Path:
+    return Path(f"{path.resolve()}.journal")
+
+
+def _checksum(record: bytes) -> bytes:
+    return b"%08x\n" % zlib.crc32(record)
 
 
 def _digests_in(journal: Path) -> RunDigests | None:
@@ -148,13 +188,16 @@ def _digests_in(journal: Path) -> RunDigests | None:
         return None
 
 
-def _require_same_digests(path: Path, earlier: RunDigests | None, digests: RunDigests) -> None:
+def _same_run(path: Path, earlier: RunDigests | None, digests: RunDigests) -> RunDigests:
+    """Return the journal's digests if they are those of this run."""
     if earlier is None:
         raise S1rtError(f"{path} exists, and no journal shows it to be the output of this run. {_RESTART}")
     for differs, what in (
-        (earlier.model != digests.model, "another model, or other settings of it"),
-        (earlier.questions != digests.questions, "other questions"),
-        (earlier.input != digests.input, "another input, or other columns of it"),
+        (earlier.model != digests.model, "for another model, or other settings of it"),
+        (earlier.questions != digests.questions, "for other questions"),
+        (earlier.input != digests.input, "for another input, or other columns of it"),
+        (earlier.layout != digests.layout, "in another layout, by --format or --keep"),
     ):
         if differs:
-            raise S1rtError(f"{path} holds the answers for {what}. {_RESTART}")
+            raise S1rtError(f"{path} holds the answers {what}. {_RESTART}")
+    return earlier

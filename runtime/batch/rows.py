@@ -9,6 +9,7 @@ from pathlib import Path
 from s1rt.runtime.batch.columns import Columns, listed, require_columns
 from s1rt.runtime.batch.csv_table import CsvTable
 from s1rt.runtime.batch.json_lines import JsonLines
+from s1rt.runtime.batch.prose import require_text
 from s1rt.runtime.batch.records import Record, Table
 from s1rt.runtime.batch.text_file import TextFile
 from s1rt.runtime.errors import RequestError, S1rtError
@@ -17,6 +18,7 @@ from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Plan, Planner
 from s1rt.runtime.requests.files import EXPECTED, ID, folded, request_of, with_model
 from s1rt.runtime.requests.json_checks import json_fault
+from s1rt.runtime.requests.texts import as_text
 
 _log = logging.getLogger("s1rt")
 
@@ -29,7 +31,7 @@ class Row:
     id: str
     """As JSON text."""
     request: Json | str
-    """The body, perhaps without its `model`, or why there is none."""
+    """The body, perhaps without its `model`, or why there is none. A table's state is marked `as_text`."""
     expected: object = None
     """The row's `expected` answers, unchecked."""
     cells: Json = field(default_factory=dict)
@@ -85,18 +87,23 @@ class InputRows:
             or suffix in (".jsonl", ".ndjson")
             or (start == "[" and suffix not in (".csv", ".tsv"))
         ):
-            table = JsonLines.open(file)
+            table = JsonLines.open(file, id or ID)
         elif questions is None:
             raise S1rtError(f"{path} is not JSON Lines. If it is a table, say what to ask with --questions.")
         else:
             file = file if encoding else file.or_windows_1252()
             table = CsvTable.open(file, [*texts, *filter(None, [id])])
         require_columns(table.names, carried)
-        kept = (*labels, *carried)
+        kept = tuple(dict.fromkeys((*labels, *carried)))
         if questions is None:
             return cls(file, table, _request_columns(table.names, texts, id), None, version, kept)
-        columns = Columns.choose(table.names, texts, id, _fields_asked_about(questions), labels)
-        _announce(columns, [name for name in table.names if folded(name) not in map(folded, labels)])
+        asked = _fields_asked_about(questions)
+        columns = Columns.choose(table.names, texts, id, asked, labels)
+        read = {*map(folded, (*columns.texts, columns.id, *labels)), EXPECTED}
+        unread = [name for name in table.names if folded(name) not in read]
+        if not texts and not set(columns.texts) <= set(asked):
+            require_text(columns, table.records(), unread)
+        _announce(columns, table.names, unread)
         return cls(file, table, columns, questions, version, kept)
 
     def __iter__(self) -> Iterator[Row]:
@@ -114,13 +121,14 @@ class InputRows:
     def _row(self, number: int, record: Record) -> Row:
         values = record.values
         keys = {folded(key): key for key in reversed(values)}
+        cells = {name: values[keys[folded(name)]] for name in self.kept if folded(name) in keys}
         return Row(
             number,
             record.line,
             _id_of(record, keys.get(folded(self.columns.id), self.columns.id)),
             record.fault or self._request(values),
             values.get(keys.get(EXPECTED, EXPECTED)),
-            {name: values[keys[folded(name)]] for name in self.kept if folded(name) in keys},
+            {name: None if json_fault(cell) else cell for name, cell in cells.items()},
         )
 
     def _request(self, values: Json) -> Json | str:
@@ -130,7 +138,7 @@ class InputRows:
             return {key: value for key, value in request.items() if folded(key) not in apart}
         if (state := self.columns.state(values)) is None:
             return f"The row has no text in {listed(self.columns.texts)}."
-        return {"state": state, "questions": self.questions}
+        return {"state": as_text(state), "questions": self.questions}
 
 
 def _id_of(record: Record, key: str) -> str:
@@ -162,9 +170,7 @@ def _fields_asked_about(questions: Json) -> list[str]:
     return [name for name in names if isinstance(name, str)]
 
 
-def _announce(columns: Columns, names: Sequence[str]) -> None:
-    texts = set(map(folded, columns.texts))
+def _announce(columns: Columns, names: Sequence[str], unread: Sequence[str]) -> None:
     ids = [name for name in names if folded(name) == folded(columns.id)]
-    unread = [name for name in names if folded(name) not in texts and name not in ids]
     rest = f" Not read: {listed(unread)}." if unread else ""
     _log.info("Text: %s. Id: %s.%s", listed(columns.texts), listed(ids) or "none", rest)

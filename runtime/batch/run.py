@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import logging
+import threading
 from collections.abc import Callable, Generator, Iterator
 from itertools import islice
 from pathlib import Path
 
 from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
-from s1rt.runtime.batch.model_choice import ModelChoice
+from s1rt.runtime.batch.formats import CsvFormat, JsonLinesFormat, OutputFormat
+from s1rt.runtime.batch.model_choice import ModelChoice, ModelIdentity
 from s1rt.runtime.batch.output import OutputFile, RunDigests, Tally
 from s1rt.runtime.batch.rows import InputRows
 from s1rt.runtime.bundle.bundle import Bundle
@@ -21,14 +24,25 @@ from s1rt.runtime.plan import Planner
 from s1rt.runtime.requests.files import with_model
 
 _TRIAL_ROWS = 16
+_MAX_CSV_QUESTIONS = 4096
+_log = logging.getLogger("s1rt")
 
-BatchRunner = Callable[[ModelChoice, InputRows, int], Generator[bytes, None, None]]
-"""Yields the output's lines in order. Its third argument is the number of finished rows to skip."""
+Results = Generator[ModelIdentity | bytes, None, None]
+"""The rows' lines of JSON in order, after the identity of the model that answered them."""
+BatchRunner = Callable[[ModelChoice, InputRows, int], Results]
+"""Its third argument is the number of finished rows to skip."""
 
 
-def in_this_process(choice: ModelChoice, rows: InputRows, done: int) -> Generator[bytes, None, None]:
-    with choice.load(IN_FLIGHT) as model:
+def in_this_process(choice: ModelChoice, rows: InputRows, done: int) -> Results:
+    model = choice.load(IN_FLIGHT)
+    try:
+        yield ModelIdentity.of(model)
         yield from answer_rows(model, islice(rows, done, None))
+    except BaseException:
+        # Closing waits for the rows in flight, which may take minutes, and the caller must hear at once.
+        threading.Thread(target=model.close, name="s1rt-close").start()
+        raise
+    model.close()
 
 
 def run_batch(
@@ -37,25 +51,51 @@ def run_batch(
     path: Path,
     runner: BatchRunner = in_this_process,
     *,
+    as_csv: bool = False,
     overwrite: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Tally:
-    """Write one line to `path` for each row. `on_progress` first hears what earlier runs have done."""
+    """Write one record to `path` for each row. `on_progress` first hears what earlier runs have done."""
     bundle = Bundle.open(choice.bundle)
     planner = open_planner(bundle, **choice.options)
     if rows.questions is not None:
         _try_questions(family_named(bundle.manifest.family), planner, rows)
     if not (total := sum(1 for _ in rows)):
         raise S1rtError(f"{rows.file.path} has a header, but no rows.")
-    digests = RunDigests(choice.digest(), digest_of(json.dumps(rows.questions)), rows.digest())
-    with OutputFile.open(path, digests, overwrite) as output:
+    format: OutputFormat = CsvFormat(rows.kept, _questions_of(rows)) if as_csv else JsonLinesFormat()
+    layout = digest_of(as_csv, rows.kept) if as_csv or rows.kept else ""
+    digests = RunDigests(choice.digest(), digest_of(json.dumps(rows.questions)), rows.digest(), layout)
+    with OutputFile.open(path, format, digests, overwrite) as output:
+        if choice.precision:
+            output.require_precision(choice.precision)
         on_progress(output.tally.rows, total)
         if output.tally.rows < total:
-            with contextlib.closing(runner(choice, rows, output.tally.rows)) as lines:
-                for line in lines:
-                    output.write(line)
-                    on_progress(output.tally.rows, total)
+            model = None
+            with contextlib.closing(runner(choice, rows, output.tally.rows)) as results:
+                for result in results:
+                    if isinstance(result, bytes):
+                        output.write(result)
+                        on_progress(output.tally.rows, total)
+                    elif result != model:
+                        output.admit(model := result)
+                        _log.info("Model: %s, in %s. Digest: %s", planner.name, model.precision, model.digest)
         return output.tally
+
+
+def _questions_of(rows: InputRows) -> dict[str, bool]:
+    """Name every question that a row asks, and tell whether its answer has a confidence."""
+    found: dict[str, bool] = {}
+    own = (row.request.get("questions") for row in rows if isinstance(row.request, dict))
+    for questions in own if rows.questions is None else [rows.questions]:
+        for name, question in questions.items() if isinstance(questions, dict) else ():
+            confident = isinstance(question, dict) and question.get("type") in ("choice", "score")
+            found[name] = found.get(name) or confident
+        if len(found) > _MAX_CSV_QUESTIONS:
+            raise S1rtError(
+                f"The rows ask more than {_MAX_CSV_QUESTIONS:,} different questions, which is too many "
+                "columns for CSV. Write JSON Lines."
+            )
+    return found
 
 
 def _try_questions(family: Family[Planner], planner: Planner, rows: InputRows) -> None:

@@ -31,10 +31,18 @@ class Actors:
     threads: int
 
     @classmethod
-    def filling(cls, nodes: Sequence[Node], backend: BackendChoice, count: int | None) -> "Actors":
-        """Fit `count` actors on the nodes, each with as many threads as leave room for all.
+    def filling(
+        cls,
+        nodes: Sequence[Node],
+        backend: BackendChoice,
+        count: int | None,
+        threads: int | None = None,
+        *,
+        or_fewer: bool = False,
+    ) -> "Actors":
+        """Fit `count` actors on the nodes, each with `threads`, or with as many as leave room for all.
 
-        By default there is one actor for each GPU or, on the CPU backend, for each node.
+        By default there are as many as fit, but on the CPU backend without `threads`, one for each node.
         """
         if backend == "auto" and not any(node.gpus for node in nodes):
             backend = "cpu"
@@ -42,16 +50,18 @@ class Actors:
         def room(threads: int) -> list[int]:
             return [min(node.cpus // threads, node.cpus if backend == "cpu" else node.gpus) for node in nodes]
 
-        most = sum(room(1))
-        count = count or (sum(map(bool, room(1))) if backend == "cpu" else most)
+        most = sum(room(threads or 1))
+        count = count or (sum(map(bool, room(1))) if backend == "cpu" and not threads else most)
+        count = min(count, most) if or_fewer else count
         if not 0 < count <= most:
-            needs = "a CPU" if backend == "cpu" else "a GPU and a CPU"
+            cpus = f"{threads} CPUs" if threads and threads > 1 else "a CPU"
             raise S1rtError(
-                f"The Ray cluster has room for {most} models, not {count or 1}: each needs {needs}. "
-                "Add nodes, or change --actors or --backend."
+                f"The Ray cluster has room for {most} models, not {count or 1}: each needs "
+                f"{cpus if backend == 'cpu' else f'a GPU and {cpus}'}. "
+                "Add nodes, or change --actors, --threads or --backend."
             )
         widest = max(node.cpus for node in nodes) if backend == "cpu" else _THREADS_BESIDE_A_GPU
-        return cls(count, backend, next(n for n in range(widest, 0, -1) if sum(room(n)) >= count))
+        return cls(count, backend, threads or next(n for n in range(widest, 0, -1) if sum(room(n)) >= count))
 
     def options(self, forwarded: Sequence[str] = ()) -> ActorOptions:
         """Return Ray's options for one actor, which takes the variables in `forwarded` from this process."""

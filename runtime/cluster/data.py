@@ -9,21 +9,29 @@ import contextlib
 import logging
 import pickle
 import socket
-from collections.abc import Generator, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
 import ray
 import ray.data
+from ray.data.exceptions import ExecutionTimeoutError
 from ray.exceptions import RayError
 
-from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
-from s1rt.runtime.batch.model_choice import ModelChoice
+from s1rt.runtime.backends.selection import precision_for
+from s1rt.runtime.batch.answering import HOW_TO_RESUME, IN_FLIGHT, answer_rows
+from s1rt.runtime.batch.model_choice import ModelChoice, ModelIdentity
 from s1rt.runtime.batch.rows import InputRows
+from s1rt.runtime.batch.run import Results
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.cluster.actors import Actors, Node
 from s1rt.runtime.errors import BackendError, BundleError, S1rtError
 
+ATTEMPTS = 3
+"""How often actors are started for the same rows."""
 _PARCEL_ROWS = 2 * IN_FLIGHT
 _PARCEL_BYTES = 8 * 2**20
 _BUFFERED_BYTES = 256 * 2**20
@@ -39,6 +47,15 @@ class _Parcel:
     contents: list[bytes] = field(default_factory=list)
     failure: S1rtError | None = None
     """Ends the run after `contents`."""
+    model: ModelIdentity | None = None
+    """The one that answered. With the backend `auto`, nodes may differ in precision."""
+
+    def results(self) -> Results:
+        if self.model:
+            yield self.model
+        yield from self.contents
+        if self.failure:
+            raise self.failure
 
     def packed(self) -> _Item:
         return {"parcel": pickle.dumps(self)}
@@ -56,21 +73,43 @@ class RayCluster:
     address: str
     actors: int | None = None
 
-    def __call__(self, choice: ModelChoice, rows: InputRows, done: int) -> Generator[bytes, None, None]:
+    def __call__(self, choice: ModelChoice, rows: InputRows, done: int) -> Results:
+        """Answer the rows. When an actor is lost, start again at the next row, on the nodes that are left."""
+        int8 = precision_for(Bundle.open(choice.bundle), choice.precision) == Precision.INT8
+        backend = "cpu" if choice.backend == "auto" and int8 else choice.backend  # so that no GPU is reserved
+        choice = replace(choice, bundle=choice.bundle.absolute())
+        losses: Counter[int] = Counter()  # by the rows that were done, so that progress starts a new count
         with _connected(self.address):
-            actors = Actors.filling(_nodes(), choice.backend, self.actors)
-            _log.info(
-                "Ray actors: %d. Backend: %s. Threads each: %d.", actors.count, actors.backend, actors.threads
-            )
-            choice = replace(choice, bundle=choice.bundle.absolute(), backend=actors.backend)
-            try:
-                for item in _pipeline(choice, rows, done, actors).iter_rows():
-                    parcel = _Parcel.of(item)
-                    yield from parcel.contents
-                    if parcel.failure:
-                        raise parcel.failure
-            except RayError as error:
-                raise BackendError(f"Ray gave up; run the same command again to resume. {error}") from error
+            while True:
+                actors = Actors.filling(_nodes(), backend, self.actors, choice.threads, or_fewer=bool(losses))
+                _log.info(
+                    "Ray actors: %d. Backend: %s. Threads each: %d.",
+                    actors.count,
+                    actors.backend,
+                    actors.threads,
+                )
+                try:
+                    for item in _pipeline(
+                        replace(choice, backend=actors.backend), rows, done, actors
+                    ).iter_rows():
+                        parcel = _Parcel.of(item)
+                        done += len(parcel.contents)
+                        yield from parcel.results()
+                    return
+                except ExecutionTimeoutError as error:
+                    raise BackendError(
+                        f"Ray has waited too long for row {done + 1}. If other jobs hold the nodes, or rows "
+                        f"take that long, raise RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S. {HOW_TO_RESUME}"
+                    ) from error
+                except RayError as error:
+                    losses[done] += 1
+                    if losses[done] == ATTEMPTS:
+                        raise BackendError(
+                            f"Ray lost an actor in each of {ATTEMPTS} attempts to answer from row {done + 1} "
+                            "on. A row may crash the model, or a node may lack memory. The rows before it "
+                            f"are saved. {HOW_TO_RESUME} Ray says: {error}"
+                        ) from error
+                    _log.warning("Ray lost an actor or its node. Starting again at row %d.", done + 1)
 
 
 class Answerer:
@@ -89,7 +128,7 @@ class Answerer:
         if self._failure:
             return _Parcel(failure=self._failure).packed()
         rows = _Parcel.of(item)
-        lines = _Parcel(failure=rows.failure)
+        lines = _Parcel(failure=rows.failure, model=ModelIdentity.of(self._model))
         try:
             for line in answer_rows(self._model, map(pickle.loads, rows.contents)):
                 lines.contents.append(line)
@@ -121,11 +160,14 @@ def _pipeline(choice: ModelChoice, rows: InputRows, done: int, actors: Actors) -
     )
     context.enable_progress_bars = context.print_on_execution_start = False
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    # Retries stay unlimited: a lost node uses up any small number before Ray knows it to be dead.
-    return seed.flat_map(partial(_read, rows, done), num_cpus=0, label_selector=here).map(
+    # Ray would restart an actor for ever, so a dead one fails the dataset. Calls to an actor that is only
+    # unreachable are retried without limit, which lasts until Ray knows whether its node is dead.
+    return seed.flat_map(partial(_read, rows, done), num_cpus=0, label_selector=here, max_retries=0).map(
         Answerer,
         fn_constructor_args=(choice, choice.digest()),
         compute=ray.data.ActorPoolStrategy(size=actors.count),
+        max_restarts=0,
+        max_task_retries=-1,
         **actors.options(choice.answer_variables()),
     )
 
@@ -150,7 +192,7 @@ def _connected(address: str) -> Iterator[None]:
         ray.init(address, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError) as error:
         raise S1rtError(f"Cannot join the Ray cluster at {address}: {error}") from error
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # it logs a traceback for each lost actor
     try:
         yield
     finally:

@@ -3,6 +3,7 @@
 serve run s1rt.runtime.cluster.serve:build bundle=BUNDLE backend=tensorrt replicas=2
 """
 
+import socket
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from fastapi import FastAPI
 from ray import serve
 
 from s1rt.runtime.backends.names import BackendName
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.cluster.actors import Actors
 from s1rt.runtime.errors import BackendError, S1rtError
 from s1rt.runtime.execution.scheduler import MAX_QUEUE
@@ -32,6 +34,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: _Count = 1
     max_queue: _Count = MAX_QUEUE
     name: str | None = None
+    precision: Precision | None = None
 
 
 _FAMILY_OPTIONS = {name: kind for family in FAMILIES for name, kind in family.options.items()}
@@ -43,7 +46,18 @@ _Arguments = msgspec.defstruct(
 
 class Replica:
     def __init__(self, bundle: Path, settings: Settings, **options: object) -> None:
-        self._model = load(bundle, settings.backend, max_queue=settings.max_queue, device=0, **options)
+        try:
+            self._model = load(
+                bundle,
+                settings.backend,
+                max_queue=settings.max_queue,
+                precision=settings.precision,
+                device=0,
+                threads=settings.threads,
+                **options,
+            )
+        except S1rtError as error:  # Ray shows it in `serve status`, but not where it happened
+            raise BackendError(f"On the Ray node {socket.gethostname()}: {error}") from None
         self._name = settings.name
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -1,7 +1,7 @@
 """Reads requests and questions from files."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeGuard
 
@@ -60,6 +60,14 @@ def read_questions(path: Path) -> Json:
             '{"urgent": {"type": "noul", "instructions": "Is it urgent?"}}.'
         )
     return value
+
+
+def with_presets(questions: Json, names: Sequence[str]) -> Json:
+    """Add the model's ready-made questions, each under its own name."""
+    presets = {name: {"preset": name} for name in names}
+    if taken := [name for name in presets if questions.get(name, presets[name]) != presets[name]]:
+        raise S1rtError(f"A question is named {taken[0]!r} already, as the preset would be. Rename it.")
+    return questions | presets
 
 
 def _is_questions(value: object) -> TypeGuard[Json]:

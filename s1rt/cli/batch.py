@@ -1,12 +1,13 @@
 """The `batch` command."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
 from s1rt.cli import options, row_options
-from s1rt.cli.console import CHECK_FAILED, row_progress, stderr
+from s1rt.cli.console import CHECK_FAILED, INTERRUPTED, row_progress, stderr
 from s1rt.runtime.errors import S1rtError, require
 from s1rt.runtime.families.vela.options import Overflow
 
@@ -20,15 +21,24 @@ def batch(
         ),
     ],
     output: Annotated[
-        Path, Option("--output", "-o", help="The JSON Lines file to write. An unfinished one is resumed.")
+        Path, Option("--output", "-o", help="The file to write. An unfinished one is resumed.")
     ],
     questions: row_options.Questions = None,
+    preset: row_options.Presets = None,
     text: row_options.Text = None,
     id: row_options.Id = None,
     encoding: row_options.Encoding = None,
+    format: Annotated[
+        Literal["jsonl", "csv"] | None, Option(help="The output's format.", show_default="jsonl")
+    ] = None,
+    keep: Annotated[
+        list[str] | None, Option(help="A column to carry along to the output; repeat it for several.")
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, replacing the output.")] = False,
     backend: options.Backend = "auto",
     device: options.Device = 0,
+    precision: options.PrecisionOption = None,
+    threads: options.Threads = None,
     overflow: Annotated[
         Overflow | None,
         Option(
@@ -44,6 +54,7 @@ def batch(
     ] = None,
 ) -> None:
     """Answer every row of a file, in order. Exits with 1 if a row was bad."""
+    from s1rt.runtime.batch.answering import HOW_TO_RESUME
     from s1rt.runtime.batch.model_choice import ModelChoice
     from s1rt.runtime.batch.run import BatchRunner, in_this_process, run_batch
     from s1rt.runtime.bundle.bundle import Bundle
@@ -61,10 +72,35 @@ def batch(
         raise S1rtError("--actors needs --ray. Without it, one model uses the whole machine.")
     opened = Bundle.open(bundle)
     _protect([input, questions, *(bundle / name for name in (MANIFEST, *opened.manifest.files))], output)
-    rows = row_options.open_rows(bundle, input, questions, text, id, encoding)
-    choice = ModelChoice(bundle, backend, {"overflow": overflow} if overflow else {}, device)
-    with row_progress() as show:
-        tally = run_batch(choice, rows, output, runner, overwrite=overwrite, on_progress=show)
+    rows = row_options.open_rows(input, questions, text, id, encoding, presets=preset, carried=keep or ())
+    if format is None and output.suffix.lower() in (".csv", ".tsv", ".xls", ".xlsx"):
+        stderr.print(
+            f"warning: {output} will hold JSON Lines, whatever its name. For CSV, give --format csv."
+        )
+    choice = ModelChoice(
+        bundle, backend, {"overflow": overflow} if overflow else {}, device, precision, threads
+    )
+    saved = ""
+
+    def on_progress(done: int, total: int) -> None:
+        nonlocal saved
+        saved = f"{done:,} of {total:,} rows are saved in {output}. {HOW_TO_RESUME}" if done else ""
+        show(done, total)
+
+    try:
+        with row_progress() as show:
+            tally = run_batch(
+                choice,
+                rows,
+                output,
+                runner,
+                as_csv=format == "csv",
+                overwrite=overwrite,
+                on_progress=on_progress,
+            )
+    except KeyboardInterrupt:
+        stderr.print(f"Interrupted. {saved or 'Nothing was written; run the same command again to resume.'}")
+        os._exit(INTERRUPTED)  # the output is closed, and an orderly exit would wait for the rows in flight
     stderr.print(f"{output}: {tally.rows - tally.bad:,} answered, {tally.bad:,} bad.")
     if error := tally.first_error:
         stderr.print(f"The first bad row is on line {error.line} of {input}. {error.message[:500]}")

@@ -13,7 +13,7 @@ from rich.console import Console
 from s1rt.runtime.files.text import encode_json
 from s1rt.runtime.progress import Activity, Timeline
 
-CHECK_FAILED, BAD_INPUT, CRASHED = 1, 2, 3
+CHECK_FAILED, BAD_INPUT, CRASHED, INTERRUPTED = 1, 2, 3, 130
 _LOG_SECONDS = 30
 
 # Without markup, since paths and users' text pass through.

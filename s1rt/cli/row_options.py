@@ -14,32 +14,36 @@ if TYPE_CHECKING:
 Questions = Annotated[
     Path | None, Option("--questions", help="A JSON file of questions to ask about each row of a table.")
 ]
+Presets = Annotated[
+    list[str] | None,
+    Option("--preset", help="Ask a question that comes with the model, such as pii; repeat it for several."),
+]
 Text = Annotated[
     list[str] | None,
-    Option("--text", help="A column to ask about; repeat it for several.", show_default="by name"),
+    Option("--text", help="A column to ask about; repeat it for several.", show_default="guessed"),
 ]
 Id = Annotated[str | None, Option("--id", help="The column that identifies a row.", show_default="id")]
 Encoding = Annotated[str | None, Option("--encoding", help="The input's encoding.", show_default="detected")]
 
 
 def open_rows(
-    bundle: Path,
     input: Path,
     questions: Path | None,
     text: Sequence[str] | None,
     id: str | None,
     encoding: str | None,
     *,
+    presets: Sequence[str] | None = None,
     labels: Sequence[str] = (),
     carried: Sequence[str] = (),
 ) -> "InputRows":
     """Open the input as the options describe it. `labels` and `carried` are those of `InputRows.open`."""
     from s1rt.runtime.batch.rows import InputRows
-    from s1rt.runtime.requests.files import read_questions
+    from s1rt.runtime.requests.files import read_questions, with_presets
 
     return InputRows.open(
         input,
-        read_questions(questions) if questions else None,
+        with_presets(read_questions(questions) if questions else {}, presets or ()) or None,
         texts=[legible(name) for name in text or ()],
         id=id and legible(id),
         encoding=encoding,

@@ -49,8 +49,8 @@ def assert_complete(path, model, count, bad=()):
 
 
 @contextlib.contextmanager
-def start(*arguments):
-    command = [sys.executable, "-m", "s1rt", "batch", *map(str, arguments)]
+def start(*arguments, program=("-m", "s1rt")):
+    command = [sys.executable, *program, "batch", *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process

@@ -10,11 +10,16 @@ from hypothesis import strategies as st
 from s1rt import S1rtError
 from s1rt.runtime.batch import text_file
 from s1rt.runtime.batch.rows import InputRows
+from s1rt.runtime.requests.texts import as_text, unmarked
 from tests.support.batches import QUESTIONS
 
 CLEAN = 'id,text\n007,"Café; closed, again"\n008,"Two\n""lines"""\n'
 CYRILLIC = b"text\n" + "Жизнь".encode("cp1251")
 EXPECTED = [(1, '"007"', "Café; closed, again"), (2, '"008"', 'Two\n"lines"')]
+
+
+def state_of(row):
+    return unmarked(row.request["state"])
 
 
 @pytest.fixture
@@ -26,7 +31,7 @@ def read(tmp_path, caplog, monkeypatch):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return [
-            (row.number, row.id, row.request if isinstance(row.request, str) else row.request["state"])
+            (row.number, row.id, row.request if isinstance(row.request, str) else state_of(row))
             for row in InputRows.open(path, questions, **options)
         ]
 
@@ -56,6 +61,11 @@ SAVED = {
     "empty columns": ',id,text,,\n,007,"Café; closed, again",,\n,008,"Two\n""lines""",,,\n',
     "padded header": CLEAN.replace("id,text", ' ID ,"Text\u00a0"'),
     "wrapped header": CLEAN.replace("id,", '"Opened\non",id,').replace("\n00", "\ntoday,00"),
+    "joined in another order": 'id,text\n007,"Café; closed, again"\nText,ID\n"Two\n""lines""",008\n',
+    "joined with another column": CLEAN.replace("\n008", "\nlang,id,text\nen,008"),
+    "joined with other columns": CLEAN.replace("id,", "day,id,")
+    .replace("\n007", "\n1,007")
+    .replace("\n008", "\nid,lang,text\n008,en"),
     "joined files": CLEAN.replace("\n008", "\n\ufeffid,text\n008"),
 }
 
@@ -78,7 +88,7 @@ def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, texts, delimi
     csv.writer(content, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(content.getvalue().encode())
-    assert [row.request["state"] for row in InputRows.open(path, QUESTIONS)] == texts
+    assert [state_of(row) for row in InputRows.open(path, QUESTIONS)] == texts
 
 
 @pytest.mark.parametrize(
@@ -125,7 +135,7 @@ def test_labels_go_with_a_row_and_are_no_part_of_its_request(tmp_path, questions
     (path := tmp_path / "in.jsonl").write_text("\n" + json.dumps(line))
     [row] = InputRows.open(path, questions, labels=["answer", "absent"])
     assert (row.line, row.expected, row.cells) == (2, {"team": "billing"}, {"answer": "billing"})
-    assert row.request == {"state": "Hi", "questions": QUESTIONS}
+    assert row.request == {"state": as_text("Hi") if questions else "Hi", "questions": QUESTIONS}
 
 
 def test_space_around_a_line_of_json_does_not_hide_its_id(read):
@@ -160,11 +170,86 @@ def test_an_id_stays_as_it_was_written(read, id):
         (CYRILLIC, {}, "--encoding"),
         ('[{"text": "Hi"}]', {"name": "in.json"}, "JSON array"),
         ('{\n "text": "Hi"\n}', {}, "indented JSON"),
+        ('[["id", "text"], [1, "Hi"]]', {"name": "in.json"}, "JSON array"),
+        (CLEAN, {"carried": ["team"]}, "no column 'team'"),
     ],
 )
 def test_an_unusable_file_is_refused_with_its_cause(read, content, options, message):
     with pytest.raises(S1rtError, match=message):
         read(content, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "guess", "prose"),
+    [
+        ("id,title,body,state\n1,Crash,It stops at once,open\n", "state", "body"),
+        ("id,body,state\n1,It stops,in progress\n2,It is slow,closed\n", "state", "body"),
+        ("id,user,tweet\n1,bob,hello world\n", "user", "tweet"),
+        ("id,user,Wortlaut\n1,Bob Smith,Das Paket ist weg\n2,a@b.se,Wo bleibt es denn\n", "user", "Wortlaut"),
+        ("id,user,微博\n1,张三,我的包裹到现在还没有到\n", "user", "微博"),
+        ("id,source,subject,essay\n1,web,math,Two and two make four\n", "source", "essay"),
+        ("id,comment,remarks\n1,1,The parcel is late\n2,0,It came on time\n", "comment", "remarks"),
+        ("id,state,remarks\n" + "1,,\n" * 150 + "2,CA,The parcel is late\n", "state", "remarks"),
+        ('{"id": 1, "user": 77, "full_text": "The parcel is late"}', "user", "full_text"),
+    ],
+    ids=range(9),
+)
+def test_a_guess_that_is_plainly_not_the_text_is_refused(read, content, guess, prose):
+    with pytest.raises(S1rtError, match=f"it is '{guess}'.* sentences in '{prose}'.*--text"):
+        read(content)
+    assert read(content, texts=[guess])
+
+
+@pytest.mark.parametrize(
+    ("content", "state"),
+    [
+        ("id,text,note\n1,ok,Checked by the night shift\n2,ok,Checked by the day shift\n", "ok"),
+        ("id,query,note\n1,shoes,Checked by the night shift\n", "shoes"),
+        ("id,state,note\n1,Refund please,Checked by the night shift\n", "Refund please"),
+        ("id,state,note\n1,Why?,Checked by the night shift\n", "Why?"),
+        ("id,state,note\n1,我要退款,Checked by the night shift\n", "我要退款"),
+        ("id|state|label\n1|Hi|greeting\n", "Hi"),
+        ("id,user,firm,time\n1,Hi,Acme Holding Group,2024-01-02 10:00:00 +01\n", "Hi"),
+        (
+            "id,text,note\n1,4111111111111111,Checked by the night shift\n2,,Left empty by them\n",
+            "4111111111111111",
+        ),
+        ("id,user,message,note\n1,bob,Hi,Checked by the night shift\n", {"user": "bob", "message": "Hi"}),
+        ('{"state": {"user": "Hi"}, "note": "Checked by the night shift"}', {"user": "Hi"}),
+        ('{"state": ["Hi", "Ho"]}', ["Hi", "Ho"]),
+        ('{"messages": [{"role": "user", "content": "Hi"}]}', [{"role": "user", "content": "Hi"}]),
+        ('{"id": 0, "body": "Hi", "replies": [{"body": "Ho"}]}', "Hi"),
+        ('{"body": "Hi", "tags": ["a"], "files": [{"size": 1}]}', "Hi"),
+    ],
+    ids=range(14),
+)
+def test_short_texts_and_single_rows_are_not_doubted(read, content, state):
+    assert read(content)[0][2] == state
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"data": [{"tweet": "Hi"}, {"tweet": "Ho"}]},
+        {"message": "ok", "result": {"rows": [{"id": 1, "text": "Hi"}]}},
+        {"text": ["Hi", "Ho"]},
+        {"id": {"0": 1, "1": 2}, "text": {"0": "Hi", "1": "Ho"}},
+        {"0": {"text": "Hi"}, "1": {"text": "Ho"}},
+        {"columns": ["id", "text"], "data": [[1, "Hi"], [2, "Ho"]]},
+    ],
+)
+def test_a_whole_table_on_one_line_is_refused(read, table):
+    with pytest.raises(S1rtError, match="whole table on one line"):
+        read(json.dumps(table))
+
+
+def test_stray_quotes_in_a_single_column_are_announced(read, caplog):
+    assert len(read('text\n"Well, it broke\nIt is late\nI need a 12"\nThanks\n')) == 2
+    assert "stray quote on line 2 (to line 4)" in caplog.text
+
+
+def test_values_that_are_column_names_do_not_make_a_second_header(read):
+    assert read("id,text,lang,type\n1,Halo,id,text\n") == [(1, '"1"', "Halo")]
 
 
 def test_guesses_are_announced(read, caplog):

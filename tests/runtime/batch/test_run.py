@@ -1,7 +1,9 @@
 import base64
+import csv
 import io
 import itertools
 import json
+import signal
 import threading
 
 import pytest
@@ -107,6 +109,63 @@ def test_a_changed_input_questions_file_or_model_is_not_resumed(run, tmp_path, c
     assert (tmp_path / "out.jsonl").read_bytes() == before
     assert run("other.csv", *asking, "--overwrite")[0] == 0
     assert (tmp_path / "out.jsonl").read_bytes() != before
+
+
+def test_csv_carries_columns_along_and_resumes(run, vela, tmp_path):
+    (tmp_path / "in.csv").write_text('id,text,team\n1,"=1+1\nis late",billing\n2,,\n3,Hi,shipping\n')
+    asking, output = ("in.csv", "--questions", "questions.json", "-o", "out.csv"), tmp_path / "out.csv"
+    status, log = run(*asking, "--keep", "team")
+    assert (status, "will hold JSON Lines" in log, f"Digest: {vela.digest}" in log) == (1, True, True)
+    first, *_ = batches.read_lines(output)
+    assert first["columns"] == {"team": "billing"}
+
+    as_csv = (*asking, "--format", "csv", "--keep", "text", "--keep", "team")
+    assert "another layout" in run(*as_csv)[1]
+    assert "JSON Lines" not in run(*as_csv, "--overwrite")[1]
+    output.write_bytes(output.read_bytes()[:-9])
+    assert "Resume with --precision fp32" in run(*as_csv, "--precision", "bf16")[1]
+    status, log = run(*as_csv, "--precision", "fp32", "--threads", 2)
+    assert (status, "Resuming: 2 of 3" in log, "2 threads" in log, "on line 4" in log) == (
+        1,
+        True,
+        True,
+        True,
+    )
+    with output.open(encoding="utf-8-sig", newline="") as file:
+        found = [(row["id"], row["text"], row["input.team"], row["team"]) for row in csv.DictReader(file)]
+    assert found[:2] == [
+        ("1", "'=1+1\nis late", "billing", first["answers"]["team"]["choice"]),
+        ("2", "", "", ""),
+    ]
+    assert len(found) == 3
+
+
+STUCK_AT_ROW_3 = """
+import signal, sys, threading
+from s1rt.cli import main
+from s1rt.runtime.model import Model
+
+answer, hang = Model.system_one_request, threading.Event().wait
+Model.system_one_request = lambda model, body: hang() if "3" in body["state"] else answer(model, body)
+Model.close = lambda model: hang()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
+main(sys.argv[1:])
+"""
+
+
+def test_ctrl_c_does_not_wait_for_the_rows_in_flight(run, vela, vela_bundle, tmp_path):
+    source, output = batches.write_requests(tmp_path / "in.jsonl", 5), tmp_path / "out.jsonl"
+    with batches.start(vela_bundle.folder, source, "-o", output, program=("-c", STUCK_AT_ROW_3)) as process:
+        batches.wait_for_rows(process, output, 2)
+        process.send_signal(signal.SIGINT)
+        log = process.communicate(timeout=120)[1]
+    assert (process.returncode, "To resume, run the same command" in log, "Traceback" in log) == (
+        130,
+        True,
+        False,
+    )
+    assert "Resuming: 2 of 5" in run(source)[1]
+    batches.assert_complete(output, vela, 5)
 
 
 def test_the_input_is_never_overwritten(run, tmp_path):

@@ -21,6 +21,15 @@ def test_actors_fill_the_cluster(nodes, backend, count, expected):
     assert Actors.filling(nodes, backend, count) == expected
 
 
+def test_threads_set_the_size_of_an_actor():
+    nodes = [Node(8, 1), Node(7, 1)]
+    assert Actors.filling(nodes, "cpu", None, threads=4) == Actors(3, "cpu", 4)
+    assert Actors.filling(nodes, "cuda", None, threads=6) == Actors(2, "cuda", 6)
+    assert Actors.filling(nodes, "cpu", 4, threads=4, or_fewer=True) == Actors(3, "cpu", 4)
+    with pytest.raises(S1rtError, match="each needs 9 CPUs"):
+        Actors.filling(nodes, "cpu", None, threads=9, or_fewer=True)
+
+
 @pytest.mark.parametrize(
     ("nodes", "backend", "count"),
     [

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from s1rt import S1rtError
-from s1rt.runtime.requests.files import parse_json, read_questions, read_requests, with_model
+from s1rt.runtime.requests.files import parse_json, read_questions, read_requests, with_model, with_presets
 
 QUESTIONS = {"café": {"type": "noul", "instructions": "Is it open?"}}
 REQUEST = {"model": "m", "state": "a\u2028b", "questions": QUESTIONS}
@@ -72,6 +72,12 @@ def test_faulty_json_is_explained(text, message):
 @pytest.mark.parametrize("value", [QUESTIONS, REQUEST, {"questions": QUESTIONS}])
 def test_questions_stand_alone_or_in_a_request(saved, value):
     assert read_questions(saved(json.dumps(value), "utf-16")) == QUESTIONS
+
+
+def test_a_preset_joins_the_questions_and_replaces_none():
+    assert with_presets(QUESTIONS, ["pii", "pii"]) == {**QUESTIONS, "pii": {"preset": "pii"}}
+    with pytest.raises(S1rtError, match="named 'café' already"):
+        with_presets(QUESTIONS, ["café"])
 
 
 def test_a_question_may_be_named_questions(saved):

@@ -1,0 +1,69 @@
+import csv
+import io
+import json
+
+import pytest
+
+from s1rt.runtime.batch.formats import CsvFormat
+
+
+def table(format, *results):
+    records = (format.record(json.dumps(result).encode()) for result in results)
+    text = (format.header + b"".join(records)).decode("utf-8-sig")
+    return list(csv.reader(io.StringIO(text, newline="")))
+
+
+def test_each_kind_of_answer_has_its_cell():
+    span = {"label": "PERSON", "start": 0, "end": 3, "text": "Åsa"}
+    answered = {
+        "row": 1,
+        "id": "007",
+        "columns": {"note": 'a "b"\nc'},
+        "answers": {
+            "team": {"type": "choice", "choice": "billing", "confidence": 0.5},
+            "mood": {"type": "score", "score": 1.5, "confidence": 0.25},
+            "late": {"type": "noul", "noul": 0.75},
+            "pii": {"type": "noul", "noul": 0.9},
+        },
+        "sets": {"tags": {"selected": ["a", "b"]}},
+        "spans": {"pii": [span]},
+        "x_truncated": {"user": 3},
+    }
+    refused = {"row": 2, "id": 8, "error": {"status": 400, "message": "No text.", "line": 3}}
+    format = CsvFormat(["note"], {"team": True, "mood": True, "late": False, "tags": False, "pii": False})
+    header, first, second = table(format, answered, refused)
+    assert dict(zip(header, first, strict=True)) == {
+        "row": "1",
+        "id": "007",
+        "note": 'a "b"\nc',
+        "team": "billing",
+        "team.confidence": "0.5",
+        "mood": "1.5",
+        "mood.confidence": "0.25",
+        "late": "0.75",
+        "tags": '["a","b"]',
+        "pii": '[{"label":"PERSON","start":0,"end":3,"text":"Åsa"}]',
+        "truncated": "true",
+        "error": "",
+        "error.line": "",
+    }
+    assert second == ["2", "8", *[""] * 9, "No text.", "3"]
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+1+1", "-1+1", "@SUM(A1)", "\t=1", "\r=1", "  =1", "\uff1d1"])
+def test_no_cell_is_a_formula(text):
+    result = {"row": 1, "id": text, "columns": {"kept": text}, "error": {"message": text, "line": 1}}
+    result["answers"] = {text: {"type": "choice", "choice": text}}
+    header, row = table(CsvFormat(["kept", f"{text}0"], {text: False}), result)
+    assert header[3:5] == [f"'{text}0", f"'{text}"]
+    assert [row[place] for place in (1, 2, 4, 6)] == [f"'{text}"] * 4
+
+
+@pytest.mark.parametrize("text", ["-5", "-0.5", "a=b", "'quoted'"])
+def test_harmless_cells_stay_as_they_are(text):
+    assert table(CsvFormat([], {}), {"row": 1, "id": text})[1][1] == text
+
+
+def test_no_two_columns_share_a_name():
+    [header] = table(CsvFormat(["Team", "row"], {"team": False, "error": False}))
+    assert header[:6] == ["row", "id", "input.Team", "input.row", "team", "answer.error"]
