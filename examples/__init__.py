@@ -1,0 +1,1 @@
+"""Programs that use s1rt."""

@@ -1,0 +1,1 @@
+"""Trains the toy Vela in `fixtures/vela/toy` on generated support tickets."""
