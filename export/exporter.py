@@ -1,6 +1,7 @@
 """From a checkpoint to a bundle of graphs and frozen tensors."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,8 @@ from s1rt.export.families.open import Checkpoint, write_model_files
 from s1rt.export.frozen.format import FrozenCase
 from s1rt.export.frozen.gates import Gates
 from s1rt.export.frozen.read import read_frozen
-from s1rt.export.graphs import GRAPHS, graph_key, write_graph
+from s1rt.export.graphs import GRAPHS, graph_key, take_listing, write_graph
+from s1rt.export.int8_graphs import add_int8_graphs, choose_requests
 from s1rt.export.qwen35.config import BackboneConfig
 from s1rt.export.reference.freeze import frozen_entry
 from s1rt.export.split_graphs import write_split_graphs
@@ -21,28 +23,41 @@ from s1rt.export.storage.cache import cached, is_cached, tool_versions
 from s1rt.export.storage.keys import TOOLS
 from s1rt.export.storage.outputs import staged_output
 from s1rt.export.storage.staging import require_disk, same_disk
+from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.runtime.bundle.bundle import FROZEN, KNOWN_ANSWER, MODEL, Bundle
 from s1rt.runtime.bundle.manifest import FORMAT, Graph, Manifest
 from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.packing import trimmed_blocks
 from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import FileRecord, records_of
-from s1rt.runtime.files.text import read_json, write_json
+from s1rt.runtime.files.text import Json, write_json
 from s1rt.runtime.known_answer import KnownAnswer
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.samples import Mode
 
-_SPLIT_LISTING = "split.json"
+_SPLIT_LISTING = "split"
 
 
 def export(
-    checkpoint: Checkpoint, output: Path, *, mode: Mode = "standard", timeline: Timeline | None = None
+    checkpoint: Checkpoint,
+    output: Path,
+    *,
+    mode: Mode = "standard",
+    precision: str = Precision.FP32,
+    smoothing: Mapping[str, Json] | None = None,
+    timeline: Timeline | None = None,
 ) -> Bundle:
-    """Write a bundle without engines. An earlier bundle at `output` stays whole until this one is."""
+    """Write a bundle without engines. An earlier bundle at `output` stays whole until this one is.
+
+    The `precision` "int8" adds INT8 graphs, smoothed with the frozen requests or with those in `smoothing`.
+    """
     output = output.resolve()  # "." would not survive the folder's replacement
     timeline, model = timeline or Timeline(), checkpoint.model
+    int8 = wants_int8(precision, smoothing is not None)
+    chosen = None if smoothing is None else choose_requests(checkpoint, smoothing)
     with staged_output(output, FORMAT) as staging:
-        _require_disk(model.graphs, staging)
+        _require_disk(model.graphs, staging, int8)
         files: dict[str, FileRecord] = {}
         graphs = []
         for source in model.graphs:
@@ -50,19 +65,14 @@ def export(
                 entry = cached(GRAPHS, graph_key(source), partial(write_graph, source))
                 activity.cached = entry.cached
                 files |= entry.copy_into(staging, GRAPHS)
-            listing = f"{GRAPHS}/{source.name}.json"
-            graphs.append(read_json(staging / listing, Graph))
-            (staging / listing).unlink()
-            del files[listing]
+            graphs.append(take_listing(staging, files, source.name, Graph))
         with timeline.activity("export the split graphs") as activity:
             stages = [source for source in model.graphs if source.role == "stage"]
             write = partial(_write_split_graphs, model.config, stages, staging / GRAPHS)
             entry = cached(GRAPHS, [graph_key(stage) for stage in stages], write)
             activity.cached = entry.cached
             files |= entry.copy_into(staging, GRAPHS)
-        split_graphs = read_json(staging / GRAPHS / _SPLIT_LISTING, tuple[Graph, ...])
-        (staging / GRAPHS / _SPLIT_LISTING).unlink()
-        del files[f"{GRAPHS}/{_SPLIT_LISTING}"]
+        split_graphs = take_listing(staging, files, _SPLIT_LISTING, tuple[Graph, ...])
 
         requests = checkpoint.family.samples("audit" if mode == "audit" else "standard", checkpoint.planner)
         files |= frozen_entry(checkpoint, requests, timeline).copy_into(staging, FROZEN)
@@ -80,14 +90,31 @@ def export(
             split_graphs=split_graphs,
             files=files,
         )
+        if int8:
+            bundle, offered = Bundle(staging, manifest), len(smoothing or requests)
+            manifest = add_int8_graphs(checkpoint, bundle, chosen or requests, offered, timeline)
         manifest = write_manifest(staging, manifest)
     return Bundle(output, manifest)
+
+
+def wants_int8(precision: str, has_smoothing: bool) -> bool:
+    """Say whether these options add INT8 graphs, or fail if they cannot be followed."""
+    if precision not in (Precision.FP32, Precision.INT8):
+        raise S1rtError(
+            f"The precision to export must be fp32 or int8, not {precision!r}. "
+            "Every bundle has the graphs of its BF16 engines."
+        )
+    if precision == Precision.INT8:
+        onnx_runtime()  # smoothing runs the FP32 graphs
+    elif has_smoothing:
+        raise S1rtError("Only INT8 graphs are smoothed. Add `--precision int8`, or leave out the requests.")
+    return precision == Precision.INT8
 
 
 def _write_split_graphs(
     config: BackboneConfig, stages: list[GraphSource], staged: Path, folder: Path
 ) -> None:
-    write_json(folder / _SPLIT_LISTING, list(write_split_graphs(config, stages, staged, folder)))
+    write_json(folder / f"{_SPLIT_LISTING}.json", list(write_split_graphs(config, stages, staged, folder)))
 
 
 def _known_answer(checkpoint: Checkpoint, folder: Path) -> KnownAnswer:
@@ -106,19 +133,18 @@ def _known_answer(checkpoint: Checkpoint, folder: Path) -> KnownAnswer:
 
 def _answer_of(case: FrozenCase, heads: set[str], gates: Gates) -> KnownAnswer:
     rows = max(len(block) for block in case.logits)
-    fp32, bf16 = (
-        max(gates.tensors[head][precision].largest(rows) for head in heads)
-        for precision in (Precision.FP32, Precision.BF16)
+    fp32, bf16, int8 = (
+        max(gates.at(precision).tensors[head].largest(rows) for head in heads) for precision in Precision
     )
-    return KnownAnswer(case.request, np.concatenate([b.ravel() for b in case.logits]).tolist(), fp32, bf16)
+    logits = np.concatenate([block.ravel() for block in case.logits]).tolist()
+    return KnownAnswer(case.request, logits, fp32, bf16, int8_limit=int8)
 
 
-def _require_disk(graphs: tuple[GraphSource, ...], staging: Path) -> None:
+def _require_disk(graphs: tuple[GraphSource, ...], staging: Path, int8: bool) -> None:
     def size(source: GraphSource) -> int:
-        """At worst, an FP32 weight is stored a second time in BF16."""
-        return sum(
-            math.prod(weight.shape) * (2 if weight.is_bf16 else 6) for weight in source.weights.values()
-        )
+        """At worst, an FP32 weight is stored a second time in BF16, and INT8 takes one more byte."""
+        weights = source.weights.values()
+        return sum(math.prod(weight.shape) * ((2 if weight.is_bf16 else 6) + int8) for weight in weights)
 
     missing = sum(size(source) for source in graphs if not is_cached(GRAPHS, graph_key(source)))
     require_disk(cache_folder(), missing, "Exporting")

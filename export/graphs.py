@@ -1,8 +1,10 @@
 """Writes one graph in its three variants, with each weight stored once per precision."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -16,7 +18,11 @@ from s1rt.export.tracing.ops import Traceable
 from s1rt.export.tracing.trace import trace
 from s1rt.runtime.bundle.manifest import Graph, GraphFile, Variant
 from s1rt.runtime.bundle.precision import Precision
-from s1rt.runtime.files.text import write_json
+from s1rt.runtime.files.digests import FileRecord
+from s1rt.runtime.files.text import read_json, write_json
+from s1rt.scoring.arrays import Array
+
+T = TypeVar("T")
 
 GRAPHS = "graphs"
 """The bundle's folder for graphs and their weights."""
@@ -80,16 +86,35 @@ def write_variant(
         tuple(f"{GRAPHS}/{location}" for location in sorted(locations)),
         lowering.input_specs,
         tuple(map(lowering.declared, module.outputs)),
-        Precision.BF16 if variant == "bf16" else Precision.FP32,
+        Precision.FP32 if variant == "cpu" else Precision(variant),
     )
 
 
+def take_listing(bundle: Path, files: dict[str, FileRecord], name: str, kind: type[T]) -> T:
+    """Read NAME.json, which the cache keeps beside graphs, and drop it from the bundle and `files`."""
+    listing = f"{GRAPHS}/{name}.json"
+    content = read_json(bundle / listing, kind)
+    (bundle / listing).unlink()
+    del files[listing]
+    return content
+
+
 def append_weight(path: Path, name: str, weight: Weight, dtype: torch.dtype) -> ir.ExternalTensor:
+    offset, length = _append(path, (raw_bytes(slab.to(dtype)) for slab in weight.slabs()))
+    onnx_type = ir.DataType.BFLOAT16 if dtype == torch.bfloat16 else ir.DataType.FLOAT
+    return ir.ExternalTensor(path.name, offset, length, onnx_type, shape=ir.Shape(weight.shape), name=name)
+
+
+def append_array(path: Path, name: str, array: Array) -> ir.ExternalTensor:
+    offset, length = _append(path, [np.ascontiguousarray(array).data])
+    onnx_type = ir.DataType.from_numpy(array.dtype)
+    return ir.ExternalTensor(path.name, offset, length, onnx_type, shape=ir.Shape(array.shape), name=name)
+
+
+def _append(path: Path, parts: Iterable[memoryview]) -> tuple[int, int]:
+    """Add one tensor's bytes to a file, and return their offset and length."""
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % _ALIGNMENT))
         offset = file.tell()
-        for slab in weight.slabs():
-            file.write(raw_bytes(slab.to(dtype)))
-        length = file.tell() - offset
-    onnx_type = ir.DataType.BFLOAT16 if dtype == torch.bfloat16 else ir.DataType.FLOAT
-    return ir.ExternalTensor(path.name, offset, length, onnx_type, shape=ir.Shape(weight.shape), name=name)
+        file.writelines(parts)
+        return offset, file.tell() - offset

@@ -12,7 +12,7 @@ from s1rt.engines.reports.folder import prepare_report_folder, write_report
 from s1rt.engines.verify.results import Check, Verification
 from s1rt.engines.verify.targets import require_device
 from s1rt.engines.verify.verify import VerifyOptions, verify
-from s1rt.export.exporter import export
+from s1rt.export.exporter import export, wants_int8
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.storage.outputs import staged_output
 from s1rt.runtime.backends.names import BackendChoice
@@ -21,6 +21,7 @@ from s1rt.runtime.bundle.formats import FAILED
 from s1rt.runtime.bundle.manifest import FORMAT, EngineKind, TensorRtEdition
 from s1rt.runtime.families.cua.config import Modality
 from s1rt.runtime.progress import Timeline
+from s1rt.runtime.requests.files import read_requests
 from s1rt.runtime.requests.samples import Mode
 
 
@@ -41,6 +42,8 @@ def compile(
     max_tokens: int | None = None,
     tensorrt: TensorRtEdition = "rtx",
     engines: EngineKind | None = None,
+    precision: str = "fp32",
+    smoothing: str | PathLike[str] | None = None,
     backend: BackendChoice = "auto",
     device: int = 0,
     mode: Mode = "standard",
@@ -59,6 +62,8 @@ def compile(
         prepare_report_folder(Path(report), output)
     require_builder(gpu, tensorrt, engines)
     require_device(backend, device)
+    wants_int8(precision, smoothing is not None)
+    requests = None if smoothing is None else read_requests(Path(smoothing))
     with contextlib.suppress(_Rejected), staged_output(output, FORMAT) as staging:
         with timeline.activity("read checkpoint"):
             opened = open_checkpoint(
@@ -70,7 +75,9 @@ def compile(
                 modality=modality,
             )
         profile_tokens(opened.model.backbone.max_tokens, max_tokens)
-        exported = export(opened, staging, mode=mode, timeline=timeline)
+        exported = export(
+            opened, staging, mode=mode, precision=precision, smoothing=requests, timeline=timeline
+        )
         built = build(
             exported, gpu=gpu, max_tokens=max_tokens, flavour=tensorrt, engines=engines, timeline=timeline
         )

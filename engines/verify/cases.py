@@ -271,10 +271,13 @@ def missing_recordings(cases: Sequence[PlannedCase], frozen: Frozen, manifest: M
 
 def blind_spots(cases: Sequence[PlannedCase], gates: Gates, manifest: Manifest) -> Iterator[str]:
     """Say what a pass on these cases does not show."""
-    answers = gates.at(Precision.BF16).answers
-    if loose := [kind for kind, gate in answers.items() if kind != SpanDecision.kind and gate.worst > _LOOSE]:
-        kinds = " and ".join(loose)
-        yield f"The model itself drifts so far in BF16 that the gate on {kinds} questions says little."
+    has_int8 = "int8" in manifest.graphs[0].variants
+    for precision in (Precision.BF16, *([Precision.INT8] if has_int8 else [])):
+        answers = gates.at(precision).answers
+        if loose := [k for k, gate in answers.items() if k != SpanDecision.kind and gate.worst > _LOOSE]:
+            which = "INT8's budget" if precision is Precision.INT8 else "the gate"
+            kinds = " and ".join(loose)
+            yield f"The model itself drifts so far in BF16 that {which} on {kinds} questions says little."
     reached = {block.head for case in cases for block in case.blocks}
     if idle := [
         graph.name for graph in manifest.graphs if graph.role == "head" and graph.name not in reached

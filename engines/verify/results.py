@@ -16,8 +16,8 @@ from s1rt.scoring.arrays import Array
 _FAULTS_SHOWN = 3
 
 Subject = Literal["files", "structure", "alone", "states", "logits", "answers"]
-"""What a check looks at. "alone" is one engine or kernel on given inputs. "states" are the chained outputs
-of the graphs before the heads, in running order."""
+"""What a check looks at. "alone" is one engine, kernel or product on given inputs. "states" are the chained
+outputs of the graphs before the heads, in running order."""
 
 FROZEN_TENSORS = "frozen tensors"
 """The place of the check whose failure explains all the others."""
@@ -100,7 +100,7 @@ class Change:
     case: str
     question: str
     allowed: bool
-    """In BF16, a result that lay close enough to its threshold may change."""
+    """In BF16 or INT8, a result that lay close enough to its threshold may change."""
     description: str
     text: str = ""
     """For a span question, the text that the spans index by code point."""

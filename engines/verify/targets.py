@@ -9,7 +9,7 @@ from s1rt.engines.verify.results import Evidence, Target
 from s1rt.engines.verify.run import RunGraphs, run_on_cpu, run_on_device
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.names import BackendChoice
-from s1rt.runtime.backends.ort.cpu import CpuBackend
+from s1rt.runtime.backends.ort.cpu import CpuBackend, Int8Backend
 from s1rt.runtime.backends.ort.cuda import CudaBackend, require_cuda
 from s1rt.runtime.backends.selection import why_unavailable
 from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
@@ -26,6 +26,7 @@ CPU = Target("cpu", "CPU graphs", Evidence.CPU)
 FP32 = Target("fp32", "Engine graphs' FP32 twins, padded", Evidence.CPU)
 STAGES = Target("stages", "The stages' FP32 twins, which the cuda backend runs", Evidence.CPU)
 BF16 = Target("bf16", "BF16 engine graphs, emulated by rounding", Evidence.CPU)
+INT8 = Target("int8", "INT8 CPU graphs", Evidence.CPU)
 CUDA = Target("cuda", "FP32 graphs on ONNX Runtime's CUDA provider", Evidence.GPU)
 ENGINES = Target("tensorrt", "TensorRT engines and kernels", Evidence.GPU)
 
@@ -64,6 +65,8 @@ def backends_for(bundle: Bundle, choice: BackendChoice, mode: Mode, device: int)
     ]
     if kind == "split":
         found.append(on_cpu(STAGES, TwinBackend, bundle.graph_files("fp32")))
+    if bundle.graphs("int8"):
+        found.append(on_cpu(INT8, Int8Backend, bundle.graph_files("int8")))
     if choice == "cuda":
         found.append(TargetBackend(CUDA, partial(CudaBackend, device=device), run_on_device))
     reason = (

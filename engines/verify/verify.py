@@ -20,6 +20,7 @@ from s1rt.engines.verify.cases import (
 )
 from s1rt.engines.verify.coverage import covering
 from s1rt.engines.verify.device import DeviceChecks
+from s1rt.engines.verify.int8 import check_int8
 from s1rt.engines.verify.integrity import FileSnapshot
 from s1rt.engines.verify.kernels import check_kernels
 from s1rt.engines.verify.results import (
@@ -65,6 +66,8 @@ class VerifyOptions:
     tighten: float = 1.0
     """Multiplies every gate."""
     device: int = 0
+    tighten_int8: float = 1.0
+    """Multiplies INT8's budgets alone."""
 
 
 def verify(
@@ -79,10 +82,13 @@ def verify(
     the end, and the verification fails if one of them changed meanwhile.
     """
     require_tightening(options.tighten)
+    require_tightening(options.tighten_int8)
     timeline = timeline or Timeline()
     start = timeline.now()
     snapshot = FileSnapshot.of_manifest(folder)
     bundle = Bundle.open(folder)
+    if options.tighten_int8 < 1:
+        bundle.require_int8()
 
     findings: list[Finding] = []
     first_result = None
@@ -168,8 +174,10 @@ def _run_checks(
     assert gates is not None
     if options.tighten < 1:
         yield Note(f"The frozen gates were multiplied by {options.tighten}.")
+    if options.tighten_int8 < 1:
+        yield Note(f"INT8's budgets were multiplied by {options.tighten_int8}.")
     planner = open_planner(bundle, **family_named(bundle.manifest.family).frozen_options)
-    scaled = gates.scaled(options.tighten)
+    scaled = gates.scaled(options.tighten).with_int8_scaled(options.tighten_int8)
     setup = judge.Setup(bundle, planner, frozen, scaled, options.mode, timeline, options.tighten)
     yield from _check_targets(setup, backends, options)
 
@@ -261,6 +269,8 @@ def _check_target(
         yield Check.from_faults(name, "structure", "cases", ["No case fits its largest pass."])
         return
     chained = judge.check_model(setup, name, backend, source.run, fitting)
+    if source.target == targets.INT8:  # the products come first, so that the first failure names the cause
+        chained = chain(check_int8(setup, backend, fitting[0]), chained)
     if not source.has_engines:
         yield from chained
         return

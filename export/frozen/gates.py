@@ -23,6 +23,10 @@ ROTARY = "rotary"
 _FP32_SHARE = 1 / 200
 """FP32's part of the reference drift. Its rounding is 65,536 times finer, but it sums in other orders."""
 
+INT8_BUDGET = 4.0
+"""INT8's gates are this many times BF16's. No publisher runs INT8, and gates that followed from our own drift
+would be wider for a worse quantiser."""
+
 SUMMED_PROBABILITIES = 10
 """A response's numbers are sums of at most this many probabilities, such as a score over its levels."""
 
@@ -197,6 +201,8 @@ class Gates:
     """A choice must stay if its frozen lead is this large. Where there is none, no outcome may change."""
     cases: Mapping[str, "Gates"] = field(default_factory=dict)
     """The wider gates of those cases on which the reference itself drifts further, by name."""
+    int8_budget: float = INT8_BUDGET
+    """It is not stored, so frozen tensors of any age gate INT8."""
 
     @classmethod
     def combined(cls, several: Sequence["Gates"], choose: Choose) -> "Gates":
@@ -224,6 +230,9 @@ class Gates:
         return self.cases.get(name, self)
 
     def at(self, precision: Precision) -> PrecisionGates:
+        if precision is Precision.INT8:
+            return replace(self, cases={}).scaled(self.int8_budget).at(Precision.BF16)
+
         def chosen(gates: Mapping[str, GateByPrecision]) -> dict[str, Gate]:
             return {name: each[precision] for name, each in gates.items() if precision in each}
 
@@ -245,7 +254,12 @@ class Gates:
             self.scoring * factor,
             {precision: margin * factor for precision, margin in self.margins.items()},
             {name: gates.scaled(factor) for name, gates in self.cases.items()},
+            self.int8_budget,
         )
+
+    def with_int8_scaled(self, factor: float) -> "Gates":
+        cases = {name: gates.with_int8_scaled(factor) for name, gates in self.cases.items()}
+        return replace(self, cases=cases, int8_budget=self.int8_budget * factor)
 
 
 def coarsest(*precisions: Precision) -> Precision:

@@ -188,9 +188,10 @@ class Lowering(ABC):
             output = self.to_compute_dtype(output) if spec.dtype == "bfloat16" else output
             output.type, output.shape = ir.TensorType(_dtype(self.declared(spec))), ir.Shape(spec.shape)
             self.builder.add_output(output, spec.name)
-        return self._finish()
+        return self.finish()
 
-    def _finish(self) -> ir.Model:
+    def finish(self) -> ir.Model:
+        """Make a model of the graph, once it has its outputs."""
         self.graph.name = "s1rt"
         for domain in {node.domain for node in self.graph.all_nodes()}:
             self.graph.opset_imports.setdefault(domain, 1)

@@ -30,20 +30,25 @@ _Step = Callable[[OpBuilder, Value, Sequence[Value]], tuple[Value, Sequence[Valu
 
 
 class CpuLowering(Lowering):
-    def project(self, rows: Value, weight: Value) -> Value:
-        product: Value = self.op.Gemm(rows, self.op.Cast(weight, to=FLOAT), transB=1)  # cast once, on loading
+    def product(self, op: OpBuilder, rows: Value, weight: Value, part: Sequence[int] | None = None) -> Value:
+        """As `project`, in the graph or loop that `op` builds. `part` is a range of the weight's rows."""
+        matrix = self.op.Cast(weight, to=FLOAT)  # outside any loop, so that it is folded on loading
+        matrix = self.op.Slice(matrix, [part[0]], [part[1]]) if part else matrix
+        product: Value = op.Gemm(rows, matrix, transB=1)
         return product
+
+    def project(self, rows: Value, weight: Value) -> Value:
+        return self.product(self.op, rows, weight)
 
     def gated_mlp(self, rows: Value, gate: Value, up: Value, down: Value) -> Value:
         """In equal slices of at most a tile."""
-        gate, up, down = (self.op.Cast(weight, to=FLOAT) for weight in (gate, up, down))
         total = self.op.Shape(rows, end=1)
         count = self.op.Div(self.op.Add(total, TILE - 1), TILE)
 
         def step(op: OpBuilder, index: Value, _: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
             own = op.Slice(rows, *(op.Div(op.Mul(i, total), count) for i in (index, op.Add(index, 1))))
-            inner = op.Mul(_silu(op, op.Gemm(own, gate, transB=1)), op.Gemm(own, up, transB=1))
-            return op.Gemm(inner, down, transB=1), []
+            inner = op.Mul(silu(op, self.product(op, own, gate)), self.product(op, own, up))
+            return self.product(op, inner, down), []
 
         return self._loop(count, step, [])
 
@@ -69,16 +74,7 @@ class CpuLowering(Lowering):
         owners = [column // size.value_size for column in range(0, size.values, width)]
         gates = [self.op.Unsqueeze(self.op.Gather(x, owners, axis=1), [0]) for x in (log_decay, beta)]
         zero = self.zeros(1, len(owners), size.key_size, width)
-        matrix = weight and self.op.Cast(weight, to=FLOAT)
-        parts = [
-            (
-                matrix and self.op.Slice(matrix, [first], [last]),
-                self.op.Slice(taps, [first], [last]),
-                first,
-                last,
-            )
-            for first, last in pairwise(size.edges)
-        ]
+        kernels = {part: self.op.Slice(taps, [part[0]], [part[1]]) for part in pairwise(size.edges)}
         tiles = self.table("tiles", "tiles", 4)
 
         def step(op: OpBuilder, index: Value, states: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
@@ -90,11 +86,13 @@ class CpuLowering(Lowering):
             query, key, value = (
                 _convolve(
                     op,
-                    op.Gemm(window, part, transB=1) if part else op.Slice(window, [first], [last], [1]),
+                    self.product(op, window, weight, (first, stop))
+                    if weight
+                    else op.Slice(window, [first], [stop], [1]),
                     kernel,
-                    last - first,
+                    stop - first,
                 )
-                for part, kernel, first, last in parts
+                for (first, stop), kernel in kernels.items()
             )
             resumed = self._either(op, op.Equal(resume, Resume.SAVED.value), saved, zero)
             output, end = op.LinearAttention(
@@ -196,7 +194,7 @@ def _fields(op: OpBuilder, table: Value, index: Value) -> Sequence[Value]:
     return fields
 
 
-def _silu(op: OpBuilder, x: Value) -> Value:
+def silu(op: OpBuilder, x: Value) -> Value:
     activated: Value = op.QuickGelu(x, alpha=1.0, _domain=MICROSOFT)
     return activated
 
@@ -219,4 +217,4 @@ def _convolve(op: OpBuilder, window: Value, taps: Value, channels: int) -> Value
     """
     image = op.Transpose(op.Reshape(window, [1, 1, -1, channels]), perm=[0, 3, 1, 2])
     rows = op.Transpose(op.Conv(image, op.Unsqueeze(taps, [2]), group=channels), perm=[0, 2, 3, 1])
-    return _silu(op, rows)
+    return silu(op, rows)

@@ -18,10 +18,10 @@ def staged_output(target: Path, format: str, carried: Collection[str] = ()) -> I
     The caller writes the manifest last, so that the folder of an interrupted run does not load.
     `carried` names other people's files in `target` that the caller puts in the new folder too.
     """
-    _refuse_foreign(target, format, carried)
+    refuse_foreign(target, format, carried)
     with staged_folder(target) as staging:
         yield staging
-        _refuse_foreign(target, format, carried)
+        refuse_foreign(target, format, carried)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ def unlisted_files(folder: Path) -> set[str]:
     return {path.relative_to(folder).as_posix() for path in files} - listed
 
 
-def _refuse_foreign(target: Path, format: str, carried: Collection[str]) -> None:
+def refuse_foreign(target: Path, format: str, carried: Collection[str] = ()) -> None:
+    """Fail if writing an output to `target` would destroy anything but an earlier one."""
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     if format_of(target) != format:

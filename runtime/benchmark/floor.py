@@ -17,11 +17,11 @@ _PRODUCT = Path(__file__).with_name("product.onnx")
 class Floor:
     """Call `probe` beside each measurement, since a machine's speed varies."""
 
-    def __init__(self, matrix_weights: int) -> None:
+    def __init__(self, matrix_weights: int, threads: int | None = None) -> None:
         random = np.random.default_rng(0)
         self._matrix_weights = matrix_weights
         self._rows = random.standard_normal((_ROWS, _INNER), np.float32)
-        self._session = cpu_session(_PRODUCT)
+        self._session = cpu_session(_PRODUCT, threads=threads)
         self._rates: list[float] = []
 
     @property

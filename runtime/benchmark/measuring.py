@@ -17,6 +17,7 @@ from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.selection import start_backend
 from s1rt.runtime.benchmark.floor import Floor
 from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.execution.packing import Size, computed_tokens, split
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.files.text import Json
@@ -24,7 +25,7 @@ from s1rt.runtime.loading import load, open_planner
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Plan, Planner
 from s1rt.runtime.progress import Timeline
-from s1rt.runtime.requests.files import plan_all
+from s1rt.runtime.requests.files import plan_all, with_model
 from s1rt.scoring.arrays import Floats
 
 _HOST_RUNS = 25
@@ -44,7 +45,7 @@ class Timing:
     peak_host_bytes: int
     """Of the process so far, so list requests from the smallest."""
     floor_ratio: float | None = None
-    """p50 over the floor; on the CPU only."""
+    """p50 over the FP32 floor, whatever the precision; on the CPU only."""
     host: float | None = None
     """Tokenising, packing and scoring."""
     graphs: dict[str, float] | None = None
@@ -65,6 +66,7 @@ class Throughput:
 class Benchmark:
     model: str
     backend: str
+    precision: Precision
     hardware: str
     load_seconds: float
     timings: tuple[Timing, ...]
@@ -88,12 +90,19 @@ def benchmark(
     clients: int,
     timeline: Timeline,
     device: int = 0,
+    precision: str | None = None,
+    threads: int | None = None,
 ) -> Benchmark:
-    plans = plan_all(open_planner(bundle), requests)
+    planner = open_planner(bundle)
+    requests = {name: with_model(body, planner.name) for name, body in requests.items()}
+    plans = plan_all(planner, requests)
+    del planner  # a second tokenizer would count towards the peak memory
     with timeline.activity("load") as loading:
-        model = load(bundle.folder, backend, max_queue=clients, device=device)
+        model = load(
+            bundle.folder, backend, max_queue=clients, precision=precision, device=device, threads=threads
+        )
     with model:
-        floor = Floor(bundle.manifest.backbone.matrix_weights) if model.backend == "cpu" else None
+        floor = Floor(bundle.manifest.backbone.matrix_weights, threads) if model.backend == "cpu" else None
         timings = []
         for name, body in requests.items():
             with timeline.activity(f"time {name}"):
@@ -105,7 +114,7 @@ def benchmark(
 
     with (
         timeline.activity("time each graph"),
-        contextlib.closing(start_backend(bundle, model.backend, device)) as bare,
+        contextlib.closing(start_backend(bundle, model.backend, device, model.precision, threads)) as bare,
     ):
         bare.warm_up()
         for index, timing in enumerate(timings):
@@ -124,6 +133,7 @@ def benchmark(
     return Benchmark(
         model.name,
         model.backend,
+        model.precision,
         model.hardware,
         loading.seconds,
         tuple(timings),

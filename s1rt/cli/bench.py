@@ -20,10 +20,16 @@ _DETAILS = {"contexts": "Execution contexts", "cuda_graph_tokens": "Buckets that
 def bench(
     bundle: options.BundlePath,
     requests: Annotated[
-        list[Path] | None, Argument(help="Files of requests to time.", show_default="the built-in requests")
+        list[Path] | None,
+        Argument(
+            help="Files of requests to time: lines as for batch, or one JSON value.",
+            show_default="the built-in requests",
+        ),
     ] = None,
     backend: options.Backend = "auto",
     device: options.Device = 0,
+    precision: options.PrecisionOption = None,
+    threads: options.Threads = None,
     runs: Annotated[int, Option(min=1, help="How often each request is timed.")] = 5,
     clients: Annotated[int, Option(min=1, max=1024, help="Concurrent callers, for the throughput.")] = 8,
     as_json: options.AsJson = False,
@@ -44,7 +50,15 @@ def bench(
     if not bodies:
         bodies = family_named(opened.manifest.family).samples("standard", open_planner(opened))
     result = benchmark(
-        opened, backend, bodies, runs=runs, clients=clients, timeline=progress(), device=device
+        opened,
+        backend,
+        bodies,
+        runs=runs,
+        clients=clients,
+        timeline=progress(),
+        device=device,
+        precision=precision,
+        threads=threads,
     )
     if as_json:
         print_json(result)
@@ -73,7 +87,9 @@ def _show(result: "Benchmark") -> None:
             graph, *(_milliseconds((timing.graphs or {}).get(graph)) for timing in timings), style="dim"
         )
 
-    stdout.print(f"{result.model} on {result.backend} ({result.hardware})", style="bold")
+    stdout.print(
+        f"{result.model} on {result.backend} in {result.precision} ({result.hardware})", style="bold"
+    )
     stdout.print(table)
     lines = [
         f"Load: {result.load_seconds:.1f} s",
@@ -88,7 +104,7 @@ def _show(result: "Benchmark") -> None:
         lines.append(f"GPU memory, by the builder's count: {result.device_bytes / 1e9:.2f} GB")
     if result.floor_gflops:
         lines.append(
-            f"Floor: the backbone's matrix products at {result.floor_gflops:.0f} GFLOP/s, "
+            f"Floor: the backbone's matrix products in FP32 at {result.floor_gflops:.0f} GFLOP/s, "
             f"the best rate of a test product whose median was {result.median_gflops:.0f}"
         )
     stdout.print("\n".join(lines), soft_wrap=True)

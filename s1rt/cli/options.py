@@ -38,7 +38,7 @@ Engines = Annotated[
     ),
 ]
 MaxTokens = Annotated[
-    int | None, Option(help="The most tokens in one pass.", show_default="the model's window")
+    int | None, Option(help="The most tokens in one pass.", show_default="the model's context length")
 ]
 TensorRt = Annotated[
     Literal["rtx", "classic"], Option(help="TensorRT-RTX needs no GPU to build; classic does.")
@@ -49,6 +49,13 @@ Backend = Annotated[
 Device = Annotated[int, Option(min=0, help="The number of the GPU, among those that CUDA shows.")]
 PrecisionOption = Annotated[
     Precision | None, Option(help="The arithmetic to answer in.", show_default="the backend's own")
+]
+ExportPrecision = Annotated[
+    Literal["fp32", "int8"], Option(help="int8 adds INT8 graphs for the CPU, beside the FP32 ones.")
+]
+Smoothing = Annotated[
+    Path | None,
+    Option(help="Requests like your traffic, which INT8 is fitted to.", show_default="the built-in requests"),
 ]
 Threads = Annotated[
     int | None, Option(min=1, help="The CPU backend's threads.", show_default="S1RT_THREADS, or all cores")

@@ -33,6 +33,7 @@ def verify(
         bool, Option("--require-gpu", help="Fail unless these engines have passed on a GPU, with no gap.")
     ] = False,
     tighten: Annotated[float, Option(help="Multiply every gate by this factor, of at most 1.")] = 1.0,
+    tighten_int8: Annotated[float, Option(help="The same, for INT8's budgets alone.")] = 1.0,
     device: options.Device = 0,
     as_json: options.AsJson = False,
 ) -> None:
@@ -43,7 +44,7 @@ def verify(
 
     if report:
         prepare_report_folder(report, bundle)
-    chosen = verifier.VerifyOptions(backend, mode, frozen, require_gpu, tighten, device)
+    chosen = verifier.VerifyOptions(backend, mode, frozen, require_gpu, tighten, device, tighten_int8)
     verification = verifier.verify(bundle, chosen, Timeline(), check_printer())
     if report:
         write_report(verification, report)

@@ -1,0 +1,155 @@
+"""Holds each INT8 product to an emulation on the very same rows, and the emulation to FP32.
+
+The emulation starts from the FP32 weights, and shares no code with the quantiser. Along a chain one flipped
+rounding would grow, so the rows are taken from inside the running graph.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from s1rt.engines.verify import targets
+from s1rt.engines.verify.cases import PackedCase, PlannedCase
+from s1rt.engines.verify.compare import Pair, compare_or_fail
+from s1rt.engines.verify.emulation import open_graph, read_graph
+from s1rt.engines.verify.judge import Setup
+from s1rt.engines.verify.results import Check, Finding, Note
+from s1rt.engines.verify.run import steps_of
+from s1rt.engines.verify.taps import tap
+from s1rt.export.frozen.gates import INT8_BUDGET, Gate
+from s1rt.runtime.backends.contract import Backend
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.manifest import Graph
+from s1rt.runtime.errors import BackendError
+from s1rt.runtime.execution.passes import Pass
+from s1rt.scoring.arrays import Array, Doubles, Floats
+
+EMULATION_GATE = 1e-5
+"""On any value, as a share of its token's largest. Integer sums are exact, so only the scales round."""
+PRODUCT_BUDGET = 0.05
+"""On the root mean square of a product's error, as a share of the result's. Normal values lose 0.017."""
+
+_BLOCK, _ROW_LEVELS, _WEIGHT_LEVELS, _ZERO_POINT = 64, 127, 63, 128
+_TIE = 1e-3
+"""A value this close to the middle between two codes may round to either."""
+_LABEL = re.compile(r"(?P<label>(?P<weight>.+)\[(?P<first>\d+):(?P<stop>\d+)\])\.codes")
+
+
+@dataclass(frozen=True, eq=False)
+class _Product:
+    """Where one product's weights lie. Its taps are LABEL/rows, LABEL/codes and LABEL/result."""
+
+    label: str
+    weight: str
+    part: slice
+    codes: ir.TensorProtocol | None
+    smoothing: ir.TensorProtocol | None
+
+
+def check_int8(setup: Setup, backend: Backend, case: PlannedCase) -> Iterator[Finding]:
+    """Check every product on the rows of one case, and say what no check of INT8 can show."""
+    packed = PackedCase.of(case, setup.bundle.manifest, backend).passes[0]
+    budget = PRODUCT_BUDGET * setup.tighten * setup.gates.int8_budget / INT8_BUDGET
+    with setup.timeline.activity("verify int8 products"):
+        yield from _check_products(setup.bundle, packed, Gate(EMULATION_GATE * setup.tighten), Gate(budget))
+    yield Note(
+        "INT8 changes some answers, and these cases cannot say how many. Count them on your own traffic: "
+        "`s1rt compare BUNDLE BUNDLE TRAFFIC --new-precision int8`."
+    )
+
+
+def _check_products(bundle: Bundle, packed: Pass, gate: Gate, budget: Gate) -> Iterator[Finding]:
+    """Run a pass through the INT8 graphs, and check the products of each stage on the way."""
+    name = targets.INT8.name
+    earlier: dict[str, Floats] = {}
+    for graph in (graph for graph in bundle.manifest.graphs if graph.role != "head"):
+        for step in steps_of(packed, graph):
+            file, products = graph.variants["int8"], list[_Product]()
+            try:
+                outputs = open_graph(bundle, file, partial(_tap_products, products))(step.feed(earlier))
+                emulated, exact = _compared(bundle, graph, products, outputs)
+            except BackendError as error:
+                yield Check.from_faults(name, "structure", f"{graph.name} products", [str(error)])
+                return
+            earlier = {step.output: outputs[file.outputs[0].name]}
+            if graph.role == "stage":
+                yield from compare_or_fail(name, "alone", f"{graph.name} products", emulated, gate)
+                yield from compare_or_fail(name, "alone", f"{graph.name} budget", exact, budget)
+
+
+def emulate(rows: Floats, matrix: Floats, factors: Floats, row_codes: Array, matrix_codes: Array) -> Doubles:
+    """Compute rows times the transposed matrix in INT8. The given codes only settle ties in rounding."""
+    left, row_scales = _rounded(rows * factors, _ROW_LEVELS, row_codes)
+    right, matrix_scales = _rounded(matrix / factors, _WEIGHT_LEVELS, matrix_codes)
+    product: Doubles = (left @ right.T) * row_scales * matrix_scales.T
+    return product
+
+
+def _rounded(values: Floats, levels: int, given: Array) -> tuple[Doubles, Floats]:
+    """Rotate each row in blocks, and return its codes and its scale."""
+    index = np.arange(_BLOCK)
+    hadamard = ((-1.0) ** np.bitwise_count(index[:, None] & index) / np.sqrt(_BLOCK)).astype(np.float32)
+    blocks = np.pad(values, ((0, 0), (0, -values.shape[1] % _BLOCK))).reshape(-1, _BLOCK)
+    rotated = (blocks @ hadamard).reshape(len(values), -1)
+    scales = np.abs(rotated).max(axis=1, keepdims=True).clip(1e-30) / levels
+    exact = rotated / scales
+    return np.where(np.abs(exact - given) <= 0.5 + _TIE, given, np.rint(exact)).astype(float), scales
+
+
+def _compared(
+    bundle: Bundle, graph: Graph, products: list[_Product], taps: Mapping[str, Array]
+) -> tuple[dict[str, Pair], dict[str, Pair]]:
+    """Pair each product's result with the emulation's, and the emulation's error against FP32 with zero."""
+    path = bundle.folder / graph.variants["cpu"].path
+    fp32, emulated, exact = read_graph(path, path.name).graph.initializers, {}, {}
+    for product in products:
+        rows, codes, result = (
+            taps[f"{product.label}/{name}"].reshape(-1, taps[f"{product.label}/{name}"].shape[-1])
+            for name in ("rows", "codes", "result")
+        )
+        weight = fp32[product.weight].const_value if product.weight in fp32 else None
+        matrix = _values(weight, product.label)[product.part].astype(np.float32)
+        factors, matrix_codes = (_values(each, product.label) for each in (product.smoothing, product.codes))
+        with np.errstate(all="ignore"):  # values that are not finite fail the comparison
+            expected = emulate(rows, matrix, factors, codes - _ZERO_POINT, matrix_codes.T)
+            largest = np.abs(expected).max(axis=1, keepdims=True).clip(1e-30)
+            emulated[product.label] = Pair(expected / largest, result / largest)
+            unrounded = rows @ matrix.T
+            shares = _lengths(expected - unrounded) / _lengths(unrounded).clip(1e-30)
+            exact[product.label] = Pair(np.zeros(1), np.sqrt(np.square(shares).mean(keepdims=True)))
+    return emulated, exact
+
+
+def _tap_products(products: list[_Product], graph: ir.Graph) -> None:
+    """Make the graph put out what each INT8 product takes and gives, and add the products to the list."""
+    for node in [node for node in graph.all_nodes() if node.op_type == "MatMulIntegerToFloat"]:
+        codes, matrix = node.inputs[:2]
+        smoothed = codes and codes.producer()
+        while smoothed and smoothed.op_type != "Mul":
+            smoothed = smoothed.inputs[0] and smoothed.inputs[0].producer()
+        named, scaled = _LABEL.fullmatch(str(matrix and matrix.name)), node.successors()
+        rows, factors = smoothed.inputs if smoothed else (None, None)
+        if not (named and matrix and codes and rows and factors and len(scaled) == 1):
+            raise BackendError(f"The product {node.name} is not in the form that s1rt exports.")
+        label, part = named["label"], slice(int(named["first"]), int(named["stop"]))
+        products.append(_Product(label, named["weight"], part, matrix.const_value, factors.const_value))
+        for name, value in {"rows": rows, "codes": codes, "result": scaled[0].outputs[0]}.items():
+            tap(graph, node, value, f"{label}/{name}")
+
+
+def _values(tensor: ir.TensorProtocol | None, label: str) -> Array:
+    """Read a weight. onnx-ir 1.2 refuses a file that has several hard links."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        raise BackendError(f"A weight of the product {label} is missing.")
+    values = np.fromfile(Path(tensor.path), tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
+    return values.reshape(tensor.shape.numpy())
+
+
+def _lengths(rows: Array) -> Array:
+    lengths: Array = np.linalg.norm(rows, axis=1)
+    return lengths

@@ -1,0 +1,102 @@
+"""Lowers to the CPU's operators, with the large products in INT8. `quantise` explains the arithmetic."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import Value
+from onnxscript import OpBuilder
+
+from s1rt.export.checkpoint.tensors import Weight
+from s1rt.export.lowering.base import FLOAT, MICROSOFT
+from s1rt.export.lowering.cpu import CpuLowering
+from s1rt.export.lowering.quantise import (
+    BLOCK,
+    LARGEST_CODE,
+    LARGEST_WEIGHT_CODE,
+    padded,
+    quantise,
+    rotation,
+)
+from s1rt.scoring.arrays import Array, Floats
+
+Store = Callable[[str, Array], ir.TensorProtocol]
+"""Keeps an array under a name, in a file or in memory."""
+
+_ZERO_POINT = 128
+"""Rows are coded as u8, since that times s8 is the fastest product on x86."""
+
+
+@dataclass(frozen=True)
+class _Codes:
+    codes: Value
+    """u8 [tokens, padded channels]"""
+    scales: Value
+    """[tokens, 1]. Each token has its own, so no request affects another's rounding."""
+
+
+class Int8Lowering(CpuLowering):
+    """Quantises the embedding table, and each matrix that has smoothing factors. All else stays FP32.
+
+    The verifier finds a product's matrix by the name of its codes: WEIGHT[FIRST:STOP].codes.
+    """
+
+    def __init__(self, weights: Mapping[str, Weight], smoothing: Mapping[str, Floats], store: Store) -> None:
+        """Matrices that multiply the same rows must have the same factors."""
+        super().__init__()
+        self._weights, self._smoothing, self._store = weights, smoothing, store
+        self._rotation = self.constant(rotation())
+        self._zero_point = self.constant(np.array(_ZERO_POINT, np.uint8))
+        self._coded: dict[Value, _Codes] = {}
+
+    def product(self, op: OpBuilder, rows: Value, weight: Value, part: Sequence[int] | None = None) -> Value:
+        name = str(weight.name)
+        if name not in self._smoothing:
+            return super().product(op, rows, weight, part)
+        if rows not in self._coded:
+            self._coded[rows] = self._quantise_rows(op, rows, name)
+        first, stop = part or (0, self._weights[name].shape[0])
+        factors, label = self._smoothing[name], f"{name}[{first}:{stop}]"
+        matrix = quantise(self._weights[name].read().numpy()[first:stop] / factors, LARGEST_WEIGHT_CODE)
+        # It would apply the tokens' scales itself, but on one thread.
+        sums = op.MatMulIntegerToFloat(
+            self._coded[rows].codes,
+            self._stored(f"{label}.codes", matrix.codes.T),
+            self.constant(np.ones((), np.float32)),
+            self._stored(f"{label}.scales", matrix.scales),
+            self._zero_point,
+            _domain=MICROSOFT,
+        )
+        product: Value = op.Mul(sums, self._coded[rows].scales)
+        return product
+
+    def look_up(self, indices: Value, table: Value) -> Value:
+        """Rows are stored rotated, in all 8 bits, and are rotated back once they are gathered."""
+        op, weight = self.op, self._weights[str(table.name)]
+        slabs = [quantise(slab.float().numpy(), LARGEST_CODE) for slab in weight.slabs()]
+        codes = self._stored(f"{table.name}.codes", np.concatenate([slab.codes for slab in slabs]))
+        scales = self._stored(f"{table.name}.scales", np.concatenate([s.scales[:, None] for s in slabs]))
+        rotated = op.Mul(op.Cast(op.Gather(codes, indices), to=FLOAT), op.Gather(scales, indices))
+        rows: Value = op.Slice(self._rotate(op, rotated, weight.shape[1]), [0], [weight.shape[1]], [1])
+        return rows
+
+    def _quantise_rows(self, op: OpBuilder, rows: Value, name: str) -> _Codes:
+        channels = len(self._smoothing[name])
+        smooth = op.Mul(rows, self._stored(f"{name}.smoothing", self._smoothing[name]))
+        if padding := padded(channels) - channels:
+            smooth = op.Pad(smooth, [0, 0, 0, padding])
+        rotated = self._rotate(op, smooth, channels)
+        largest = op.Max(op.ReduceMax(rotated, [1]), op.Neg(op.ReduceMin(rotated, [1])))
+        scales = op.Div(op.Max(largest, 1e-30), float(LARGEST_CODE))
+        flat = op.Reshape(scales, [-1])
+        codes = op.QuantizeLinear(rotated, flat, op.Expand(self._zero_point, op.Shape(flat)), axis=0)
+        return _Codes(codes, scales)
+
+    def _rotate(self, op: OpBuilder, rows: Value, channels: int) -> Value:
+        blocks = op.MatMul(op.Reshape(rows, [-1, BLOCK]), self._rotation)
+        rotated: Value = op.Reshape(blocks, [-1, padded(channels)])
+        return rotated
+
+    def _stored(self, name: str, array: Array) -> Value:
+        return self.builder.initializer(self._store(name, array), name, qualify=False)
