@@ -4,23 +4,28 @@ import asyncio
 from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import cached_property
-from typing import Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar, cast
 
 from numpy.typing import ArrayLike
 
 from s1rt.runtime.bundle.identity import model_digest
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.execution.scheduler import Counters, Scheduler
+from s1rt.runtime.execution.steps import Steps, awaitable, blocking
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.hidden_states import tree_from_token_ids
 from s1rt.runtime.plan import Plan, Planner
+from s1rt.runtime.requests.types import Questions, Request, Response, Untyped
 from s1rt.scoring.arrays import Floats
 
 P = TypeVar("P", bound=Planner, covariant=True)
 
 
 class Model(Generic[P]):
-    """A loaded model, safe to call from many threads. Close it, or use `with`, to release the device."""
+    """A loaded model, safe to call from many threads. Close it, or use `with`, to release the device.
+
+    Each method that runs the model has a form that ends in `_async`. Cancelling that drops the request.
+    """
 
     def __init__(self, planner: P, scheduler: Scheduler) -> None:
         self.planner = planner
@@ -75,44 +80,46 @@ class Model(Generic[P]):
         """The queue in front of the backend, for callers that plan by themselves, such as the server."""
         return self._scheduler
 
-    def system_one_request(self, body: object) -> Json:
+    @blocking
+    def system_one_request(self, body: Request | Untyped) -> Steps[Response]:
         """Answer one System One request, or raise `RequestError`."""
-        plan = self.planner.plan(body)
-        return plan.respond(self._scheduler.run(plan.trees))
+        return (yield from self._respond(body))
 
-    def system_one(self, state: object, questions: Mapping[str, object], model: str | None = None) -> Json:
+    @blocking
+    def system_one(self, state: object, questions: Questions, model: str | None = None) -> Steps[Response]:
         """Answer named questions about a state. A question is a dict or a `typesafe_sdk` object."""
+        body: Json = {"state": state, "model": self.name if model is None else model, "questions": questions}
         if isinstance(questions, Mapping):
-            questions = {name: _plain(question) for name, question in questions.items()}
-        name = self.planner.name if model is None else model
-        return self.system_one_request({"state": state, "model": name, "questions": questions})
+            body["questions"] = {name: _plain(question) for name, question in questions.items()}
+        return (yield from self._respond(body))
 
-    async def system_one_request_async(self, body: object) -> Json:
-        """Answer one request without blocking the event loop. Cancelling the call drops the request."""
-        plan = await asyncio.to_thread(self.planner.plan, body)
-        return await asyncio.to_thread(plan.respond, await self.run_async(plan))
-
-    def submit(self, plan: Plan) -> Future[list[Floats]]:
-        """Queue a plan. Its future can be cancelled, and gives the logits that `plan.respond` takes."""
-        return self._scheduler.submit(plan.trees)
+    def submit(self, *plans: Plan) -> Future[list[Floats]]:
+        """Queue plans as one job. Its future can be cancelled, and gives all their logits in order."""
+        return self._scheduler.submit([tree for plan in plans for tree in plan.trees])
 
     async def run_async(self, plan: Plan) -> list[Floats]:
         """Run a plan and return the logits that `plan.respond` takes, for callers that plan by themselves."""
         return await asyncio.wrap_future(self.submit(plan))
 
+    @blocking
     def hidden_states(
         self,
         token_ids: ArrayLike,
         image_features: ArrayLike | None = None,
         position_ids: ArrayLike | None = None,
-    ) -> Floats:
+    ) -> Steps[Floats]:
         """Compute the [S, hidden] states after the final norm, for `token_ids` of shape [S] or [1, S].
 
         `image_features` replace the embeddings of the image placeholders, in order. `position_ids` are
         [3, 1, S] or [3, S]: time, height and width.
         """
         tree = tree_from_token_ids(self._scheduler.manifest.backbone, token_ids, image_features, position_ids)
-        return self._scheduler.run([tree])[0]
+        (states,) = yield [tree]
+        return states
+
+    system_one_request_async = awaitable(system_one_request)
+    system_one_async = awaitable(system_one)
+    hidden_states_async = awaitable(hidden_states)
 
     def close(self) -> None:
         """Finish the queued requests and release the backend. Safe to call twice."""
@@ -123,6 +130,10 @@ class Model(Generic[P]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _respond(self, body: object) -> Steps[Response]:
+        plan = self.planner.plan(body)
+        return cast(Response, plan.respond((yield plan.trees)))
 
 
 def _plain(question: object) -> object:

@@ -19,28 +19,51 @@ from s1rt.runtime.errors import (
 from s1rt.runtime.errors import require as _require
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import ParamSpec
+
     from s1rt.compiler import compile
+    from s1rt.runtime import loading
+    from s1rt.runtime.families.vela.guard import Redaction
     from s1rt.runtime.families.vela.model import VelaModel
     from s1rt.runtime.http.app import create_app
-    from s1rt.runtime.loading import load
     from s1rt.runtime.model import Model
+    from s1rt.runtime.requests.texts import as_text
+    from s1rt.runtime.requests.types import Answer, Question, Request, Response, Span
+
+    _Arguments = ParamSpec("_Arguments")
+
+    def _with_all_methods(load: Callable[_Arguments, object]) -> Callable[_Arguments, VelaModel]:
+        """Only the bundle knows its family, so type checkers are told of the one with the most methods."""
+
+    load = _with_all_methods(loading.load)
 
 __all__ = [
+    "Answer",
     "BackendError",
     "BuildError",
     "BundleError",
     "CheckpointError",
     "DeviceLostError",
     "Model",
+    "Question",
+    "Redaction",
+    "Request",
     "RequestError",
+    "Response",
     "S1rtError",
+    "Span",
     "VelaModel",
+    "as_text",
     "compile",
     "create_app",
     "load",
 ]
 
 _LAZY = {
+    **dict.fromkeys(("Answer", "Question", "Request", "Response", "Span"), "s1rt.runtime.requests.types"),
+    "Redaction": "s1rt.runtime.families.vela.guard",
+    "as_text": "s1rt.runtime.requests.texts",
     "Model": "s1rt.runtime.model",
     "VelaModel": "s1rt.runtime.families.vela.model",
     "compile": "s1rt.compiler",

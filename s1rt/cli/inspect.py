@@ -7,6 +7,7 @@ from rich.table import Table
 from s1rt.cli import options
 from s1rt.cli.console import print_json, stdout
 from s1rt.runtime.bundle.manifest import Build, Kernel
+from s1rt.runtime.bundle.precision import Precision
 
 
 def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None:
@@ -14,21 +15,28 @@ def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None
     from s1rt.engines.build.memory import memory_summary
     from s1rt.engines.qualification import read_qualification
     from s1rt.runtime.bundle.bundle import Bundle
+    from s1rt.runtime.bundle.identity import model_digest
     from s1rt.runtime.loading import open_planner
 
     opened = Bundle.open(bundle)
     manifest, record, name = opened.manifest, read_qualification(opened), open_planner(opened).name
     source, build = manifest.source, manifest.build
+    held = {
+        Precision.FP32: opened.holds("cpu") or opened.holds("fp32"),
+        Precision.BF16: any(file.endswith(".engine") for file in manifest.files),
+        Precision.INT8: opened.holds("int8"),
+    }
+    digests = {precision.value: model_digest(manifest, precision) for precision in held if held[precision]}
     if as_json:
         shown = ("version", "family", "source", "tools", "backbone", "build")
         facts = {key: getattr(manifest, key) for key in shown}
         graphs = [graph.name for graph in manifest.graphs]
-        print_json(
-            {"model": name, **facts, "graphs": graphs, "bytes": opened.size, "gpu_qualification": record}
-        )
+        facts |= {"graphs": graphs, "bytes": opened.size, "gpu_qualification": record}
+        print_json({"model": name, "digests": digests, **facts})
         return
     rows = {
         "Model": f"{name} ({manifest.family})",
+        **{f"Digest, {precision}": digest for precision, digest in digests.items()},
         "Checkpoint": "@".join(filter(None, (source.checkpoint, source.revision))),
         "Adapter": source.adapter,
         "Weights digest": source.digest[:16],

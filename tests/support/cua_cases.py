@@ -24,8 +24,10 @@ def _names(prefix):
 
 
 TEXT_CASES, IMAGE_CASES, VARIANT_CASES = _names("text"), _names("image"), _names("variant")
-CASES = {"text": TEXT_CASES, "multimodal": IMAGE_CASES + VARIANT_CASES}
-"""Names by adapter. Variants record no prompts, ids or logits."""
+GREY_16_BIT = "variant-greyscale-16bit"
+"""The reference clips its pixels to white, and s1rt scales them, so it is compared on its own."""
+CASES = {"text": TEXT_CASES, "multimodal": IMAGE_CASES + [n for n in VARIANT_CASES if n != GREY_16_BIT]}
+"""The cases that s1rt answers as recorded, by adapter. Variants record no prompts, ids or logits."""
 
 COMBINING_MARKS = "text-combining-marks"
 """Its logits and response come from the ids of transformers 5.17, which are not the tokenizer file's."""

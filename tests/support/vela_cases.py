@@ -33,7 +33,7 @@ class Case:
     overrides: dict
     request: dict
     response: dict
-    """As recorded, with the `x_truncated` that the recorded rows imply. So is `predict`."""
+    """As recorded, with the `x_` fields that the recorded rows and request imply. So is `predict`."""
     predict_request: dict
     predict: dict
     rows: list
@@ -44,8 +44,35 @@ def load_case(name):
     case = read(FIXTURES / "cases" / f"{name}.json")
     if truncated := _recorded_truncation(case):
         case["response"]["x_truncated"] = case["predict"]["meta"]["x_truncated"] = truncated
+    if inputs := _recorded_span_inputs(case):
+        case["response"]["x_span_inputs"] = inputs
     keys = ("name", "overrides", "request", "response", "predict_request", "predict", "rows")
     return Case(*(case[key] for key in keys), load_file(FIXTURES / "cases" / f"{name}.safetensors"))
+
+
+def _recorded_span_inputs(case):
+    """A span question reads the key that it names, or else the keys of its recorded part."""
+    state, inputs = case["request"]["state"], {}
+    parts = {part["type"]: part["text"] for part in case["predict_request"]["parts"]}
+    if isinstance(state, str) and list(parts.values()) == [state]:
+        return inputs
+    values = json.loads(state) if isinstance(state, str) else state
+    values = values if isinstance(values, dict) else {"request": values}
+    known = {"request": "user", "user": "user", "prompt": "user", "answer": "answer", "response": "answer"}
+    roles = {key: known.get(key.lower(), "context") for key in values}
+    keys = [key for role in parts for key in values if roles[key] == role]
+    for answer in case["predict"]["answers"]:
+        if part := answer.get("target_part"):
+            over = case["request"]["questions"][answer["id"]].get("over")
+            read = [over] if over in keys else [key for key in keys if roles[key] == part]
+            left = [key for key in keys if key not in read]
+            inputs[answer["id"]] = {
+                "part": part,
+                "read": read,
+                "left": left,
+                "parsed": isinstance(state, str),
+            }
+    return inputs
 
 
 def _recorded_truncation(case):

@@ -27,6 +27,7 @@ class Prompt:
     parts: tuple[str, ...]
     ids: Ints
     """The whole prompt, with one placeholder per image token."""
+    require_full_input: bool = False
 
     @property
     def text(self) -> str:
@@ -88,6 +89,7 @@ class CuaPlan:
             "model": f"{self.version}:{'text' if self.image is None else 'multimodal'}",
             "answers": {
                 prompt.name: answer_of(prompt.option_keys, probabilities_of(each, self.temperature))
+                | ({"input_coverage": "complete"} if prompt.require_full_input else {})
                 for prompt, each in zip(self.prompts, logits, strict=True)
             },
             "usage": {"input_tokens": sum(len(prompt.ids) for prompt in self.prompts), "output_tokens": 0},

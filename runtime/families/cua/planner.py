@@ -92,4 +92,4 @@ class CuaPlanner:
                 if image_tokens:
                     raise RequestError(422, f"{fault}, {image_tokens} of them the image's. Shorten its text.")
                 raise RequestError(413, f"{fault}. Shorten the state, the instructions or the options.")
-            yield Prompt(question.name, question.option_keys, parts, ids)
+            yield Prompt(question.name, question.option_keys, parts, ids, question.require_full_input)

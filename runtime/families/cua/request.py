@@ -29,6 +29,8 @@ class Question:
     option_keys: tuple[str, ...]
     labels: tuple[str, ...]
     """Escaped, as the prompt shows them."""
+    require_full_input: bool = False
+    """Cua-S1 never cuts text, so this only makes the answer say so."""
 
 
 @dataclass(frozen=True)
@@ -111,12 +113,12 @@ def _question(name: str, fields: object) -> Question:
         for key, value in criteria.items()
     )
     escaped = tuple(json.dumps(label, ensure_ascii=False)[1:-1] for label in labels)
-    return Question(name, goal, tuple(criteria), escaped)
+    return Question(name, goal, tuple(criteria), escaped, fields.get("require_full_input") is True)
 
 
 def _multimodal_question(name: str, fields: Json) -> Question:
     question, where = _question(name, fields), f"Question {quoted(name)}"
-    _refuse_unknown(fields, ("type", "instructions", "criteria"), where)
+    _refuse_unknown(fields, ("type", "instructions", "criteria", "require_full_input"), where)
     if not all(1 <= len(each) <= _MAX_NAME_CHARACTERS for each in (name, *question.option_keys)):
         raise RequestError(
             422, f"{where}: its name and option keys must have 1 to {_MAX_NAME_CHARACTERS} characters."

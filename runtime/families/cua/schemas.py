@@ -16,6 +16,7 @@ class Question(Struct):
     type: Literal["choice"]
     instructions: Content | None
     criteria: Annotated[dict[str, Content | None], Meta(min_length=1, max_length=MAX_OPTIONS)]
+    require_full_input: bool = False
 
 
 class TextRequest(Struct):
@@ -39,6 +40,7 @@ class Answer(Struct, forbid_unknown_fields=True):
     choice: str
     probabilities: dict[str, Probability]
     confidence: Probability
+    input_coverage: Literal["complete"] | None = None
 
 
 class Response(Struct, forbid_unknown_fields=True):

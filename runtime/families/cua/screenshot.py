@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
+from PIL import Image, ImageFile, ImageMode, JpegImagePlugin, PngImagePlugin
 
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.cua.config import MAX_ASPECT, CuaConfig
@@ -25,6 +25,8 @@ Format = Literal["png", "jpeg"]
 
 _FORMATS: dict[str, Format] = {"data:image/png;base64": "png", "data:image/jpeg;base64": "jpeg"}
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_GREY_16_BIT = ("I;16", "I;16B", "I")
+"""The modes in which Pillow's versions open a 16-bit greyscale PNG."""
 _MAX_PARTS = 1 << 16
 """Chunks of a PNG, or reads of a JPEG. Each costs time in Python; a screenshot has far fewer."""
 _MAX_SCANS = 1000
@@ -72,6 +74,12 @@ class Screenshot:
     def decode(self) -> Planes:
         """Decode the RGB planes. Alpha is dropped; orientation and colour profiles are ignored."""
         with _opened(self.file, self.format) as image:
+            if image.mode in _GREY_16_BIT:
+                # Pillow's conversion clips at 255, which turns a screen white. Keep the high byte, as it
+                # does for 16-bit colour.
+                return np.stack([(np.asarray(image) >> 8).astype(np.uint8)] * 3)
+            if ImageMode.getmode(image.mode).typestr not in ("|u1", "|b1"):
+                raise _refused(f"has pixels of mode {image.mode}. Save it with 8 bits a channel")
             return np.stack([np.asarray(band) for band in image.convert("RGB").split()])
 
 

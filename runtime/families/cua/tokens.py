@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -12,7 +11,8 @@ from tokenizers import AddedToken, Tokenizer
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.files.text import read_settings
 from s1rt.runtime.files.tokenizer import read_tokenizer
-from s1rt.scoring.arrays import Doubles, Ints
+from s1rt.runtime.requests.tokens import TextEncoder
+from s1rt.scoring.arrays import Ints
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
@@ -54,6 +54,7 @@ class PromptTokenizer:
                     "Take both files from the same checkpoint."
                 )
         self._shortcuts = _is_qwen_pipeline(self._tokenizer)
+        self._encoder = TextEncoder(self._tokenizer)
 
     def id_of(self, token: str) -> int:
         id: int | None = self._tokenizer.token_to_id(token)
@@ -67,42 +68,16 @@ class PromptTokenizer:
         Parts must meet where a letter follows a line feed or an added token. No token of Qwen's spans such a
         place, so a part that several prompts have is encoded once. Other tokenizers get whole prompts.
         """
-        known: dict[str, Ints] = {}
+        known: dict[str, Ints | None] = {}
         for prompt in prompts:
-            parts = prompt if self._shortcuts else ["".join(prompt)]
-            new = [part for part in parts if part not in known]
-            if self._shortcuts and any(self._far_exceeds(part, limit) for part in new):
-                yield None
-                continue
-            # Unlike `encode`, this releases the GIL and computes no offsets.
-            encodings = self._tokenizer.encode_batch_fast(new, add_special_tokens=False)
-            known |= {part: np.array(each.ids, np.int32) for part, each in zip(new, encodings, strict=True)}
-            ids = np.concatenate([known[part] for part in parts])
-            yield ids if len(ids) <= limit else None
-
-    def _far_exceeds(self, text: str, limit: int) -> bool:
-        """Tell, without tokenising, whether a lower bound on the text's tokens is far over the limit."""
-        if len(text) <= 8 * limit:
-            return False
-        normal = text if text.isascii() else self._tokenizer.normalizer.normalize_str(text)
-        floor = np.bincount(np.frombuffer(normal.encode(), np.uint8), minlength=256) @ self._least_shares
-        # The margin covers the marks that NFC joins to the end of an added token here, but not in `encode`.
-        return bool(floor > 2 * limit)
-
-    @cached_property
-    def _least_shares(self) -> Doubles:
-        """[256] the smallest fraction of a token that each byte can be: 1 / the longest token with it."""
-        visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-        hidden = sorted(set(range(256)) - set(visible))
-        # A byte-level vocabulary spells visible bytes as themselves, and the others from U+0100 on.
-        spelling = {256 + index: byte for index, byte in enumerate(hidden)}
-        vocabulary = self._tokenizer.get_vocab(with_added_tokens=False)
-        tokens = [token.translate(spelling).encode("latin-1", "replace") for token in vocabulary]
-        tokens += [token.content.encode() for token in self._tokenizer.get_added_tokens_decoder().values()]
-        lengths = np.array([len(token) for token in tokens])
-        longest = np.ones(256, lengths.dtype)
-        np.maximum.at(longest, np.frombuffer(b"".join(tokens), np.uint8), lengths.repeat(lengths))
-        return 1 / longest
+            pieces = []
+            for part in prompt if self._shortcuts else ["".join(prompt)]:
+                if part not in known:
+                    known[part] = self._encoder.encode_within(part, limit)
+                pieces.append(known[part])
+            fitting = [ids for ids in pieces if ids is not None]
+            fits = len(fitting) == len(pieces) and sum(map(len, fitting)) <= limit
+            yield np.concatenate(fitting) if fits else None
 
 
 def _is_qwen_pipeline(tokenizer: Tokenizer) -> bool:

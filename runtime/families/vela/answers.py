@@ -41,13 +41,16 @@ class OptionAnswer:
 @dataclass(frozen=True, eq=False)
 class OptionScorer:
     question: Question
-    block: str
+    blocks: tuple[str, ...]
+    """One, unless a noul reads in windows. Then the window that most says yes gives the answer."""
     temperature: float
     threshold: float | None
 
     def answer(self, blocks: Mapping[str, Floats]) -> OptionAnswer:
         names = self.question.entries
-        logits = blocks[self.block].astype(np.float64) / self.temperature
+        windows = [blocks[name].astype(np.float64) for name in self.blocks]
+        chosen = max(windows, key=lambda each: each[1] - each[0]) if self.question.window else windows[0]
+        logits = chosen / self.temperature
         values = sigmoid(logits) if self.question.task == "set" else softmax(logits[: len(names)])
         return OptionAnswer(
             self.question, logits, dict(zip(names, values.tolist(), strict=True)), self.threshold

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.prompt import PromptEncoder, QuestionTokens
-from s1rt.runtime.families.vela.refusals import too_long
+from s1rt.runtime.families.vela.request import Question
+from s1rt.runtime.requests.refusals import too_long
 
 _SMALLEST_LIMIT = 64
 _ROW_COST = 3
+_ALWAYS_TOKENISED = 4096
+"""With a tiny context length, the published sums let a question through that is longer than it."""
 
 
 @dataclass(frozen=True)
@@ -39,20 +42,37 @@ class ContextBudget:
     prompt: PromptEncoder
     max_length: int
 
+    @property
+    def most_tokens(self) -> int:
+        """No row keeps more tokens of its parts, or costs more."""
+        return max(_SMALLEST_LIMIT, self.max_length)
+
+    def question_tokens(self, question: Question, entries: Mapping[str, str | None]) -> QuestionTokens:
+        """Tokenise a question, or refuse it as soon as it is plainly too long."""
+        tokens = self.prompt.question(question, entries, max(self.max_length, _ALWAYS_TOKENISED))
+        if tokens is None:
+            raise self._refusal()
+        return tokens
+
     def check(self, demand: Demand) -> None:
         """Refuse questions that would not fit beside any text, before the rest of them are tokenised."""
-        if demand.cost > max(_SMALLEST_LIMIT, self.max_length):
+        if demand.cost > self.most_tokens:
             raise self._refusal()
 
-    def fit(self, lengths: Mapping[str, int], demand: Demand) -> dict[str, int]:
-        """Return the tokens that each part keeps."""
+    def room(self, lengths: Mapping[str, int], demand: Demand, least: int = 0) -> int:
+        """Return the tokens that the parts may keep in all, or refuse if that is under `least`."""
         overhead = len(self.prompt.start) + sum(map(self.prompt.frame_tokens, lengths)) + demand.overhead
         if demand.repeated:
             overhead += len(self.prompt.repeat) + self.prompt.frame_tokens(demand.repeated)
             overhead += min(lengths[demand.repeated], max(0, self.max_length - overhead) // 2)
-        cost = _ROW_COST + len(lengths) + sum(lengths.values()) + demand.cost
-        excess = cost - max(_SMALLEST_LIMIT, self.max_length - overhead)
+        room = max(_SMALLEST_LIMIT, self.max_length - overhead) - (_ROW_COST + len(lengths) + demand.cost)
+        if room < least:
+            raise self._refusal()
+        return room
 
+    def fit(self, lengths: Mapping[str, int], demand: Demand) -> dict[str, int]:
+        """Return the tokens that each part keeps."""
+        excess = sum(lengths.values()) - self.room(lengths, demand)
         kept = dict(lengths)
         untargeted = [role for role in lengths if role not in demand.targets]
         for role in untargeted[:1] + [role for role in lengths if role in demand.targets]:

@@ -1,16 +1,22 @@
-"""A loaded Vela 2.0 model, with the methods of the published runtime."""
+"""A loaded Vela 2.0 model, with the methods of the published runtime and those of a guardrail."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from typing import TypeAlias, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, cast
 
+from s1rt.runtime.execution.steps import CALLER_LEVEL, Steps, awaitable, blocking
+from s1rt.runtime.families.vela import guard
+from s1rt.runtime.families.vela.noul_windows import DEFAULT_WINDOW
 from s1rt.runtime.families.vela.planner import VelaPlanner
 from s1rt.runtime.families.vela.predict import GENERIC, PREDICT, Dialect, read_request, write_result
-from s1rt.runtime.families.vela.refusals import invalid, require_json
+from s1rt.runtime.families.vela.presets import ENTITIES_QUESTION
 from s1rt.runtime.families.vela.request import text_of
+from s1rt.runtime.families.vela.results import Entities, Hallucinations, Relevance, Score
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.model import Model
+from s1rt.runtime.requests.refusals import invalid, require_json
+from s1rt.runtime.requests.types import Span
 
 Labels: TypeAlias = Sequence[str] | Mapping[str, str | None]
 """Names, or names with their descriptions."""
@@ -21,28 +27,57 @@ T = TypeVar("T")
 class VelaModel(Model[VelaPlanner]):
     """A loaded Vela model. Every method raises `RequestError` for arguments that it cannot use."""
 
-    @overload
-    def predict(self, req: Json) -> Json: ...
-    @overload
-    def predict(self, req: Sequence[Json]) -> list[Json]: ...
-    def predict(self, req: Json | Sequence[Json]) -> Json | list[Json]:
+    @property
+    def presets(self) -> list[str]:
+        """The names of the ready-made questions, each of which is asked as `{"preset": NAME}`."""
+        return list(self.planner.presets)
+
+    @blocking
+    def redact(
+        self,
+        text: str,
+        threshold: float | None = None,
+        labels: Labels | None = None,
+        placeholder: str | Callable[[Span], str] = "[{label}]",
+    ) -> Steps[guard.Redaction]:
+        """Replace the PII in a text of any length, or the spans of `labels`. Reads all of it, or raises."""
+        if labels is None:
+            labels = list(_required(self.planner.calibration.pii_schema, "pii_schema", "give labels").labels)
+        described = _described(labels)
+        question: Json = {"type": "span", "instructions": ENTITIES_QUESTION, "criteria": described}
+        name = "entities"
+        if self._are_pii(described):
+            name, question = "pii", {"preset": "pii", "criteria": list(described)}
+        question["threshold"] = threshold
+        return (yield from guard.redact(self.planner, text, name, question, placeholder))
+
+    @blocking
+    def screen(
+        self,
+        text: str,
+        question: str,
+        criteria: Mapping[str, str] | None = None,
+        window: int = DEFAULT_WINDOW,
+    ) -> Steps[float]:
+        """Put a yes/no question to each `window` tokens of a text, and return the highest probability of yes.
+
+        Windows overlap by a quarter. `criteria` may describe "true" and "false".
+        """
+        asked = {"type": "noul", "instructions": question, "criteria": criteria}
+        windows = {"overflow": "window", "x_window_tokens": window}
+        return (yield from guard.screen(self.planner, text, asked | windows))
+
+    @blocking
+    def predict(self, req: Json | Sequence[Json]) -> Steps[Any]:
         """Answer a request of `parts` and `questions`, or a list of them in shared passes."""
-        return (
-            self._predict(req, PREDICT)
-            if isinstance(req, (list, tuple))
-            else self._predict([req], PREDICT)[0]
-        )
+        return (yield from self._predict(req, PREDICT))
 
-    @overload
-    def predict_generic(self, rows: Json) -> Json: ...
-    @overload
-    def predict_generic(self, rows: Sequence[Json]) -> list[Json]: ...
-    def predict_generic(self, rows: Json | Sequence[Json]) -> Json | list[Json]:
+    @blocking
+    def predict_generic(self, rows: Json | Sequence[Json]) -> Steps[Any]:
         """Answer as `predict` does, for rows whose parts have a `role` and whose questions have an `over`."""
-        if isinstance(rows, (list, tuple)):
-            return self._predict(rows, GENERIC)
-        return self._predict([rows], GENERIC)[0]
+        return (yield from self._predict(rows, GENERIC))
 
+    @blocking
     def classify_text(
         self,
         text: str,
@@ -53,7 +88,7 @@ class VelaModel(Model[VelaPlanner]):
         question: str | None = None,
         abstain: bool = True,
         context: str | None = None,
-    ) -> Json:
+    ) -> Steps[Json]:
         """Choose the label, or with `multi_label` the labels, for one task or for several named tasks."""
         require_json(labels, ("labels",))
         named = isinstance(labels, dict) and not all(
@@ -78,9 +113,10 @@ class VelaModel(Model[VelaPlanner]):
                     "abstain": abstain,
                 }
             )
-        answers = self._ask(_parts(text, context), *questions)
+        answers = yield from self._ask(_parts(text, context), *questions)
         return {answer["id"]: _classification(answer, include_confidence) for answer in answers}
 
+    @blocking
     def extract_entities(
         self,
         text: str,
@@ -90,21 +126,16 @@ class VelaModel(Model[VelaPlanner]):
         include_spans: bool = False,
         question: str | None = None,
         head: str | None = None,
-    ) -> Json:
+    ) -> Steps[Entities]:
         """Find the spans of each label. PII types without descriptions are asked in the trained wording."""
-        require_json(labels, ("labels",))
-        if isinstance(labels, (list, tuple)) and all(isinstance(name, str) for name in labels):
-            labels = dict.fromkeys(labels)
-        if not isinstance(labels, dict) or not labels:
-            raise invalid(("labels",), "labels must be a list of names, or a map of names to descriptions")
-        pii = self.planner.calibration.pii_schema
-        if pii and not any(labels.values()) and labels.keys() <= pii.labels.keys():
+        labels = _described(labels)
+        if (pii := self.planner.calibration.pii_schema) and self._are_pii(labels):
             name, default, described = "pii", pii.text, {label: pii.labels[label] for label in labels}
         else:
-            name, default = "entities", "Which spans are named entities of these types?"
+            name, default = "entities", ENTITIES_QUESTION
             described = {label: description or "" for label, description in labels.items()}
         asked = {"id": name, "type": "span", "text": question or default, "labels": described}
-        (answer,) = self._ask({"user": text}, asked | {"threshold": threshold, "head": head})
+        (answer,) = yield from self._ask({"user": text}, asked | {"threshold": threshold, "head": head})
         entities: dict[str, list[object]] = {label: [] for label in labels}
         for span in answer["spans"]:
             detailed = {key: span[key] for key in ("text", "start", "end")} | {
@@ -113,9 +144,10 @@ class VelaModel(Model[VelaPlanner]):
             entities[span["label"]].append(detailed if include_confidence or include_spans else span["text"])
         return {"entities": entities}
 
+    @blocking
     def detect_hallucination(
         self, context: str, answer: str, question: str | None = None, threshold: float | None = None
-    ) -> Json:
+    ) -> Steps[Hallucinations]:
         """Find the spans of `answer` that `context` does not support. `question` is what the user asked."""
         schema = _required(self.planner.calibration.halu_schema, "halu_schema")
         if not isinstance(question, str | None):
@@ -124,21 +156,23 @@ class VelaModel(Model[VelaPlanner]):
             context = f"User request: {text_of(question)}\n\n{text_of(context)}"
         asked = {"id": "halu", "type": "span", "text": schema.text, "labels": schema.labels}
         parts = {"context": context, "answer": answer}
-        (found,) = self._ask(parts, asked | {"target_part": "answer", "threshold": threshold})
+        (found,) = yield from self._ask(parts, asked | {"target_part": "answer", "threshold": threshold})
         return {
             "hallucinated": bool(found["spans"]),
             "spans": found["spans"],
             "threshold": found["threshold"],
         }
 
-    def score_relevance(self, query: str, document: str) -> Json:
+    @blocking
+    def score_relevance(self, query: str, document: str) -> Steps[Relevance]:
         """Score how well `document` answers `query`."""
         schema = _required(self.planner.calibration.relevance_schema, "relevance_schema")
         parts = {"user": query, "context": document}
         asked = {"id": "relevance", "type": "score", "text": schema.text, "levels": schema.levels}
-        (answer,) = self._ask(parts, asked | {"values": schema.values, "target_part": list(parts)})
+        (answer,) = yield from self._ask(parts, asked | {"values": schema.values, "target_part": list(parts)})
         return {"score": answer["score"], "label": answer["answer"], "probabilities": answer["probabilities"]}
 
+    @blocking
     def score(
         self,
         text: str,
@@ -147,26 +181,55 @@ class VelaModel(Model[VelaPlanner]):
         context: str | None = None,
         values: Sequence[float] | Mapping[str, float] | None = None,
         target_part: str | Sequence[str] = "user",
-    ) -> Json:
+    ) -> Steps[Score]:
         """Place a text on ordered levels."""
-        asked = {"id": "score", "type": "score", "text": question, "levels": levels}
-        return self._ask(_parts(text, context), asked | {"values": values, "target_part": target_part})[0]
+        asked: Json = {"id": "score", "type": "score", "text": question, "levels": levels}
+        asked |= {"values": values, "target_part": target_part}
+        (answer,) = yield from self._ask(_parts(text, context), asked)
+        return cast(Score, answer)
 
-    def _ask(self, parts: Mapping[str, str], *questions: Json) -> list[Json]:
+    redact_async = awaitable(redact)
+    screen_async = awaitable(screen)
+    predict_async = awaitable(predict)
+    predict_generic_async = awaitable(predict_generic)
+    classify_text_async = awaitable(classify_text)
+    extract_entities_async = awaitable(extract_entities)
+    detect_hallucination_async = awaitable(detect_hallucination)
+    score_relevance_async = awaitable(score_relevance)
+    score_async = awaitable(score)
+
+    def _are_pii(self, labels: Mapping[str, str | None]) -> bool:
+        """Tell whether these are trained PII labels, with no descriptions of the caller's own."""
+        pii = self.planner.calibration.pii_schema
+        return pii is not None and not any(labels.values()) and labels.keys() <= pii.labels.keys()
+
+    def _ask(self, parts: Mapping[str, str], *questions: Json) -> Steps[list[Json]]:
         listed = [{"type": role, "text": text} for role, text in parts.items()]
-        result = self.predict({"parts": listed, "questions": questions})
+        result = yield from self._predict({"parts": listed, "questions": questions}, PREDICT)
         if lost := result["meta"].get("x_truncated"):  # these methods' results have no place to say so
             message = (
                 f'Tokens were cut to fit the window: {lost}. Load with overflow="error" to refuse instead.'
             )
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=CALLER_LEVEL + 1)
         answers: list[Json] = result["answers"]
         return answers
 
-    def _predict(self, requests: Sequence[object], dialect: Dialect) -> list[Json]:
+    def _predict(self, given: object, dialect: Dialect) -> Steps[Any]:
+        """Answer one request with its result, or a list of them with a list."""
+        requests = given if isinstance(given, (list, tuple)) else [given]
         layouts = [self.planner.lay_out(read_request(request, dialect)) for request in requests]
-        logits = iter(self._scheduler.run([tree for layout in layouts for tree in layout.trees]))
-        return [write_result(layout, list(islice(logits, len(layout.blocks)))) for layout in layouts]
+        logits = iter((yield [tree for layout in layouts for tree in layout.trees]))
+        results = [write_result(layout, list(islice(logits, len(layout.blocks)))) for layout in layouts]
+        return results if requests is given else results[0]
+
+
+def _described(labels: Labels) -> dict[str, str | None]:
+    require_json(labels, ("labels",))
+    if isinstance(labels, (list, tuple)) and all(isinstance(name, str) for name in labels):
+        labels = dict.fromkeys(labels)
+    if not isinstance(labels, dict) or not labels:
+        raise invalid(("labels",), "labels must be a list of names, or a map of names to descriptions")
+    return labels
 
 
 def _parts(text: str, context: str | None) -> dict[str, str]:
@@ -180,7 +243,7 @@ def _classification(answer: Json, include_confidence: bool) -> object:
     return [shown(name) for name in answer["answer"]] if answer["type"] == "set" else shown(answer["answer"])
 
 
-def _required(schema: T | None, key: str) -> T:
+def _required(schema: T | None, key: str, remedy: str = "put the question to predict") -> T:
     if schema is None:
-        raise invalid((), f"this model's calibration has no {key}; put the question to predict instead")
+        raise invalid((), f"this model's calibration has no {key}; {remedy} instead")
     return schema

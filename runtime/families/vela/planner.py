@@ -3,18 +3,21 @@
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self, get_args
 
 from s1rt.runtime.errors import CheckpointError, S1rtError
 from s1rt.runtime.families.vela.budget import ContextBudget
 from s1rt.runtime.families.vela.config import TOKENIZER, VelaConfig, read_calibration, read_config
+from s1rt.runtime.families.vela.layout import RequestLayout
 from s1rt.runtime.families.vela.options import NOUL_VARIABLE, Overflow
+from s1rt.runtime.families.vela.presets import Preset, presets_of
 from s1rt.runtime.families.vela.prompt import PromptEncoder
-from s1rt.runtime.families.vela.refusals import too_long
+from s1rt.runtime.families.vela.refusals import MAX_TOKENS
 from s1rt.runtime.families.vela.request import Request
 from s1rt.runtime.families.vela.routing import Routing
-from s1rt.runtime.families.vela.rows import LayoutBuilder, RequestLayout
+from s1rt.runtime.families.vela.rows import LayoutBuilder
 from s1rt.runtime.families.vela.system_one_request import read_body
 from s1rt.runtime.families.vela.system_one_response import VelaPlan
 from s1rt.runtime.files.tokenizer import read_tokenizer
@@ -53,24 +56,25 @@ class VelaPlanner:
     def card(self) -> ModelCard:
         return ModelCard(self.name, self.config.release_date, self.config.description)
 
-    def plan(self, body: object, served_name: str | None = None) -> VelaPlan:
-        """Check and tokenise a System One body. With `served_name`, refuse one that names another model."""
-        model, request = read_body(body, served_name)
-        return VelaPlan(model, self.lay_out(request), self.noul_calibration)
+    @cached_property
+    def presets(self) -> dict[str, Preset]:
+        """The ready-made questions, which a request asks as `{"preset": NAME}`."""
+        return presets_of(self.calibration)
 
-    def lay_out(self, request: Request) -> RequestLayout:
+    def plan(self, body: object, served_name: str | None = None, max_tokens: int | None = None) -> VelaPlan:
+        """Check and tokenise a System One body.
+
+        With `served_name`, refuse one that names another model. `max_tokens` lowers the limit on the tokens
+        to compute, which is met before the rest of the text is tokenised.
+        """
+        model, request = read_body(body, served_name, self.presets)
+        return VelaPlan(model, self.lay_out(request, max_tokens), self.noul_calibration)
+
+    def lay_out(self, request: Request, max_tokens: int | None = None) -> RequestLayout:
         budget = ContextBudget(self.prompt, self.config.max_length)
-        layout = LayoutBuilder(request, budget, self.calibration, self.routing).build()
-        if layout.truncated and self.refuses_overflow:
-            losses = " and ".join(
-                f"the {role} part would lose {lost:,} of its {layout.part_tokens[role]:,} tokens"
-                for role, lost in layout.truncated.items()
-            )
-            message = (
-                f"{losses} to the {budget.max_length}-token window; shorten the text or ask less at once"
-            )
-            raise too_long((request.parts_key,), message)
-        return layout
+        limit = min(MAX_TOKENS, max_tokens or MAX_TOKENS)
+        builder = LayoutBuilder(request, budget, self.calibration, self.routing, limit, self.refuses_overflow)
+        return builder.build()
 
 
 def _noul_calibration(block: NoulCalibration | None, wanted: object) -> NoulCalibration | None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import cast
 
 from s1rt.runtime.families.vela.answers import Answer, OptionAnswer, SpanAnswer, SpanScorer
-from s1rt.runtime.families.vela.refusals import Location, invalid, limit_questions, require_json
+from s1rt.runtime.families.vela.layout import RequestLayout
+from s1rt.runtime.families.vela.refusals import limit_questions
 from s1rt.runtime.families.vela.request import (
     ROLES,
     Question,
@@ -15,9 +16,9 @@ from s1rt.runtime.families.vela.request import (
     checked_threshold,
     text_of,
 )
-from s1rt.runtime.families.vela.rows import RequestLayout
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import require_finite
+from s1rt.runtime.requests.refusals import Location, invalid, require_json, requires_full_input
 from s1rt.scoring.arrays import Floats
 from s1rt.scoring.probabilities import expectation, softmax
 
@@ -53,7 +54,7 @@ def read_request(value: object, dialect: Dialect) -> Request:
             raise invalid((*question.location, "id"), f"two questions have the id {question.id!r}")
     if not dialect.several_spans and sum(question.task == "span" for question in questions.values()) > 1:
         raise invalid(("questions",), "a row may have one span question; predict takes several")
-    return Request(parts, tuple(questions.values()), "parts")
+    return Request(parts, tuple(questions.values()), "parts", counts_tokens=True)
 
 
 def _objects(request: Json, key: str) -> Sequence[Json]:
@@ -94,6 +95,7 @@ def _read_question(index: int, item: Json, roles: tuple[str, ...], dialect: Dial
         threshold=checked_threshold(item.get("threshold"), location) if task in ("set", "span") else None,
         head=checked_head(item.get("head"), location) if task == "span" else None,
         values=_read_values(item.get("values"), list(entries), location) if task == "score" else (),
+        require_full_input=requires_full_input(item, location),
     )
 
 

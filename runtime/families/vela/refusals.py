@@ -1,25 +1,43 @@
-"""The limits on a request, and the errors that refuse one."""
+"""The limits on a request and on its reply, and the errors that refuse one."""
 
-from typing import TypeAlias
+from json.encoder import encode_basestring
 
 from s1rt.runtime.errors import RequestError
-from s1rt.runtime.requests.json_checks import json_fault
+from s1rt.runtime.requests.refusals import Location
+from s1rt.runtime.requests.refusals import invalid as invalid
+from s1rt.runtime.requests.refusals import too_long as too_long
 from s1rt.scoring.vela.calibration import UncalibratedError
-
-Location: TypeAlias = tuple[str | int, ...]
-"""The keys and indices that lead from the body to a value."""
 
 MAX_QUESTIONS = 512
 MAX_CHARACTERS = 4 * 2**20
 """Of the state, and again of all questions together."""
 MAX_TOKENS = 262_144
 """Tokens to compute: each distinct prefix and each block, windows included."""
-MAX_WORD_SCORES = 2**24
+MAX_WORD_SCORES = 2**22
 """Words times labels, over all span questions. Tokens do not bound it, as one may hold many words."""
+MAX_REPLY_BYTES = 16 * 2**20
+"""The most that a reply could hold of the request's ids, names and text, which it repeats."""
 
 
-def invalid(location: Location, message: str, kind: str = "value_error") -> RequestError:
-    return RequestError(422, [{"loc": ["body", *location], "msg": message, "type": kind}])
+class ReplyBudget:
+    """Adds up the largest reply that a request could get, and refuses the request before it is built."""
+
+    def __init__(self, spent: int = 0) -> None:
+        self.spent = spent
+
+    def charge(self, size: int) -> None:
+        self.spent += size
+        if self.spent > MAX_REPLY_BYTES:
+            message = (
+                f"the reply could have over {MAX_REPLY_BYTES:,} bytes, as it repeats ids and names for "
+                "each label and span; shorten them, or ask less at once"
+            )
+            raise too_long(("questions",), message)
+
+
+def json_size(text: str) -> int:
+    """Count the bytes of a string in JSON, with its quotes and a comma."""
+    return len(encode_basestring(text).encode()) + 1
 
 
 def uncalibrated(question: Location, missing: UncalibratedError) -> RequestError:
@@ -27,13 +45,9 @@ def uncalibrated(question: Location, missing: UncalibratedError) -> RequestError
     return invalid((*question, "threshold"), message)
 
 
-def too_long(location: Location, message: str) -> RequestError:
-    return RequestError(413, [{"loc": ["body", *location], "msg": message, "type": "too_long"}])
-
-
-def require_json(value: object, location: Location = ()) -> None:
-    if fault := json_fault(value, len(location)):
-        raise invalid((*location, *fault.path), fault.message)
+def too_many_tokens(limit: int) -> RequestError:
+    message = f"the request needs over {limit:,} tokens; send less text or fewer questions"
+    return too_long(("questions",), message)
 
 
 def limit_questions(count: int) -> None:

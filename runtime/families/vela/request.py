@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from s1rt.runtime.families.vela.refusals import Location, invalid
+from s1rt.runtime.requests.refusals import Location, invalid
 
 Task: TypeAlias = Literal["choice", "score", "set", "span"]
 Head: TypeAlias = Literal["router", "broad"]
@@ -13,6 +13,41 @@ Head: TypeAlias = Literal["router", "broad"]
 ROLES = ("user", "context", "answer")
 
 _CANONICAL = json.JSONEncoder(ensure_ascii=False, allow_nan=False, sort_keys=True, separators=(",", ":"))
+
+
+@dataclass(frozen=True)
+class Field:
+    """Where a value of the state lies in its part."""
+
+    role: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The fields of the state in which a span question reports spans, and those in which it does not."""
+
+    read: tuple[str, ...]
+    left: tuple[str, ...]
+    parsed: bool
+    """The state was a string that held a JSON object, so offsets do not count in that string."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a span question reads a System One state. By default it reports on all of its target."""
+
+    fields: Mapping[str, Field] = field(default_factory=dict)
+    """If there are any, spans are cut to them and count from their starts. They are in order."""
+    names_inputs: bool = False
+    """Each span names its field."""
+    whole_words: bool = False
+    """Every word above the threshold ends in a span, which the published decoding does not promise."""
+    own_text: str | None = None
+    """What it reads in place of the request's parts: all fields, when it asks about several parts."""
+    coverage: Coverage | None = None
+    """None if the state is one plain text."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +65,11 @@ class Question:
     head: Head | None = None
     noul: bool = False
     """A choice between `no` and `yes`, which System One answers with one number."""
-    field: tuple[int, int] | None = None
-    """The range of the target to which System One limits the spans."""
+    reading: Reading = field(default_factory=Reading)
+    preset: str | None = None
+    require_full_input: bool = False
+    window: int | None = None
+    """The tokens that a noul reads at a time, if it reads in windows."""
     legend: tuple[object, ...] = ()
     """A score's levels as System One received them."""
     values: tuple[float, ...] = ()
@@ -41,6 +79,11 @@ class Question:
     def kind(self) -> str:
         return "noul" if self.noul else self.task
 
+    @property
+    def calibrated_as(self) -> str:
+        """The id by which a span question gets its head and its threshold."""
+        return self.preset or self.id
+
 
 @dataclass(frozen=True)
 class Request:
@@ -49,6 +92,10 @@ class Request:
     questions: tuple[Question, ...]
     parts_key: str
     """The key under which the caller gave the parts."""
+    counts_tokens: bool = False
+    """The result gives the tokens of each part, so all are counted, however many are cut."""
+    reply_bytes: int = 0
+    """What the questions alone put in the reply."""
 
 
 def text_of(value: object) -> str:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from s1rt.runtime.families.vela.refusals import invalid, uncalibrated
+from s1rt.runtime.families.vela.refusals import uncalibrated
 from s1rt.runtime.families.vela.request import Head, Question
+from s1rt.runtime.requests.refusals import invalid
 from s1rt.scoring.vela.calibration import Calibration, SpanThreshold, UncalibratedError
 
 _PII_TYPES = frozenset(
@@ -81,10 +82,12 @@ class Routing:
                 raise invalid((*question.location, "head"), "this model has no broad head; leave head out")
             threshold = given or SpanThreshold(self._broad.threshold, "broad")
             return Route(head, reason, entries, self._broad.temperature, threshold)
-        if _is_alias(entries) and _UNSUPPORTED not in entries:
+        if is_hallucination_label(entries) and _UNSUPPORTED not in entries:
             entries = self._trained_label
         try:
-            threshold = given or self._calibration.router_threshold(question.id, entries, target_tokens)
+            threshold = given or self._calibration.router_threshold(
+                question.calibrated_as, entries, target_tokens
+            )
         except UncalibratedError as missing:
             raise uncalibrated(question.location, missing) from missing
         return Route(head, reason, entries, self._calibration.temperature.span, threshold)
@@ -92,17 +95,17 @@ class Routing:
     def _choose_head(self, question: Question) -> tuple[Head, str]:
         if question.head:
             return question.head, "override"
-        if question.id in ("pii", "halu", "toxic"):
+        if question.calibrated_as in ("pii", "halu", "toxic"):
             return "router", "id"
         names = frozenset(question.entries)
         if names in self._router_label_sets:
             return "router", "label_set"
         if names <= _PII_TYPES:
             return "router", "pii_subset"
-        if _is_alias(question.entries):
+        if is_hallucination_label(question.entries):
             return "router", "halu_alias"
         return ("broad", "default") if self._broad else ("router", "broad_unavailable")
 
 
-def _is_alias(entries: Mapping[str, object]) -> bool:
+def is_hallucination_label(entries: Mapping[str, object]) -> bool:
     return len(entries) == 1 and _SEPARATORS.sub("", next(iter(entries))).lower() in _ALIASES

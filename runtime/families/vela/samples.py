@@ -126,8 +126,9 @@ def _prose(planner: VelaPlanner, tokens: int) -> str:
     """Write `tokens` tokens of text, give or take one. Numbered sentences keep it from repeating itself."""
     sentences = islice(cycle(_PROSE.split(". ")), tokens // 4 + 1)
     text = " ".join(f"{number}: {sentence}." for number, sentence in enumerate(sentences, 1))
-    _, ranges = planner.prompt.encode_with_ranges(text)
-    return text[: ranges[:tokens][-1, 1]]
+    encoded = planner.prompt.text.encode_with_ranges(text, len(text))
+    assert encoded, "no character of it is several tokens"
+    return text[: encoded[1][:tokens][-1, 1]]
 
 
 def _body(planner: VelaPlanner, state: object, **questions: Json) -> Json:

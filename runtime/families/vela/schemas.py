@@ -13,6 +13,7 @@ from s1rt.runtime.families.schemas import (
     ScoreAnswer,
     Usage,
 )
+from s1rt.runtime.families.vela.noul_windows import DEFAULT_WINDOW, SMALLEST_WINDOW
 from s1rt.runtime.families.vela.refusals import MAX_QUESTIONS
 from s1rt.runtime.families.vela.request import Head
 from s1rt.runtime.families.vela.system_one_request import MAX_ENTRIES, MAX_LEVELS
@@ -23,12 +24,17 @@ Labels: TypeAlias = Annotated[dict[str, Content], Meta(min_length=1, max_length=
 class _Question(Struct, tag_field="type", kw_only=True, forbid_unknown_fields=True):
     instructions: Content = None
     over: Annotated[str | list[str] | None, Meta(description="The fields or parts asked about.")] = None
+    require_full_input: Annotated[bool, Meta(description="Refuse, with 413, rather than cut text.")] = False
 
 
 class NoulQuestion(_Question, tag="noul"):
     """Yes or no."""
 
     criteria: dict[Literal["true", "false"], Content] | None = None
+    overflow: Annotated[
+        Literal["truncate", "window"], Meta(description="`window` gives the highest yes of any window.")
+    ] = "truncate"
+    x_window_tokens: Annotated[int, Meta(ge=SMALLEST_WINDOW)] = DEFAULT_WINDOW
 
 
 class ChoiceQuestion(_Question, tag="choice"):
@@ -38,9 +44,10 @@ class ChoiceQuestion(_Question, tag="choice"):
 
 
 class ScoreQuestion(_Question, tag="score"):
-    """A place on ordered levels."""
+    """A place on ordered levels. Give `criteria`, or a `preset`, which also implies the `type`."""
 
-    criteria: Annotated[list[Content], Meta(min_length=2, max_length=MAX_LEVELS)]
+    criteria: Annotated[list[Content], Meta(min_length=2, max_length=MAX_LEVELS)] | None = None
+    preset: Literal["relevance"] | None = None
 
 
 class SetQuestion(_Question, tag="set"):
@@ -51,16 +58,22 @@ class SetQuestion(_Question, tag="set"):
 
 
 class SpanQuestion(_Question, tag="span"):
-    """Labelled stretches of the text."""
+    """Labelled stretches of the text. Give `criteria`, or a `preset` and perhaps a list of its labels."""
 
-    criteria: Labels
+    criteria: Labels | list[str] | None = None
+    preset: Literal["pii", "halu"] | None = None
     threshold: Probability | None = None
     head: Head | None = None
 
 
 class Request(Struct):
     model: Name
-    state: str | dict[str, object] | list[object]
+    state: Annotated[
+        str | dict[str, object] | list[object],
+        Meta(
+            description='A string that holds a JSON object counts as that object; {"x_text": ...} does not.'
+        ),
+    ]
     questions: Annotated[
         dict[str, NoulQuestion | ChoiceQuestion | ScoreQuestion | SetQuestion | SpanQuestion],
         Meta(min_length=1, max_length=MAX_QUESTIONS),
@@ -75,6 +88,16 @@ class Span(Struct):
     end: int
     text: str
     probability: Probability
+    input: Annotated[str | None, Meta(description="The named text that the offsets count in.")] = None
+
+
+class SpanInputs(Struct):
+    """The state's keys in which spans were looked for, and the others. `parsed`: it was JSON in a string."""
+
+    part: str
+    read: list[str]
+    left: list[str]
+    parsed: bool
 
 
 class Selection(Struct):
@@ -91,6 +114,8 @@ class Response(Struct, forbid_unknown_fields=True):
     sets: dict[str, Selection] = {}
     thresholds: dict[str, Probability] = {}
     x_truncated: Annotated[dict[str, int], Meta(description="Tokens cut to fit the window, by part.")] = {}
+    x_span_inputs: dict[str, SpanInputs] = {}
+    x_windows: Annotated[dict[str, int], Meta(description="The windows that each noul read.")] = {}
 
 
 class Fault(Struct):

@@ -15,13 +15,14 @@ import numpy as np
 from s1rt.runtime.families.contract import Settings
 from s1rt.runtime.families.vela.answers import OptionAnswer, OptionScorer, SpanAnswer, SpanScorer
 from s1rt.runtime.families.vela.config import CALIBRATION, read_calibration
-from s1rt.runtime.families.vela.rows import RequestLayout
+from s1rt.runtime.families.vela.layout import RequestLayout
+from s1rt.runtime.families.vela.reported_spans import ranges_of, reported_spans
 from s1rt.runtime.files.text import Json, read_settings
 from s1rt.runtime.plan import Decision, MarkedSpan, OptionDecision, Scaling, SpanDecision, SpanDecoder
 from s1rt.scoring.arrays import Doubles, Floats
 from s1rt.scoring.probabilities import rescaled, sigmoid, softmax
 from s1rt.scoring.vela.calibration import Calibration, NoulCalibration
-from s1rt.scoring.vela.spans import clip_spans, decode_spans
+from s1rt.scoring.vela.spans import decode_spans
 
 _BROAD, _PII = "broad", "pii"
 
@@ -70,9 +71,9 @@ def _span_decision(answer: SpanAnswer) -> SpanDecision:
     elif route.head == "broad":
         setting = _BROAD
     else:
-        setting = _PII if route.threshold.rule.startswith("pii:") else f"span:{question.id}"
+        setting = _PII if route.threshold.rule.startswith("pii:") else f"span:{question.calibrated_as}"
     temperature = _BROAD if route.head == "broad" else "span"
-    inputs = {"": question.field or (0, len(scorer.words.text))}
+    inputs = ranges_of(scorer)
     return replace(
         answer.decision(),
         scaling=Scaling(temperature, route.temperature, answer.logits * route.temperature, sigmoid),
@@ -84,8 +85,7 @@ def _span_decision(answer: SpanAnswer) -> SpanDecision:
 def _decode(scorer: SpanScorer, probabilities: Doubles, threshold: float) -> tuple[MarkedSpan, ...]:
     words, names = scorer.words, list(scorer.question.entries)
     spans = decode_spans(words.text, words.ranges, words.units, probabilities, threshold)
-    if field := scorer.question.field:
-        spans = clip_spans(words.text, spans, *field)
+    spans = reported_spans(scorer, spans, probabilities, threshold)
     return tuple(MarkedSpan(span.start, span.end, names[span.label]) for span in spans)
 
 

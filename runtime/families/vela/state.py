@@ -1,11 +1,15 @@
 """Turns a System One state into the parts that the model reads and the fields that questions name."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
-from s1rt.runtime.families.vela.refusals import invalid, limit_characters, require_json
-from s1rt.runtime.families.vela.request import ROLES, is_blank, text_of
+from s1rt.runtime.families.vela.refusals import json_size, limit_characters
+from s1rt.runtime.families.vela.request import ROLES, Field, is_blank, text_of
+from s1rt.runtime.files.text import Json
 from s1rt.runtime.requests.json_checks import MAX_DEPTH
+from s1rt.runtime.requests.refusals import invalid, require_json
 from s1rt.runtime.requests.texts import is_text, unmarked
 
 _KNOWN_KEYS = {
@@ -17,31 +21,53 @@ _LOCATION = ("state",)
 
 
 @dataclass(frozen=True)
-class Field:
-    role: str
-    start: int
-    end: int
+class Joined:
+    """Texts made into one part, and where each lies in it."""
+
+    text: str
+    fields: dict[str, Field]
 
 
 @dataclass(frozen=True)
 class State:
     parts: dict[str, str]
     fields: dict[str, Field]
+    is_text: bool
+    """The caller marked it as text."""
+    is_plain: bool
+    """It is one string, which is read as it was given."""
+    is_parsed: bool
+    """It was a string that held a JSON object."""
+    repeated_keys: tuple[str, ...]
+    """Keys that such a string gave twice in one object. Only the last value is read."""
 
     def role_of(self, name: str) -> str | None:
         """Return the part that a field name, a role or a known key stands for."""
         role = self.fields[name].role if name in self.fields else _KNOWN_KEYS.get(name)
         return role if role in self.parts else None
 
+    @cached_property
+    def joined(self) -> Joined:
+        """All the fields as one user part, for a span question about fields of several parts."""
+        texts = {name: self.parts[each.role][each.start : each.end] for name, each in self.fields.items()}
+        return _join("user", texts)
+
+    @cached_property
+    def names_size(self) -> int:
+        """The bytes that the names of the fields take in a reply."""
+        return sum(map(json_size, (*self.fields, *self.repeated_keys)))
+
 
 def read_state(state: object) -> State:
-    value = unmarked(state)
+    value = given = unmarked(state)
+    repeated: list[str] = []
     if isinstance(value, str):
         limit_characters(len(value), "state")
         if is_blank(value):
             raise invalid(_LOCATION, "state must not be empty or whitespace")
         if not is_text(state):
-            value = _object_or_text(value)
+            value, repeated = _object_or_text(value)
+    is_plain = isinstance(value, str)
     if isinstance(value, (str, list, tuple)):
         value = {"request": value}
     if not isinstance(value, dict) or not value:
@@ -49,40 +75,51 @@ def read_state(state: object) -> State:
 
     texts: dict[str, dict[str, str]] = {role: {} for role in ROLES}
     for key, item in value.items():
-        texts[_KNOWN_KEYS.get(key.lower(), "context")][key] = text_of(item)
+        texts[_KNOWN_KEYS.get(key.lower(), "context")][text_of(key)] = text_of(item)
     parts, fields = {}, {}
     for role, by_key in texts.items():
         if by_key:
-            parts[role], joined = _join(role, by_key)
-            fields.update(joined)
-            if is_blank(parts[role]):
+            joined = _join(role, by_key)
+            if is_blank(joined.text):
                 raise invalid(_LOCATION, f"the {role} part of the state is empty")
-    return State(parts, fields)
+            parts[role] = joined.text
+            fields.update(joined.fields)
+    is_parsed = isinstance(given, str) and not is_plain
+    return State(parts, fields, is_text(state), is_plain, is_parsed, tuple(dict.fromkeys(repeated)))
 
 
-def _object_or_text(text: str) -> object:
+def _object_or_text(text: str) -> tuple[object, list[str]]:
+    """Return the JSON object that the text holds, and the keys that it repeats; or else the text."""
     stripped = text.strip()
     if not stripped.startswith("{"):
-        return text
+        return text, []
+    repeated: list[str] = []
+
+    def to_object(pairs: list[tuple[str, object]]) -> Json:
+        if len(members := dict(pairs)) < len(pairs):
+            repeated.extend(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+        return members
+
     try:
-        value = json.loads(stripped)
+        value = json.loads(stripped, object_pairs_hook=to_object)
     except RecursionError:
         raise invalid(_LOCATION, f"objects and arrays may be nested at most {MAX_DEPTH} deep") from None
     except ValueError:
-        return text
+        return text, []
     require_json(value, _LOCATION)
-    return value
+    require_json(repeated, _LOCATION)
+    return value, repeated
 
 
-def _join(role: str, texts: dict[str, str]) -> tuple[str, dict[str, Field]]:
+def _join(role: str, texts: dict[str, str]) -> Joined:
     pieces: list[str] = []
     fields = {}
     end = 0
     for key, text in texts.items():
         bare = len(texts) == 1 and key.lower() in _KNOWN_KEYS
-        title = ("\n\n" if pieces else "") + ("" if bare else f"{text_of(key)}:\n")
+        title = ("\n\n" if pieces else "") + ("" if bare else f"{key}:\n")
         pieces += title, text
         start = end + len(title)
         end = start + len(text)
         fields[key] = Field(role, start, end)
-    return "".join(pieces), fields
+    return Joined("".join(pieces), fields)

@@ -1,11 +1,14 @@
 """Checks a System One body. The order of the checks and their wording are those that clients know."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import cast
 
-from s1rt.runtime.families.vela.refusals import Location, invalid, limit_questions, require_json
+from s1rt.runtime.families.vela.noul_windows import DEFAULT_WINDOW, SMALLEST_WINDOW
+from s1rt.runtime.families.vela.presets import Preset
+from s1rt.runtime.families.vela.refusals import ReplyBudget, json_size, limit_questions
 from s1rt.runtime.families.vela.request import (
     Question,
+    Reading,
     Request,
     Task,
     checked_head,
@@ -13,13 +16,16 @@ from s1rt.runtime.families.vela.request import (
     is_blank,
     text_of,
 )
+from s1rt.runtime.families.vela.routing import is_hallucination_label
 from s1rt.runtime.families.vela.state import State, read_state
+from s1rt.runtime.families.vela.targets import span_reading, target_roles
 from s1rt.runtime.files.text import Json
+from s1rt.runtime.requests.refusals import Location, invalid, require_json, requires_full_input
 
 BODY_KEYS = ("state", "model", "questions")
-_COMMON_KEYS = ("type", "instructions", "criteria", "over")
+_COMMON_KEYS = ("type", "instructions", "criteria", "over", "preset", "overflow", "require_full_input")
 _QUESTION_KEYS = {
-    "noul": _COMMON_KEYS,
+    "noul": (*_COMMON_KEYS, "x_window_tokens"),
     "choice": _COMMON_KEYS,
     "score": _COMMON_KEYS,
     "span": (*_COMMON_KEYS, "threshold", "head"),
@@ -27,11 +33,13 @@ _QUESTION_KEYS = {
 }
 MAX_ENTRIES = 255
 MAX_LEVELS = 10
+_ANSWER_BYTES = 64
+"""What an answer or a probability takes in a reply, besides its names."""
 _NO = "No. The statement or question is not satisfied."
 _YES = "Yes. The statement or question is satisfied."
 
 
-def read_body(body: object, served_name: str | None) -> tuple[str, Request]:
+def read_body(body: object, served_name: str | None, presets: Mapping[str, Preset]) -> tuple[str, Request]:
     """Return the model that the body names, and its request."""
     if not isinstance(body, dict):
         raise invalid((), "the request body must be a JSON object")
@@ -46,7 +54,9 @@ def read_body(body: object, served_name: str | None) -> tuple[str, Request]:
     if served_name is not None and model != served_name:
         raise invalid(("model",), "Model is not served by this runtime", "value_error.model")
     state = read_state(body["state"])
-    return model, Request(state.parts, _read_questions(body["questions"], state), "state")
+    reply = ReplyBudget()
+    questions = _read_questions(body["questions"], state, presets, reply)
+    return model, Request(state.parts, questions, "state", reply_bytes=reply.spent)
 
 
 def _refuse_extra_keys(value: Json, allowed: Collection[str], location: Location) -> None:
@@ -54,25 +64,42 @@ def _refuse_extra_keys(value: Json, allowed: Collection[str], location: Location
         raise invalid((*location, min(extra)), "Extra inputs are not permitted", "extra_forbidden")
 
 
-def _read_questions(value: object, state: State) -> tuple[Question, ...]:
+def _read_questions(
+    value: object, state: State, presets: Mapping[str, Preset], reply: ReplyBudget
+) -> tuple[Question, ...]:
     if not isinstance(value, dict) or not value:
         raise invalid(("questions",), "questions must be a non-empty object of named questions")
     limit_questions(len(value))
-    questions = tuple(_read_question(text_of(name), item, state) for name, item in value.items())
+    questions = []
+    for name, item in value.items():
+        questions.append(_read_question(text_of(name), item, state, presets))
+        reply.charge(_reply_size(questions[-1], state))
+    keys = set(value)
     for question in questions:
-        if question.task == "set":
-            for label in question.entries:
-                if (view := f"{question.id}.{label}") in value:
-                    raise invalid(("questions", view), "collides with the Noul view of a set label")
-    return questions
+        for label in question.entries if question.task == "set" else ():
+            if (view := f"{question.id}.{label}") in keys:
+                raise invalid(("questions", view), "collides with the Noul view of a set label")
+            keys.add(view)
+    return tuple(questions)
 
 
-def _read_question(name: str, value: object, state: State) -> Question:
+def _reply_size(question: Question, state: State) -> int:
+    """Bound the bytes of a question's answer, without its spans."""
+    id, names = json_size(question.id), sum(json_size(name) + _ANSWER_BYTES for name in question.entries)
+    if question.task == "span":
+        return 5 * id + state.names_size
+    return (len(question.entries) + 2) * id + 3 * names if question.task == "set" else 2 * (id + names)
+
+
+def _read_question(name: str, value: object, state: State, presets: Mapping[str, Preset]) -> Question:
     if is_blank(name):
         raise invalid(("questions",), "question IDs must not be empty or whitespace")
     if not isinstance(value, dict):
         raise invalid(("questions",), "a question must be an object with a type")
     location = ("questions", name)
+    if preset := _read_preset(value, presets, location):
+        given = {key: item for key, item in value.items() if item is not None}
+        value = {"type": preset.task, "instructions": preset.text or None, "over": preset.over} | given
     kind = text_of(value["type"]) if isinstance(value.get("type"), str) else ""
     if kind not in _QUESTION_KEYS:
         raise invalid((*location, "type"), f"type must be one of {list(_QUESTION_KEYS)}", "literal_error")
@@ -80,41 +107,70 @@ def _read_question(name: str, value: object, state: State) -> Question:
     instructions, over, criteria = value.get("instructions"), value.get("over"), value.get("criteria")
     if is_blank(instructions):
         raise invalid((*location, "instructions"), "instructions must not be empty or whitespace")
-    targets = _read_targets(over, kind, state, (*location, "over"))
-    field = state.fields.get(over) if isinstance(over, str) else None
+    targets, reading = target_roles(over, state, (*location, "over")), Reading()
+    where = (*location, "criteria")
+    entries = _preset_entries(criteria, preset, where) if preset else _read_entries(criteria, kind, where)
+    if kind == "span":
+        targets, reading = span_reading(
+            over, targets, state, name == "halu" or is_hallucination_label(entries)
+        )
     return Question(
         id=name,
         location=location,
         task="choice" if kind == "noul" else cast(Task, kind),
         text="" if instructions is None else text_of(instructions),
         targets=targets,
-        entries=_read_entries(criteria, kind, (*location, "criteria")),
+        entries=entries,
         abstain=kind in ("noul", "choice"),
         threshold=checked_threshold(value.get("threshold"), location),
         head=checked_head(value.get("head"), location),
         noul=kind == "noul",
-        field=(field.start, field.end) if field else None,
-        legend=tuple(value["criteria"]) if kind == "score" else (),
+        reading=reading,
+        preset=text_of(value["preset"]) if preset else None,
+        require_full_input=requires_full_input(value, location),
+        window=_read_window(value, kind, location),
+        legend=tuple(entries if preset else value["criteria"]) if kind == "score" else (),
     )
 
 
-def _read_targets(over: object, kind: str, state: State, location: Location) -> tuple[str, ...]:
-    present = tuple(state.parts)
-    if over is None:
-        if kind != "span":
-            return present
-        return ("answer",) if "answer" in present else present[:1]
-    roles = set()
-    for item in over if isinstance(over, (list, tuple)) else [over]:
-        if not isinstance(item, str):
-            raise invalid(location, "over must be a state key, a part name or a list of them")
-        if (role := state.role_of(item)) is None:
-            known = f"fields: {sorted(state.fields)}, parts: {list(present)}"
-            raise invalid(location, f"'{item}' is not a field of the state ({known})")
-        roles.add(role)
-    if not roles:
-        raise invalid(location, "over must not be empty")
-    return tuple(role for role in present if role in roles)
+def _read_preset(question: Json, presets: Mapping[str, Preset], location: Location) -> Preset | None:
+    if (name := question.get("preset")) is None:
+        return None
+    if not isinstance(name, str) or name not in presets:
+        known = f"must be one of {list(presets)}" if presets else "is not known: this model has none"
+        raise invalid((*location, "preset"), f"preset {known}", "literal_error")
+    if question.get("type") not in (None, presets[name].task):
+        raise invalid((*location, "type"), f"this preset is a {presets[name].task} question; leave type out")
+    return presets[name]
+
+
+def _preset_entries(criteria: object, preset: Preset, location: Location) -> Mapping[str, str | None]:
+    """Return the preset's entries, or those of them that `criteria` lists."""
+    if criteria is None:
+        return preset.entries
+    names = criteria if isinstance(criteria, (list, tuple)) and preset.task == "span" else ()
+    if not names or not all(isinstance(name, str) and name in preset.entries for name in names):
+        message = (
+            f"a span preset's criteria may list some of its labels, {list(preset.entries)}; or give none"
+        )
+        raise invalid(location, message)
+    return {text_of(name): preset.entries[name] for name in names}
+
+
+def _read_window(question: Json, kind: str, location: Location) -> int | None:
+    overflow, size = question.get("overflow"), question.get("x_window_tokens")
+    allowed = ["truncate", "window"] if kind in ("noul", "span") else ["truncate"]
+    if overflow is not None and overflow not in allowed:
+        message = f"a {kind} question's overflow must be one of {allowed}"
+        raise invalid((*location, "overflow"), message, "literal_error")
+    if overflow == "truncate" and question.get("require_full_input"):
+        raise invalid((*location, "overflow"), "require_full_input forbids truncate; leave one out")
+    if size is None:
+        return DEFAULT_WINDOW if kind == "noul" and overflow == "window" else None
+    if overflow != "window" or not isinstance(size, int) or size < SMALLEST_WINDOW:
+        message = f'x_window_tokens must be a whole number from {SMALLEST_WINDOW}, with overflow "window"'
+        raise invalid((*location, "x_window_tokens"), message)
+    return size
 
 
 def _read_entries(criteria: object, kind: str, location: Location) -> dict[str, str]:

@@ -1,17 +1,18 @@
 """Writes answers as a System One response."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from s1rt.runtime.families.vela.answers import OptionAnswer, SpanAnswer
-from s1rt.runtime.families.vela.rows import RequestLayout
+from s1rt.runtime.families.vela.layout import RequestLayout
+from s1rt.runtime.families.vela.reported_spans import ranges_of, reported_spans, reported_words
 from s1rt.runtime.families.vela.settings import decisions_of
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Decision, Tree, require_finite
 from s1rt.scoring.arrays import Floats
 from s1rt.scoring.probabilities import choice_confidence, expectation, score_confidence
 from s1rt.scoring.vela.calibration import NoulCalibration
-from s1rt.scoring.vela.spans import clip_spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,23 +35,36 @@ class VelaPlan:
     def respond(self, logits: Sequence[Floats]) -> Json:
         require_finite(logits)
         answers: Json = {}
-        extras: dict[str, Json] = {"spans": {}, "span_heads": {}, "sets": {}, "thresholds": {}}
-        for answer in self.layout.answers(logits):
-            name = answer.question.id
+        keys = ("spans", "span_heads", "sets", "thresholds", "x_truncated", "x_span_inputs", "x_windows")
+        extras: dict[str, Json] = {key: {} for key in keys}
+        for scorer, answer in zip(self.layout.scorers, self.layout.answers(logits), strict=True):
+            question, name = answer.question, answer.question.id
+            complete = {"input_coverage": "complete"} if question.require_full_input else {}
             if isinstance(answer, SpanAnswer):
-                answers[name] = _noul(_highest_probability(answer))
+                highest = answer.probabilities[reported_words(answer.scorer)].max(initial=0.0)
+                answers[name] = _noul(float(highest)) | complete
                 extras["spans"][name] = _spans(answer)
                 extras["span_heads"][name] = answer.scorer.route.head
                 extras["thresholds"][name] = answer.threshold.value
-            elif answer.question.task == "set":
-                answers.update((f"{name}.{label}", _noul(p)) for label, p in answer.probabilities.items())
-                extras["sets"][name] = {"selected": answer.selected, "probabilities": answer.probabilities}
+                if coverage := question.reading.coverage:
+                    extras["x_span_inputs"][name] = {
+                        "part": question.targets[0],
+                        "read": list(coverage.read),
+                        "left": list(coverage.left),
+                        "parsed": coverage.parsed,
+                    }
+            elif question.task == "set":
+                labels = answer.probabilities
+                answers.update((f"{name}.{label}", _noul(p) | complete) for label, p in labels.items())
+                extras["sets"][name] = {"selected": answer.selected, "probabilities": labels, **complete}
                 extras["thresholds"][name] = answer.threshold
-            elif answer.question.noul:
-                yes = answer.probabilities["yes"]
-                answers[name] = _noul(self.noul_calibration.apply(yes) if self.noul_calibration else yes)
+            elif question.noul:
+                yes, calibration = answer.probabilities["yes"], self.noul_calibration
+                answers[name] = _noul(calibration.apply(yes) if calibration else yes) | complete
+                if question.window:
+                    extras["x_windows"][name] = len(scorer.blocks)
             else:
-                answers[name] = _score(answer) if answer.question.task == "score" else _choice(answer)
+                answers[name] = (_score(answer) if question.task == "score" else _choice(answer)) | complete
         extras["x_truncated"] = dict(self.layout.truncated)
         usage = {"input_tokens": self.layout.input_tokens, "output_tokens": 0}
         present = {key: value for key, value in extras.items() if value}
@@ -81,26 +95,21 @@ def _score(answer: OptionAnswer) -> Json:
     }
 
 
-def _highest_probability(answer: SpanAnswer) -> float:
-    probabilities = answer.probabilities
-    if field := answer.question.field:
-        words = answer.scorer.words.ranges
-        probabilities = probabilities[(words[:, 0] >= field[0]) & (words[:, 1] <= field[1])]
-    return float(probabilities.max(initial=0.0))
-
-
 def _spans(answer: SpanAnswer) -> list[Json]:
-    text, spans, origin = answer.scorer.words.text, answer.spans, 0
-    if field := answer.question.field:
-        spans, origin = clip_spans(text, spans, *field), field[0]
-    names = list(answer.question.entries)
-    return [
-        {
-            "label": names[label],
-            "start": start - origin,
-            "end": end - origin,
-            "text": text[start:end],
-            "probability": probability,
-        }
-        for start, end, label, probability in spans
-    ]
+    scorer, labels = answer.scorer, list(answer.question.entries)
+    ranges = ranges_of(scorer)
+    names, origins = list(ranges), [start for start, _ in ranges.values()]
+    spans = []
+    for span in reported_spans(scorer, answer.spans, answer.probabilities, answer.threshold.value):
+        index = bisect_right(origins, span.start) - 1
+        spans.append(
+            {
+                "label": labels[span.label],
+                "start": span.start - origins[index],
+                "end": span.end - origins[index],
+                "text": scorer.words.text[span.start : span.end],
+                "probability": span.probability,
+                **({"input": names[index]} if answer.question.reading.names_inputs else {}),
+            }
+        )
+    return spans

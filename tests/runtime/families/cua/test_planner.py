@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from s1rt.runtime.errors import BackendError, BundleError, RequestError
 from s1rt.runtime.families.cua.planner import CuaPlanner
+from s1rt.runtime.requests.texts import as_text
 from tests.support.cua_cases import CASES, load_case, planner_for, write_model_folder
 
 IMAGE = load_case("variant-tiny")["request"]["state"]
@@ -178,3 +179,12 @@ def test_any_changed_field_is_answered_or_refused_alike_over_http_and_in_the_lib
 def test_damaged_bytes_raise_nothing_but_request_errors(start, length, inserted):
     planner, raw = planner_for("text"), json.dumps(request()).encode()
     assert outcome(lambda: planner.plan(planner.parse_body(raw[:start] + inserted + raw[start + length :])))
+
+
+def test_marked_text_is_the_same_prompt_and_full_input_is_confirmed():
+    body = request()
+    question = body["questions"]["q"] | {"require_full_input": True}
+    plan = planner_for("text").plan(body | {"state": as_text(body["state"]), "questions": {"q": question}})
+    assert plan.prompts[0].text == planner_for("text").plan(body).prompts[0].text
+    logits = np.zeros(len(question["criteria"]), np.float32)
+    assert plan.respond([logits])["answers"]["q"]["input_coverage"] == "complete"

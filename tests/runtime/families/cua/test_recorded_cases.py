@@ -1,17 +1,20 @@
 import hashlib
+import io
 import json
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.numpy import load_file
 
 from s1rt.runtime.errors import RequestError
-from s1rt.runtime.images.patches import rotary_positions
+from s1rt.runtime.images.patches import Patches, rotary_positions
 from tests.support.cua_cases import (
     CASES,
     COMBINING_MARKS,
     ERRORS,
     FIXTURES,
+    GREY_16_BIT,
     IMAGE_CASES,
     TEXT_CASES,
     load_case,
@@ -55,6 +58,17 @@ def test_pixels_are_bit_exact(name):
         "pixel_values_sha256": hashlib.sha256(patches.pixel_values.tobytes()).hexdigest(),
     } == case["image"]
     assert sum(len(prompt.ids) for prompt in plan.prompts) == case["response"]["usage"]["input_tokens"]
+
+
+def test_16_bit_grey_departs_from_the_recording_which_clips_to_white():
+    case, plan = planned(GREY_16_BIT)
+    image = Image.open(io.BytesIO(plan.image.screenshot.file))
+    clipped = np.asarray(image.convert("RGB")).transpose(2, 0, 1)
+    recorded = Patches.cut(clipped, planner_for("multimodal").config.vision).pixel_values
+    assert hashlib.sha256(recorded.tobytes()).hexdigest() == case["image"]["pixel_values_sha256"]
+    assert (clipped == 255).mean() > 0.5
+    assert np.abs(plan.image.screenshot.decode() - np.asarray(image) / 257).max() < 1
+    assert not np.array_equal(plan.image.patches.pixel_values, recorded)
 
 
 @pytest.mark.parametrize("name", TEXT_CASES + IMAGE_CASES)

@@ -137,3 +137,12 @@ def test_damage_gives_pixels_or_a_422_and_never_a_warning(format):
             assert error.status == 422
             refused += 1
     assert 0 < refused < 500
+
+
+@pytest.mark.parametrize(("colour_type", "channels"), [(0, 1), (4, 2), (2, 3), (6, 4)])
+def test_every_kind_of_16_bit_png_reads_as_its_8_bit_twin(colour_type, channels):
+    grey = np.asarray(NOISE)[:, :, 0]
+    deep = (grey.astype(np.uint16) * 257).repeat(channels, axis=1).astype(">u2")
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", *NOISE.size, 16, colour_type, 0, 0, 0))
+    pixels = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row.tobytes() for row in deep)))
+    assert np.array_equal(decoded(PNG[:8] + header + pixels + chunk(b"IEND", b""), "png"), [grey] * 3)

@@ -10,6 +10,7 @@ from s1rt.runtime.families.cua.prompt import prompt_parts, shared_parts
 from s1rt.runtime.families.cua.request import Question
 from s1rt.runtime.families.cua.tokens import PromptTokenizer
 from tests.support.cua_cases import BASE, planner_for, write_model_folder
+from tests.support.tokenizers import Counting
 
 ADDED = json.loads((BASE / "tokenizer_config.json").read_bytes())["added_tokens_decoder"]
 AWKWARD = [
@@ -66,25 +67,11 @@ def test_a_tokenizer_whose_tokens_span_lines_gets_whole_prompts(tmp_path):
     assert ids.tolist() != [id for part in parts for id in whole.encode(part).ids]
 
 
-class Counting:
-    """A tokenizer that counts the characters it encodes."""
-
-    def __init__(self, tokenizer):
-        self.tokenizer, self.characters = tokenizer, 0
-
-    def __getattr__(self, name):
-        return getattr(self.tokenizer, name)
-
-    def encode_batch_fast(self, texts, **options):
-        self.characters += sum(map(len, texts))
-        return self.tokenizer.encode_batch_fast(texts, **options)
-
-
 @pytest.fixture
 def counted():
     tokenizer = PromptTokenizer(BASE)
-    tokenizer._tokenizer = Counting(tokenizer._tokenizer)
-    return tokenizer, tokenizer._tokenizer
+    counter = tokenizer._encoder._tokenizer = Counting(tokenizer._tokenizer)
+    return tokenizer, counter
 
 
 def test_a_shared_state_is_encoded_once(counted):
@@ -95,11 +82,11 @@ def test_a_shared_state_is_encoded_once(counted):
     assert len(state) < counter.characters < 2 * len(state)
 
 
-@pytest.mark.parametrize("unit", ["x", " ", "😀", "漢", "Save ", "\u0301\u0316"])
-def test_far_oversized_text_is_refused_without_being_encoded(counted, unit):
+@pytest.mark.parametrize(("unit", "most"), [("Save ", 0), ("漢。", 2**14), ("😀", 2**16)])
+def test_far_oversized_text_is_refused_with_little_of_it_encoded(counted, unit, most):
     tokenizer, counter = counted
-    assert list(tokenizer.encode([[unit * 50_000]], 1000)) == [None]
-    assert counter.characters == 0
+    assert list(tokenizer.encode([[unit * 500_000]], 1000)) == [None]
+    assert counter.characters <= most
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def test_files_saved_on_windows_give_the_same_answers(folder, encoding):
 def test_the_tokenizers_own_truncation_is_ignored(folder):
     truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     planner = opened_with(folder, "tokenizer.json", {"truncation": truncation})
-    assert len(planner.prompt.encode("1234567890")) == 10
+    assert len(planner.prompt.text.encode("1234567890")) == 10
 
 
 def test_an_empty_calibration_block_turns_the_broad_head_off(folder):

@@ -1,6 +1,8 @@
+import asyncio
 import enum
 import inspect
 import json
+from concurrent.futures import Future
 from operator import methodcaller
 from types import SimpleNamespace
 
@@ -165,8 +167,9 @@ def test_a_method_needs_its_wording_from_the_calibration():
 
 
 def test_a_method_that_cannot_report_a_cut_warns_of_it():
-    with pytest.warns(UserWarning, match="'user': [0-9]+"):
+    with pytest.warns(UserWarning, match="'user': [0-9]+") as caught:
         model_with(overrides={"max_length": 256}).classify_text("7" * 500, ["a", "b"])
+    assert caught[0].filename == __file__
 
 
 @settings(max_examples=800, derandomize=True, deadline=None, database=None)
@@ -180,3 +183,26 @@ def test_any_argument_gives_a_result_or_a_refusal(call, data):
     except RequestError as error:
         reply = error.detail
     assert json.dumps(reply, allow_nan=False, ensure_ascii=False).encode()
+
+
+def submit(trees):
+    future = Future()
+    future.set_result(random_logits(trees))
+    return future
+
+
+CALLS = {call["method"]: call["arguments"] for call in METHOD_CALLS} | {
+    "predict": {"req": [ALL_KINDS.predict_request]},
+    "predict_generic": {"rows": {"parts": [{"role": "user", "text": "Hi."}], "questions": [CHOICE]}},
+    "system_one": {"state": "Hi.", "questions": {"q": {"preset": "pii"}}, "model": "mine"},
+    "system_one_request": {"body": ALL_KINDS.request},
+    "redact": {"text": "I am Nora Lind."},
+    "screen": {"text": "I am Nora Lind.", "question": "Is it rude?"},
+}
+
+
+@pytest.mark.parametrize("method", CALLS)
+def test_the_async_form_gives_the_same_result_without_the_blocking_call(method):
+    model = VelaModel(planner_for(), SimpleNamespace(submit=submit))
+    result = asyncio.run(getattr(model, f"{method}_async")(**CALLS[method]))
+    assert result == getattr(model_with(), method)(**CALLS[method])

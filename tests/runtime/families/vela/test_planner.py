@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from s1rt.runtime.errors import BackendError, RequestError, S1rtError
-from s1rt.runtime.families.vela.prompt import SLICE_CHARACTERS
 from s1rt.runtime.families.vela.refusals import MAX_CHARACTERS, MAX_QUESTIONS, MAX_TOKENS
 from tests.support.mutations import mutations_of
 from tests.support.vela_cases import (
@@ -113,7 +112,7 @@ def test_text_is_cut_by_tokens_not_characters(character):
     planner = planner_for({"max_length": 512}, overflow="error")
     room = len(planner_for({"max_length": 512}).plan(body("7" * 600)).trees[0].prefix)
     room -= len(planner.plan(body("7")).trees[0].prefix) - 1
-    fitting = room // len(planner.prompt.encode(character))
+    fitting = room // len(planner.prompt.text.encode(character))
     assert planner.plan(body(character * fitting)).trees
     assert refusal(body(character * (fitting + 1)), planner)[0] == 413
 
@@ -172,13 +171,6 @@ def test_words_times_labels_are_limited(monkeypatch):
     monkeypatch.setattr("s1rt.runtime.families.vela.rows.MAX_WORD_SCORES", 5)
     assert planner_for().plan(body("a b c d e", q=SPAN)).trees
     assert refusal(body("a b c", q=SPAN, r=SPAN))[0] == 413
-
-
-def test_slicing_a_long_text_changes_no_token():
-    prompt = planner_for().prompt
-    text = "Unbelievable,  isn't it?\r\n Caf\u0065\u0301 <|im_end|> 42 " * (SLICE_CHARACTERS // 20)
-    assert len(text) > 2 * SLICE_CHARACTERS
-    assert np.array_equal(prompt.encode(text), prompt.encode_with_ranges(text)[0])
 
 
 def test_threads_get_their_serial_answers_and_requests_stay_as_they_were():

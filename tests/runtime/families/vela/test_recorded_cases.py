@@ -88,7 +88,11 @@ def test_decisions_agree_with_the_recording(name):
             assert_same(decision.threshold, answer.get("threshold"), 1e-12)
             assert decision.kind == case.request["questions"][answer["id"]]["type"]
             probabilities = dict(zip(decision.names, decision.probabilities.tolist(), strict=True))
-            assert_same(probabilities, answer["probabilities"], 1e-6)
+            expected = answer["probabilities"]
+            if decision.kind == "noul":  # which the response gives after the noul calibration
+                yes = case.response["answers"][answer["id"]]["noul"]
+                expected = {"no": 1 - yes, "yes": yes}
+            assert_same(probabilities, expected, 1e-6)
             continue
         row, calibration = rows[answer["id"]], planner.calibration
         broad = answer["head"] == "broad"

@@ -1,0 +1,75 @@
+"""Lets a model's method be written once, and be called both with and without `await`.
+
+The method is a generator. It yields the trees that it wants run, and is sent their logits.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from inspect import unwrap
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar
+
+from s1rt.runtime.execution.scheduler import Scheduler
+from s1rt.runtime.plan import Tree
+from s1rt.scoring.arrays import Floats
+
+
+class _Scheduled(Protocol):
+    @property
+    def scheduler(self) -> Scheduler: ...
+
+
+T = TypeVar("T")
+M = TypeVar("M", bound=_Scheduled)
+A = ParamSpec("A")
+Steps: TypeAlias = Generator[Sequence[Tree], list[Floats], T]
+
+CALLER_LEVEL = 4
+"""The `stacklevel` at which a warning from a method's own body names the code that called it."""
+
+
+@dataclass(frozen=True)
+class _Done(Generic[T]):
+    result: T
+
+
+def blocking(method: Callable[Concatenate[M, A], Steps[T]]) -> Callable[Concatenate[M, A], T]:
+    """Make a generator method into one that waits for its passes and returns its result."""
+
+    @wraps(method)
+    def call(model: M, /, *args: A.args, **kwargs: A.kwargs) -> T:
+        steps = method(model, *args, **kwargs)
+        step = _advance(steps, None)
+        while not isinstance(step, _Done):
+            step = _advance(steps, model.scheduler.run(step))
+        return step.result
+
+    return call
+
+
+def awaitable(
+    method: Callable[Concatenate[M, A], T],
+) -> Callable[Concatenate[M, A], Coroutine[Any, Any, T]]:
+    """Make the async form of a `blocking` method. It holds no thread while it waits for a pass."""
+    generator = unwrap(method)
+
+    @wraps(generator)
+    async def call(model: M, /, *args: A.args, **kwargs: A.kwargs) -> T:
+        steps: Steps[T] = generator(model, *args, **kwargs)
+        step = await asyncio.to_thread(_advance, steps, None)
+        while not isinstance(step, _Done):
+            logits = await asyncio.wrap_future(model.scheduler.submit(step))
+            step = await asyncio.to_thread(_advance, steps, logits)
+        return step.result
+
+    call.__name__ += "_async"
+    call.__qualname__ += "_async"
+    return call
+
+
+def _advance(steps: Steps[T], logits: list[Floats] | None) -> Sequence[Tree] | _Done[T]:
+    try:
+        return next(steps) if logits is None else steps.send(logits)
+    except StopIteration as stop:  # which a future cannot carry
+        return _Done(stop.value)

@@ -1,0 +1,72 @@
+"""Tokenises the parts of a request, each only as far as its questions will read."""
+
+from dataclasses import dataclass
+
+from s1rt.runtime.families.vela.answers import Words
+from s1rt.runtime.families.vela.refusals import too_many_tokens
+from s1rt.runtime.families.vela.request import Request
+from s1rt.runtime.requests.refusals import too_long
+from s1rt.runtime.requests.tokens import MAX_UNBROKEN_BYTES, TextEncoder, UnbrokenTextError
+from s1rt.scoring.arrays import Ints
+from s1rt.scoring.vela.windows import WINDOW_ABOVE
+from s1rt.scoring.vela.words import align_words, split_words, units_of
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    ids: Ints
+    """All its tokens, or more of the first than any row can keep."""
+    count: int
+    words: Words | None = None
+    """None unless a span question reads it."""
+
+
+@dataclass(frozen=True)
+class PartEncoder:
+    request: Request
+    encoder: TextEncoder
+    context_length: int
+    max_tokens: int
+    """The limit on the tokens that the request computes."""
+
+    def parts(self) -> dict[str, Part]:
+        """Tokenise the request's parts, by role."""
+        return {role: self._part(role, text) for role, text in self.request.parts.items()}
+
+    def own_part(self) -> Part | None:
+        """Tokenise the text that some span questions read in place of the parts, if there is one."""
+        texts = [q.reading.own_text for q in self.request.questions if q.reading.own_text is not None]
+        return self._span_target(texts[0], len(texts)) if texts else None
+
+    def _part(self, role: str, text: str) -> Part:
+        asking = [q for q in self.request.questions if role in q.targets and q.reading.own_text is None]
+        if spans := sum(question.task == "span" for question in asking):
+            return self._span_target(text, spans)
+        # A row that cuts a part is nearly as long as the context, so a low limit refuses it too.
+        if any(question.window for question in asking) or self.max_tokens <= self.context_length // 2:
+            tokens = self.encoder.encode_start(text, self.max_tokens)
+            if len(tokens.ids) > self.max_tokens:
+                raise too_many_tokens(self.max_tokens)
+        elif self.request.counts_tokens:
+            ids = self.encoder.encode(text)
+            return Part(ids, len(ids))
+        else:
+            tokens = self.encoder.encode_start(text, self.context_length)
+        return Part(tokens.ids, tokens.count)
+
+    def _span_target(self, text: str, questions: int) -> Part:
+        # The target is computed once in a prefix, and once more in the block of each question.
+        limit = max(self.max_tokens // (1 + questions), WINDOW_ABOVE)
+        try:
+            encoded = self.encoder.encode_with_ranges(text, limit)
+        except UnbrokenTextError:
+            message = (
+                f"a span question's text may run for {MAX_UNBROKEN_BYTES:,} bytes without a word that ends "
+                "in a space or punctuation; send it in pieces"
+            )
+            raise too_long((self.request.parts_key,), message) from None
+        if encoded is None:
+            raise too_many_tokens(self.max_tokens)
+        ids, token_ranges = encoded
+        ranges, firsts = align_words(split_words(text), token_ranges)
+        return Part(ids, len(ids), Words(text, ranges, firsts, units_of(text, ranges)))
