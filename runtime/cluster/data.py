@@ -9,6 +9,7 @@ import contextlib
 import logging
 import pickle
 import socket
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -160,16 +161,18 @@ def _pipeline(choice: ModelChoice, rows: InputRows, done: int, actors: Actors) -
     )
     context.enable_progress_bars = context.print_on_execution_start = False
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    # Ray would restart an actor for ever, so a dead one fails the dataset. Calls to an actor that is only
-    # unreachable are retried without limit, which lasts until Ray knows whether its node is dead.
-    return seed.flat_map(partial(_read, rows, done), num_cpus=0, label_selector=here, max_retries=0).map(
-        Answerer,
-        fn_constructor_args=(choice, choice.digest()),
-        compute=ray.data.ActorPoolStrategy(size=actors.count),
-        max_restarts=0,
-        max_task_retries=-1,
-        **actors.options(choice.answer_variables()),
-    )
+    with warnings.catch_warnings():
+        # Ray 2.61 deprecates these limits, but has no other way to set them.
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+        parcels = seed.flat_map(partial(_read, rows, done), num_cpus=0, label_selector=here, max_retries=0)
+        return parcels.map(
+            Answerer,
+            fn_constructor_args=(choice, choice.digest()),
+            compute=ray.data.ActorPoolStrategy(size=actors.count),
+            max_restarts=0,  # by default, Ray restarts an actor for ever
+            max_task_retries=-1,  # only while the actor is unreachable, until Ray knows its node to be dead
+            **actors.options(choice.answer_variables()),
+        )
 
 
 def _nodes() -> list[Node]:

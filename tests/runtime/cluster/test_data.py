@@ -1,13 +1,19 @@
+import contextlib
+import os
 import pickle
 import socket
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from ray.exceptions import ActorDiedError
 
 import s1rt
 from s1rt.runtime.batch.model_choice import ModelChoice
 from s1rt.runtime.batch.rows import InputRows
 from s1rt.runtime.batch.run import run_batch
+from s1rt.runtime.cluster import data
+from s1rt.runtime.cluster.actors import Node
 from s1rt.runtime.cluster.data import Answerer, RayCluster, _Parcel
 from tests.support import batches
 
@@ -45,7 +51,44 @@ def test_a_batch_resumes_on_two_actors_and_outlives_the_node_of_one(
     assert "Ray actors: 2. Backend: cpu. Threads each: 1." in log
     assert "Traceback" not in log
     with s1rt.load(vela_bundle.folder, "cpu") as model:
+        assert f"Digest: {model.digest}" in log
         batches.assert_complete(output, model, count, bad)
+
+
+class Fatal:
+    """A row that ends the process that unpickles it."""
+
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+def test_a_row_that_kills_every_actor_stops_the_run(cluster, vela_bundle, monkeypatch):
+    monkeypatch.setattr(data, "ATTEMPTS", 1)  # each costs seconds, and the next test counts them
+    parcel = _Parcel([pickle.dumps(Fatal())]).packed()
+    monkeypatch.setattr(data, "_read", lambda *_: [parcel])
+    with pytest.raises(s1rt.BackendError, match="attempts to answer from row 8 on"):
+        list(RayCluster(cluster.address, actors=1)(ModelChoice(vela_bundle.folder), None, 7))
+
+
+def test_losses_are_counted_afresh_after_progress_and_on_the_nodes_that_are_left(vela_bundle, monkeypatch):
+    nodes, starts = [Node(1, 0)] * 9, []
+
+    def pipeline(choice, rows, done, actors):
+        def iter_rows():
+            if len(starts) in (2, 4):
+                yield _Parcel([b"line"]).packed()
+            nodes.pop()
+            raise ActorDiedError
+
+        starts.append((done, actors.count))
+        return SimpleNamespace(iter_rows=iter_rows)
+
+    monkeypatch.setattr(data, "_connected", contextlib.nullcontext)
+    monkeypatch.setattr(data, "_nodes", lambda: nodes)
+    monkeypatch.setattr(data, "_pipeline", pipeline)
+    with pytest.raises(s1rt.BackendError, match="from row 3 on"):
+        list(RayCluster("auto", actors=9)(ModelChoice(vela_bundle.folder), None, 0))
+    assert starts == [(0, 9), (0, 8), (1, 7), (1, 6), (2, 5), (2, 4)]
 
 
 def test_a_node_with_another_model_stops_the_run(vela_bundle, cua_text_bundle):

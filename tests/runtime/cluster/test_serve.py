@@ -74,6 +74,11 @@ def test_a_replica_fails_its_health_check_with_its_model(vela_bundle):
         replica.check_health()
 
 
+def test_a_replica_that_cannot_load_names_its_node_and_the_cause(vela_bundle):
+    with pytest.raises(s1rt.BackendError, match=f"node {socket.gethostname()}: .*bf16"):
+        Replica(vela_bundle.folder, Settings(str(vela_bundle.folder), "cpu", precision="bf16"))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
