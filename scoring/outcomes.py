@@ -25,3 +25,11 @@ class Outcome:
     spans: tuple[MarkedSpan, ...] = ()
     words: Ints | None = None
     """[words, 2]: the range of the text that each row of `probabilities` is about."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The right answer to one question."""
+
+    picked: tuple[str, ...] = ()
+    spans: tuple[MarkedSpan, ...] = ()

@@ -1,1 +1,1 @@
-"""Writes what a verification found, for people and for CI."""
+"""Writes what a verification found, for people and for CI. `evaluation/` does so for the other commands."""

@@ -4,13 +4,9 @@ from dataclasses import fields
 
 import msgspec
 
+from s1rt.engines.reports.parts.files import FORMAT, FORMAT_VERSION
 from s1rt.engines.verify.results import Verification
 from s1rt.runtime.files.text import Json
-
-FORMAT = "s1rt-report"
-"""Stands near the start of each file of a report, which tells it from another tool's of the same name."""
-
-FORMAT_VERSION = 1
 
 _ARRAYS = ("compared", "twin_inputs")
 """The fields that go into Polygraphy's files instead."""

@@ -1,15 +1,12 @@
 """The sentences and tallies that the formats share, so that they cannot disagree."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
 
+from s1rt.engines.reports.parts.text import counted, number
 from s1rt.engines.verify.results import Check, Evidence, Measure, Target, Verification
 
 Status = Literal["passed", "failed", "skipped"]
-
-_QUOTED_COMMAND = re.compile(r"(?<![^ ])`((?:s1rt |--)[a-z0-9 -]*[a-z0-9])`(?!`)")
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
@@ -77,28 +74,6 @@ def gpu_evidence(verification: Verification) -> str:
 def measurements(check: Check) -> str:
     named = (("largest", check.worst), ("bulk", check.bulk), ("mean", check.mean), ("scale", check.slope))
     return "; ".join(f"{name} error {_against_gate(measure)}" for name, measure in named if measure)
-
-
-def number(value: float) -> str:
-    """Three significant digits."""
-    if value == 0 or 0.01 <= value < 999:
-        return f"{value:.3g}"
-    digits, exponent = f"{value:.2e}".split("e")
-    return f"{digits}e{int(exponent)}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def split_commands(sentence: str) -> list[str]:
-    """Prose and, at the odd indices, the commands and options of ours that it has in backticks."""
-    return _QUOTED_COMMAND.split(sentence)
-
-
-def printable(text: str) -> str:
-    """Spell out the characters that XML forbids, that do not show, or that reorder their neighbours."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def _tally(checks: tuple[Check, ...]) -> str:

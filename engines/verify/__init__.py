@@ -7,6 +7,7 @@
 Checks, each a function that yields `Check` values, which the command line and the reports show as they are:
 
     integrity   on the files, and the GPU qualification
+    calibration on the settings that `s1rt calibrate` wrote
     judge       on a target's whole chain, from tokens to answers
     int8        on each INT8 product, against an emulation, and that against FP32
     device      on real engines: each alone, and passes of every size

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from s1rt.engines.qualification import GpuRun, Qualification
 from s1rt.engines.verify import integrity, judge, targets
+from s1rt.engines.verify.calibration import frozen_planner
 from s1rt.engines.verify.cases import (
     PlannedCase,
     blind_spots,
@@ -47,8 +48,6 @@ from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.runtime.bundle.bundle import FROZEN, Bundle
 from s1rt.runtime.errors import BackendError, BundleError, UnavailableError
-from s1rt.runtime.families.registry import family_named
-from s1rt.runtime.loading import open_planner
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.samples import Mode
 
@@ -176,7 +175,7 @@ def _run_checks(
         yield Note(f"The frozen gates were multiplied by {options.tighten}.")
     if options.tighten_int8 < 1:
         yield Note(f"INT8's budgets were multiplied by {options.tighten_int8}.")
-    planner = open_planner(bundle, **family_named(bundle.manifest.family).frozen_options)
+    planner = yield from frozen_planner(bundle, frozen)
     scaled = gates.scaled(options.tighten).with_int8_scaled(options.tighten_int8)
     setup = judge.Setup(bundle, planner, frozen, scaled, options.mode, timeline, options.tighten)
     yield from _check_targets(setup, backends, options)

@@ -44,7 +44,7 @@ class Family(Generic[P]):
     frozen_options: Mapping[str, object] = field(default_factory=dict)
     """The planner's options for freezing and verifying, where it would otherwise ask the environment."""
     write_settings: Callable[[Path, Settings], None] | None = None
-    """Edits a copy of a bundle's model folder so that it answers with these settings, for `s1rt calibrate`."""
+    """Edits a copy of a bundle's model folder so that it answers with these settings."""
 
     def open_planner(self, folder: Path, graphs: list[str], **options: object) -> P:
         if unknown := options.keys() - self.options.keys():

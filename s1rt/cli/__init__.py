@@ -6,7 +6,22 @@ import traceback
 
 import typer
 
-from s1rt.cli import ask, batch, bench, build, compile, export, freeze, inspect, serve, slim, verify
+from s1rt.cli import (
+    ask,
+    batch,
+    bench,
+    build,
+    calibrate,
+    compare,
+    compile,
+    eval,
+    export,
+    freeze,
+    inspect,
+    serve,
+    slim,
+    verify,
+)
 from s1rt.cli.console import BAD_INPUT, CRASHED, escape_unprintable, stderr
 from s1rt.runtime.errors import S1rtError
 
@@ -22,6 +37,9 @@ app.command()(export.export)
 app.command()(freeze.freeze)
 app.command()(build.build)
 app.command()(verify.verify)
+app.command()(eval.eval)
+app.command()(compare.compare)
+app.command()(calibrate.calibrate)
 app.command()(ask.ask)
 app.command()(batch.batch)
 app.command()(serve.serve)

@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from s1rt.engines.qualification import Qualification
-from s1rt.engines.reports.wording import gpu_evidence, number, outcomes, printable, verdict
+from s1rt.engines.reports.parts.text import number, printable
+from s1rt.engines.reports.wording import gpu_evidence, outcomes, verdict
 from s1rt.engines.verify.results import Check, Evidence, Target
 from tests.support.verifications import TARGETS, failing, passing
 

@@ -1,0 +1,166 @@
+"""Fits a model's temperatures and thresholds on some labelled rows, and judges them on the others."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from s1rt.engines.evaluate.deciding import Answer, Progress, Spool, outcome_of, planned, run_rows
+from s1rt.engines.evaluate.labels import Kinds, LabelledRows, Survey
+from s1rt.engines.evaluate.ledger import Ledger, paired
+from s1rt.engines.evaluate.results import Calibration, Fit, Paired
+from s1rt.engines.evaluate.temperatures import TemperatureData
+from s1rt.engines.evaluate.thresholds import ThresholdData
+from s1rt.engines.recalibration import model_files, planner_of, with_settings, write_recalibrated
+from s1rt.export.storage.outputs import refuse_foreign
+from s1rt.runtime.batch.model_choice import ModelChoice
+from s1rt.runtime.batch.rows import Row
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.identity import model_digest
+from s1rt.runtime.bundle.manifest import FORMAT
+from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.errors import BundleError
+from s1rt.runtime.families.contract import Settings
+from s1rt.runtime.files.digests import digest_of
+from s1rt.runtime.plan import Decision, Planner
+from s1rt.runtime.requests.texts import unmarked
+from s1rt.scoring.arrays import Floats
+from s1rt.scoring.outcomes import Expected
+from s1rt.scoring.tallies import tally
+
+_FEWEST_HELD_OUT = 10
+
+
+@dataclass(frozen=True, eq=False)
+class _Scored:
+    """A row with its logits, which no setting changes. So the model runs once, however often it is scored."""
+
+    row: Row
+    logits: Sequence[Floats] | None
+    """None if it was refused."""
+    held_out: bool
+
+    def decisions(self, planner: Planner) -> dict[str, Decision]:
+        return (
+            {} if self.logits is None else replace(planned(self.row, planner), logits=self.logits).decisions()
+        )
+
+
+def calibrate(
+    choice: ModelChoice,
+    input: LabelledRows,
+    output: Path,
+    recall: float | None,
+    holdout: float,
+    progress: Progress,
+) -> Calibration:
+    """Write a bundle with the settings that the rows support. If they support none, write nothing."""
+    bundle = Bundle.open(choice.bundle)
+    if output.resolve().is_relative_to(bundle.folder.resolve()):
+        raise BundleError(f"{output} is, or lies inside, the bundle itself. Write the new one elsewhere.")
+    refuse_foreign(output, FORMAT)
+    files = model_files(bundle)
+
+    def planner_with(settings: Settings) -> Planner:
+        return planner_of(bundle, with_settings(bundle, files, settings), **choice.options)
+
+    before, survey = planner_with(Settings()), Survey.of(input, needs_labels=True)
+    with Spool[_Scored]() as rows:
+
+        def keep(answer: Answer) -> None:
+            rows.add(
+                _Scored(answer.row, answer.logits if answer.plan else None, _is_held_out(answer.row, holdout))
+            )
+
+        run = run_rows(choice, input.wanted(), survey.wanted, keep, progress)
+        held_out = sum(each.held_out and each.logits is not None for each in rows)
+        temperatures = _if_testable(_fit_temperatures(input, rows, before), held_out)
+        settings = Settings(_fitted(temperatures))
+        thresholds = _if_testable(_fit_thresholds(input, rows, planner_with(settings), recall), held_out)
+        settings = replace(settings, thresholds=_fitted(thresholds))
+        judged = _judge(input, rows, before, planner_with(settings))
+
+    written = write_recalibrated(bundle, settings, output) if settings != Settings() else None
+    return Calibration(
+        input=input.name,
+        output=str(output) if written else None,
+        digest=model_digest(written.manifest, Precision(run.precision)) if written else None,
+        fitting_rows=run.rows - run.refused - held_out,
+        held_out_rows=held_out,
+        run=run,
+        temperatures=temperatures,
+        thresholds=thresholds,
+        held_out=judged,
+        notes=survey.notes,
+    )
+
+
+def _is_held_out(row: Row, share: float) -> bool:
+    """Decide by the row's state, so that its order does not matter, and its duplicates go with it."""
+    state = unmarked(row.request.get("state")) if isinstance(row.request, dict) else None
+    return int(digest_of(state)[:8], 16) < share * 16**8
+
+
+def _labelled(input: LabelledRows, scored: _Scored, planner: Planner) -> Iterator[tuple[Decision, Expected]]:
+    row, labels = scored.row, input.values(scored.row)
+    for name, decision in scored.decisions(planner).items():
+        if name in labels:
+            yield decision, input.expected(row, name, labels[name], input.question(row, name, decision))
+
+
+def _fit_temperatures(input: LabelledRows, rows: Iterable[_Scored], planner: Planner) -> dict[str, Fit]:
+    data: dict[str, TemperatureData] = {}
+    for scored in rows:
+        for decision, expected in _labelled(input, scored, planner):
+            if scaling := decision.scaling:
+                own = data.setdefault(scaling.setting, TemperatureData(scaling.temperature))
+                if not scored.held_out:
+                    own.add(decision, expected)
+    return {name: own.fit() for name, own in data.items()}
+
+
+def _fit_thresholds(
+    input: LabelledRows, rows: Iterable[_Scored], planner: Planner, recall: float | None
+) -> dict[str, Fit]:
+    data: dict[str, ThresholdData] = {}
+    for scored in rows:
+        for decision, expected in _labelled(input, scored, planner):
+            if decision.threshold is not None or decision.kind == "noul":
+                name = decision.threshold_setting or f"caller:{decision.question}"
+                if name not in data:
+                    data[name] = ThresholdData(stored=decision.threshold_setting is not None)
+                data[name].add(decision, expected, scored.held_out)
+    return {name: own.fit(recall) for name, own in data.items()}
+
+
+def _if_testable(fits: dict[str, Fit], held_out: int) -> dict[str, Fit]:
+    if held_out >= _FEWEST_HELD_OUT:
+        return fits
+    reason = f"Too few rows are held out to test it on: {held_out}, and it takes {_FEWEST_HELD_OUT}."
+    return {
+        name: fit
+        if fit.status == "declined"
+        else Fit(fit.questions, fit.rows, fit.old, None, "declined", reason)
+        for name, fit in fits.items()
+    }
+
+
+def _fitted(fits: Mapping[str, Fit]) -> dict[str, float]:
+    return {name: fit.new for name, fit in fits.items() if fit.status == "fitted" and fit.new is not None}
+
+
+def _judge(input: LabelledRows, rows: Iterable[_Scored], *planners: Planner) -> dict[str, Paired]:
+    """Score the held-out rows with the planners of before and after."""
+    ledgers: dict[str, tuple[Ledger, Ledger]] = defaultdict(lambda: (Ledger(), Ledger()))
+    kinds = Kinds()
+    for scored in (each for each in rows if each.held_out):
+        row, sides = scored.row, [scored.decisions(planner) for planner in planners]
+        for name, value in input.values(row).items():
+            question = input.question(row, name, sides[0].get(name))
+            kind, expected = (
+                kinds.settle(input, row, name, question.kind),
+                input.expected(row, name, value, question),
+            )
+            for ledger, side in zip(ledgers[name], sides, strict=True):
+                ledger.add(tally(kind, expected, outcome_of(side[name]) if name in side else None))
+    return {name: paired(kinds[name], *pair) for name, pair in ledgers.items()}

@@ -1,0 +1,43 @@
+"""Scores a model against labelled rows."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from s1rt.engines.evaluate.deciding import Answer, Progress, run_rows
+from s1rt.engines.evaluate.labels import Kinds, LabelledRows, Survey
+from s1rt.engines.evaluate.limits import Rule, check_limits
+from s1rt.engines.evaluate.results import Evaluation
+from s1rt.engines.evaluate.scorecard import Scorecard
+from s1rt.runtime.batch.model_choice import ModelChoice
+
+
+def evaluate(
+    choice: ModelChoice, input: LabelledRows, rules: Sequence[Rule], progress: Progress
+) -> Evaluation:
+    survey = Survey.of(input, needs_labels=True)
+    for rule in rules:
+        rule.require_question(survey.labelled)
+    cards: dict[str, Scorecard] = defaultdict(Scorecard)
+    kinds = Kinds()
+
+    def score(answer: Answer) -> None:
+        row, decisions = answer.row, answer.decisions()
+        for name, value in input.values(row).items():
+            question = input.question(row, name, decisions.get(name))
+            kind = kinds.settle(input, row, name, question.kind)
+            expected = input.expected(row, name, value, question)
+            cards[name].add(row, kind, expected, decisions.get(name), answer.truncated)
+
+    run = run_rows(choice, input.wanted(), survey.wanted, score, progress)
+    evaluation = Evaluation(
+        input=input.name,
+        rows=survey.rows,
+        unlabelled=survey.rows - survey.wanted,
+        refused=run.refused,
+        truncated=run.truncated,
+        run=run,
+        questions={name: card.scores(kinds[name]) for name, card in cards.items()},
+        notes=survey.notes,
+    )
+    return replace(evaluation, limits=check_limits(rules, evaluation))

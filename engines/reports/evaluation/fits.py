@@ -1,0 +1,83 @@
+"""The report of `s1rt calibrate`."""
+
+from s1rt.engines.evaluate.results import Calibration, Estimate, Fit, Paired
+from s1rt.engines.reports.evaluation.document import (
+    Cell,
+    Document,
+    Section,
+    Table,
+    count,
+    estimated,
+    figure,
+    paired_table,
+    run_notes,
+    title_of,
+)
+from s1rt.engines.reports.parts.text import counted
+
+_SHOWN = ("log_loss", "calibration_error", "precision", "recall", "f1")
+_ADVICE = "The bundle does not hold it: apply it to the answer, or give it in the question. "
+
+
+def calibration_report(found: Calibration) -> Document:
+    fits = {f"{name} temperature": fit for name, fit in found.temperatures.items()}
+    fits |= {f"{name} threshold": fit for name, fit in found.thresholds.items()}
+    notes = [
+        f"The {name} is {fit.status}. {_ADVICE * (fit.status == 'advised')}{fit.reason}"
+        for name, fit in fits.items()
+        if fit.status != "fitted"
+    ]
+    held_out = found.held_out if found.output else {}
+    notes += [
+        f"On the held-out rows, the log loss of {name} has risen."
+        for name, pair in held_out.items()
+        if (interval := pair.difference["log_loss"].interval) and interval[0] > 0
+    ]
+    rows = (
+        f"{counted(found.fitting_rows, 'row')} of {found.input}, with {found.held_out_rows:,} more held out"
+    )
+    return Document(
+        command="calibrate",
+        headline="Calibrated" if found.output else "Declined",
+        passed=found.output is not None,
+        subject=found.run.model,
+        verdict=f"Wrote {found.output}, fitted on {rows}."
+        if found.output
+        else f"Wrote nothing. It had {rows}.",
+        tables=[
+            Table(
+                "Settings",
+                ("Setting", "Answers", "Before", "After", "Result"),
+                [*map(_row, fits, fits.values())],
+            ),
+            Table(
+                "On the held-out rows, before and after",
+                ("Question", *map(title_of, _SHOWN)),
+                [
+                    [Cell(name), *(_step(pair, metric) for metric in _SHOWN)]
+                    for name, pair in held_out.items()
+                ],
+            ),
+        ],
+        sections=[
+            Section(
+                name,
+                f"On {counted(pair.rows, 'held-out row')}.",
+                [paired_table("Metrics", pair, ("Before", "After"))],
+            )
+            for name, pair in held_out.items()
+        ],
+        limits=(),
+        notes=[*notes, *run_notes(found.run), *found.notes],
+        runs={"Source": found.run},
+        result=found,
+    )
+
+
+def _row(name: str, fit: Fit) -> list[Cell]:
+    before = Cell("varies" if fit.old is None else figure(fit.old))
+    return [Cell(name), count(fit.rows), before, estimated(Estimate(fit.new, fit.interval)), Cell(fit.status)]
+
+
+def _step(pair: Paired, metric: str) -> Cell:
+    return Cell(f"{figure(pair.old[metric].value)} to {figure(pair.new[metric].value)}")

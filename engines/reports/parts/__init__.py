@@ -1,0 +1,1 @@
+"""What all reports share: their files, look and escaping. It imports nothing of the verifier."""

@@ -1,0 +1,50 @@
+"""The `calibrate` command."""
+
+from typing import Annotated
+
+from typer import Option
+
+from s1rt.cli import judging, options, row_options
+from s1rt.cli.console import row_progress
+
+
+def calibrate(
+    bundle: options.BundlePath,
+    labelled: judging.Labelled,
+    output: options.Output,
+    recall: Annotated[
+        float | None,
+        Option(min=0, max=1, help="Fit thresholds for this recall.", show_default="for the best F1"),
+    ] = None,
+    holdout: Annotated[
+        float, Option(min=0.05, max=0.95, help="The share of rows that only judges the result.")
+    ] = 0.3,
+    questions: row_options.Questions = None,
+    preset: row_options.Presets = None,
+    label: judging.Labels = None,
+    text: row_options.Text = None,
+    id: row_options.Id = None,
+    encoding: row_options.Encoding = None,
+    backend: options.Backend = "auto",
+    precision: options.PrecisionOption = None,
+    device: options.Device = 0,
+    threads: options.Threads = None,
+    overflow: judging.OverflowOption = None,
+    report: judging.Report = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Fit temperatures and thresholds to your labels, in a new bundle. Exits with 1 if none can be fitted."""
+    judging.prepare(report, bundle, output)
+    from s1rt.engines.evaluate.calibrate import calibrate
+    from s1rt.engines.reports.evaluation.fits import calibration_report
+    from s1rt.runtime.batch.model_choice import ModelChoice
+
+    choice = ModelChoice(
+        bundle, backend, {"overflow": overflow} if overflow else {}, device, precision, threads
+    )
+    with (
+        judging.labelled_rows(labelled, questions, preset, label, text, id, encoding) as rows,
+        row_progress("Calibrating") as progress,
+    ):
+        found = calibrate(choice, rows, output, recall, holdout, progress)
+    judging.show(calibration_report(found), report, as_json)

@@ -1,0 +1,62 @@
+"""The `compare` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from s1rt.cli import judging, options, row_options
+from s1rt.cli.console import row_progress
+from s1rt.runtime.backends.names import BackendChoice
+from s1rt.runtime.bundle.precision import Precision
+
+_SideBackend = Annotated[BackendChoice | None, Option(help="For that side alone.", show_default="--backend")]
+_SidePrecision = Annotated[Precision | None, Option(help="For that side alone.", show_default="--precision")]
+
+
+def compare(
+    old: Annotated[Path, Argument(help="The bundle that you serve.", show_default=False)],
+    new: Annotated[Path, Argument(help="The one to replace it. It may be the same.", show_default=False)],
+    traffic: Annotated[
+        Path,
+        Argument(help="What `s1rt batch` reads, with or without labels. - reads stdin.", show_default=False),
+    ],
+    max_changed: Annotated[
+        float | None, Option(min=0, max=1, metavar="FRACTION", help="Fail if more of the decisions change.")
+    ] = None,
+    max_accuracy_loss: Annotated[
+        float | None,
+        Option(
+            min=0, max=1, metavar="FRACTION", help="Fail if a labelled question's accuracy falls by more."
+        ),
+    ] = None,
+    questions: row_options.Questions = None,
+    preset: row_options.Presets = None,
+    label: judging.Labels = None,
+    text: row_options.Text = None,
+    id: row_options.Id = None,
+    encoding: row_options.Encoding = None,
+    backend: options.Backend = "auto",
+    precision: options.PrecisionOption = None,
+    old_backend: _SideBackend = None,
+    new_backend: _SideBackend = None,
+    old_precision: _SidePrecision = None,
+    new_precision: _SidePrecision = None,
+    device: options.Device = 0,
+    threads: options.Threads = None,
+    overflow: judging.OverflowOption = None,
+    report: judging.Report = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show which decisions change from one model to another. Exits with 1 if a limit is missed."""
+    judging.prepare(report, old, new)
+    from s1rt.engines.evaluate.compare import compare
+    from s1rt.engines.reports.evaluation.changes import comparison_report
+    from s1rt.runtime.batch.model_choice import ModelChoice
+
+    chosen: dict[str, str] = {"overflow": overflow} if overflow else {}
+    before = ModelChoice(old, old_backend or backend, chosen, device, old_precision or precision, threads)
+    after = ModelChoice(new, new_backend or backend, chosen, device, new_precision or precision, threads)
+    with judging.labelled_rows(traffic, questions, preset, label, text, id, encoding) as rows:
+        found = compare(before, after, rows, row_progress, max_changed, max_accuracy_loss)
+    judging.show(comparison_report(found), report, as_json)

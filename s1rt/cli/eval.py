@@ -1,0 +1,53 @@
+"""The `eval` command."""
+
+from typing import Annotated
+
+from typer import Option
+
+from s1rt.cli import judging, options, row_options
+from s1rt.cli.console import row_progress
+
+_LIMIT = "[QUESTION.[LABEL.]]METRIC=X"
+
+
+def eval(
+    bundle: options.BundlePath,
+    labelled: judging.Labelled,
+    minimums: Annotated[
+        list[str] | None, Option("--min", metavar=_LIMIT, help="Fail below this, as in accuracy=0.9.")
+    ] = None,
+    maximums: Annotated[
+        list[str] | None, Option("--max", metavar=_LIMIT, help="Fail above this, as in refused=0.")
+    ] = None,
+    questions: row_options.Questions = None,
+    preset: row_options.Presets = None,
+    label: judging.Labels = None,
+    text: row_options.Text = None,
+    id: row_options.Id = None,
+    encoding: row_options.Encoding = None,
+    backend: options.Backend = "auto",
+    precision: options.PrecisionOption = None,
+    device: options.Device = 0,
+    threads: options.Threads = None,
+    overflow: judging.OverflowOption = None,
+    report: judging.Report = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Score a model against your labels. Exits with 1 if a limit is missed."""
+    judging.prepare(report, bundle)
+    from s1rt.engines.evaluate.evaluate import evaluate
+    from s1rt.engines.evaluate.limits import Rule
+    from s1rt.engines.reports.evaluation.scores import evaluation_report
+    from s1rt.runtime.batch.model_choice import ModelChoice
+
+    rules = [Rule.parse(rule, "minimum") for rule in minimums or ()]
+    rules += [Rule.parse(rule, "maximum") for rule in maximums or ()]
+    choice = ModelChoice(
+        bundle, backend, {"overflow": overflow} if overflow else {}, device, precision, threads
+    )
+    with (
+        judging.labelled_rows(labelled, questions, preset, label, text, id, encoding) as rows,
+        row_progress("Evaluating") as progress,
+    ):
+        found = evaluate(choice, rows, rules, progress)
+    judging.show(evaluation_report(found), report, as_json)

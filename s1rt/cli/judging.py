@@ -1,0 +1,109 @@
+"""What `eval`, `compare` and `calibrate` share: their input, and how they show what they found."""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from s1rt.cli import row_options
+from s1rt.cli.console import CHECK_FAILED, print_json, stderr, stdout
+from s1rt.runtime.errors import S1rtError, require
+from s1rt.runtime.families.vela.options import Overflow
+from s1rt.runtime.files.text import legible
+
+if TYPE_CHECKING:
+    from s1rt.engines.evaluate.labels import LabelledRows
+    from s1rt.engines.reports.evaluation.document import Document
+
+Labelled = Annotated[
+    Path,
+    Argument(
+        help='JSON Lines requests with "expected"; with --questions, a table with labels. - reads stdin.',
+        show_default=False,
+    ),
+]
+Labels = Annotated[
+    list[str] | None,
+    Option(
+        "--label", metavar="QUESTION=COLUMN", help="Where a question's labels are.", show_default="its name"
+    ),
+]
+OverflowOption = Annotated[
+    Overflow | None,
+    Option(
+        help="Vela: cut text that is over the context length, or refuse its row.", show_default="truncate"
+    ),
+]
+Report = Annotated[Path | None, Option(help="Write HTML, JSON, JUnit and Markdown files to this folder.")]
+
+
+def prepare(report: Path | None, *bundles: Path) -> None:
+    """Check that the [eval] extra is there, and clear the report's folder."""
+    for module in ("jinja2", "scipy", "sklearn"):
+        require(module, "eval")
+    from s1rt.engines.reports.parts.files import clear_folder
+
+    if report:
+        clear_folder(report, bundles)
+
+
+@contextlib.contextmanager
+def labelled_rows(
+    input: Path,
+    questions: Path | None,
+    presets: Sequence[str] | None,
+    labels: Sequence[str] | None,
+    text: Sequence[str] | None,
+    id: str | None,
+    encoding: str | None,
+) -> Iterator["LabelledRows"]:
+    from s1rt.engines.evaluate.labels import LabelledRows, label_columns
+    from s1rt.runtime.batch.columns import require_columns
+    from s1rt.runtime.requests.files import read_questions
+
+    chosen = [legible(label) for label in labels or ()]
+    columns = label_columns([*(read_questions(questions) if questions else ()), *(presets or ())], chosen)
+    name = "stdin" if input == Path("-") else str(input)
+    with _as_file(input) as path:
+        wanted = [column for own in columns.values() for column in own]
+        try:
+            rows = row_options.open_rows(path, questions, text, id, encoding, presets=presets, labels=wanted)
+        except S1rtError as error:
+            raise S1rtError(str(error).replace(str(path), name)) from error
+        require_columns(rows.table.names, [label.partition("=")[2] or label for label in chosen])
+        yield LabelledRows(rows, name, columns)
+
+
+@contextlib.contextmanager
+def _as_file(input: Path) -> Iterator[Path]:
+    """Save a pipe to a temporary file, since the rows are read more than once."""
+    if input != Path("-") and not input.is_fifo():
+        yield input
+        return
+    with tempfile.NamedTemporaryFile(prefix="s1rt-", suffix=input.suffix) as saved:
+        with contextlib.nullcontext(sys.stdin.buffer) if input == Path("-") else input.open("rb") as pipe:
+            shutil.copyfileobj(pipe, saved)
+        saved.flush()
+        yield Path(saved.name).resolve()
+
+
+def show(document: "Document", report: Path | None, as_json: bool) -> None:
+    """Write the report and print the overview. Exit with 1 unless it passed."""
+    from s1rt.engines.reports.evaluation.formats import as_text, write_report
+    from s1rt.engines.reports.parts.files import PAGE
+
+    if report:
+        write_report(document, report)
+    if as_json:
+        print_json(document.data)
+    else:
+        stdout.print(as_text(document), soft_wrap=True)
+    if report:
+        stderr.print(f"Report: {report / PAGE}")
+    if not document.passed:
+        raise Exit(CHECK_FAILED)

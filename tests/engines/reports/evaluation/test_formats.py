@@ -1,0 +1,66 @@
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.support.bundles import FIXTURES
+from tests.support.commands import run
+from tests.support.labelled import write_lines
+
+VELA = FIXTURES / "format-1"
+HOSTILE = "<script>|`[a](b)\x1b[2J{{7*7}}"
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "shown"),
+    [
+        (["eval", VELA], ["--min", "f1=1"], ["Reliability", "Threshold sweep", "Confusion", "<mark"]),
+        (
+            ["compare", VELA, FIXTURES / "format-1-cua"],
+            ["--max-changed", 0],
+            ["Speed", "The largest changes"],
+        ),
+    ],
+)
+def test_a_missed_limit_shows_in_every_format_and_users_text_stays_text(
+    capfd, tmp_path, command, options, shown
+):
+    criteria = dict.fromkeys([HOSTILE, "b"])
+    questions = {
+        HOSTILE: {"type": "choice", "criteria": criteria},
+        "s": {"type": "span", "criteria": criteria},
+    }
+    spans = [{"start": 1, "end": 12, "label": HOSTILE}]
+    lines = [
+        {"id": HOSTILE, "state": HOSTILE, "questions": questions, "expected": {HOSTILE: name, "s": spans}}
+        for name in criteria
+    ]
+    result = run(
+        capfd,
+        *command,
+        write_lines(tmp_path / "l.jsonl", lines),
+        *options,
+        "--backend",
+        "cpu",
+        "--report",
+        tmp_path,
+    )
+    assert result.status == 1, result.err
+    assert "FAILED" in result.out.splitlines()[-1] and "\x1b" not in result.out
+
+    page = (tmp_path / "report.html").read_text()
+    assert all(
+        part in page for part in [*shown, "<title>Failed", "&lt;script&gt;", "{{7*7}}", "default-src 'none'"]
+    )
+    assert "<script" not in page and "\x1b" not in page
+    summary = (tmp_path / "summary.md").read_text()
+    assert "## Failed" in summary
+    assert not re.search(r"(?<!\\)(<script|\[a)", re.sub(r"``.*?``|(?<!\\)`[^`\n]*`", "", summary))
+    data = json.loads((tmp_path / "report.json").read_text())
+    assert (data["passed"], data["command"], next(iter(data["questions"]))) == (False, command[0], HOSTILE)
+    missed = sum(not limit["passed"] for limit in data["limits"])
+    assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("failures") == str(1 + missed)
+
+    assert run(capfd, *command, tmp_path / "absent.jsonl", "--report", tmp_path).status == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["l.jsonl"]  # no old verdict is left
