@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
     from s1rt.compiler import compile
     from s1rt.runtime import loading
+    from s1rt.runtime.families.decider.model import DeciderModel
     from s1rt.runtime.families.vela.guard import Redaction
     from s1rt.runtime.families.vela.model import VelaModel
     from s1rt.runtime.http.app import create_app
@@ -33,8 +34,10 @@ if TYPE_CHECKING:
 
     _Arguments = ParamSpec("_Arguments")
 
-    def _with_all_methods(load: Callable[_Arguments, object]) -> Callable[_Arguments, VelaModel]:
-        """Only the bundle knows its family, so type checkers are told of the one with the most methods."""
+    class _AnyModel(DeciderModel, VelaModel):
+        """Only the bundle knows its family, so type checkers are told of every family's methods."""
+
+    def _with_all_methods(load: Callable[_Arguments, object]) -> Callable[_Arguments, _AnyModel]: ...
 
     load = _with_all_methods(loading.load)
 
@@ -44,6 +47,7 @@ __all__ = [
     "BuildError",
     "BundleError",
     "CheckpointError",
+    "DeciderModel",
     "DeviceLostError",
     "Model",
     "Question",
@@ -65,6 +69,7 @@ _LAZY = {
     "Redaction": "s1rt.runtime.families.vela.guard",
     "as_text": "s1rt.runtime.requests.texts",
     "Model": "s1rt.runtime.model",
+    "DeciderModel": "s1rt.runtime.families.decider.model",
     "VelaModel": "s1rt.runtime.families.vela.model",
     "compile": "s1rt.compiler",
     "create_app": "s1rt.runtime.http.app",

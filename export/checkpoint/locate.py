@@ -1,5 +1,6 @@
 """Finds a checkpoint on disk or on the Hub. A file is downloaded and hashed only when a reader asks."""
 
+import contextlib
 import errno
 import glob
 import logging
@@ -64,6 +65,17 @@ class Location:
         if self.repo:
             _snapshot(self.repo, self.revision, [str(self.subfolder / pattern) for pattern in patterns])
 
+    def refuse_gguf(self) -> None:
+        """Fail if GGUF files lie here, to explain why the files of transformers do not. Downloads nothing."""
+        names = [path.name for path in self.folder.glob("*")]
+        if self.repo:
+            with contextlib.suppress(Exception):  # the caller has another error to raise
+                names += require("huggingface_hub", "export").list_repo_files(
+                    self.repo, revision=self.revision
+                )
+        if any(map(_is_gguf, names)):
+            raise _gguf_error(self.name)
+
     def sha256(self, names: Iterable[str]) -> dict[str, str]:
         """Hash files that have been fetched, each at most once."""
         wanted = set(names)
@@ -79,6 +91,8 @@ def locate(name: str, revision: str | None = None) -> Location:
         if revision:
             raise CheckpointError(f"--revision is for Hub ids, but {name} is a folder. Leave it out.")
         return Location(name, path)
+    if _is_gguf(name):
+        raise _gguf_error(name)
     if name and path.exists():
         raise CheckpointError(f"{name} is a file. Give the folder that holds the checkpoint.")
     match = _HUB_ID.fullmatch(name)
@@ -94,6 +108,16 @@ def locate(name: str, revision: str | None = None) -> Location:
     first = [*(subfolder / file for file in (*_CONFIGS, SUMS)), *locks]
     snapshot = _snapshot(repo, revision or match["revision"], list(map(str, first)))
     return Location(name, snapshot / subfolder, snapshot.name, repo, subfolder)
+
+
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def _gguf_error(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name} is a GGUF model, which s1rt does not read. Give the checkpoint that it was made from."
+    )
 
 
 def _snapshot(repo: str, revision: str | None, patterns: list[str]) -> Path:

@@ -179,6 +179,7 @@ def _weight_map(location: Location) -> dict[str, str]:
 
 def _single_file(location: Location) -> dict[str, Stored]:
     if not (path := location.file(_SINGLE_FILE)).exists():
+        location.refuse_gguf()
         raise CheckpointError(
             f"{location.name} has neither {_INDEX} nor {_SINGLE_FILE}. "
             "Download the weights too, or save them as safetensors: s1rt reads no other format."

@@ -84,6 +84,7 @@ def _temporary_model_folder(model: ExportableModel) -> Iterator[Path]:
 def _model_type(location: Location) -> str:
     path = location.file("config.json")
     if not path.is_file():
+        location.refuse_gguf()
         hint = "Give the folder that holds it."
         location.download([MANIFEST])
         if format_of(location.folder) == FORMAT:

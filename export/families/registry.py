@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from s1rt.export.checkpoint.locate import Location
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.export.families.cua import checkpoint as cua
+from s1rt.export.families.decider import checkpoint as decider
 from s1rt.export.families.vela import checkpoint as vela
 from s1rt.runtime.errors import CheckpointError
 
@@ -25,7 +26,8 @@ class Reader:
 
 VELA = Reader("vela", ("vela2-decoder",), vela.recognises, vela.read)
 CUA = Reader("cua-s1", ("qwen3_5", "qwen3_5_text"), cua.recognises, cua.read)
-READERS = (VELA, CUA)
+DECIDER = Reader("decider", ("qwen3_5", "qwen3_5_text"), decider.recognises, decider.read)
+READERS = (VELA, CUA, DECIDER)
 
 
 def choose_reader(
@@ -36,10 +38,11 @@ def choose_reader(
         raise CheckpointError(f"There is no family {family!r}. Give one of {', '.join(known)}.")
     able = {reader.family: reader for reader in READERS if model_type in reader.model_types}
     if not able:
-        supported = " and ".join(f"{' or '.join(r.model_types)} ({r.family})" for r in READERS)
+        supported = ", ".join(dict.fromkeys(name for reader in READERS for name in reader.model_types))
         raise CheckpointError(
             f"{location.name} has the model type {model_type!r}. "
-            f"s1rt compiles decoders with a Qwen3.5 backbone: {supported}."
+            f"s1rt compiles decoders with a dense Qwen3.5 backbone ({supported}), "
+            "and no Gemma or mixture-of-experts model."
         )
     choices = " or ".join(f"--family {name}" for name in able)
     if family is not None:

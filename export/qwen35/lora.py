@@ -3,7 +3,7 @@
 import math
 import re
 import reprlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
@@ -108,6 +108,7 @@ class Merged(Weight):
 class Adapter:
     """Its mappings are by the name of the checkpoint's tensor."""
 
+    location: Location
     config: LoraConfig
     naming: Naming
     updates: Mapping[str, Update] = field(default_factory=dict)
@@ -147,9 +148,10 @@ def read_adapter(
     expected: dict[str, Shape] = {}
     halves: dict[str, tuple[str, str, str]] = {}
     whole: dict[str, str] = {}
+    is_adapted = _adapted_test(config, tables, saved)
     for own, name in _renamed(shapes, naming).items():
         module, _, leaf = own.rpartition(".")
-        if leaf == "weight" and _is_adapted(config, module, name, shapes[name], name in tables, saved):
+        if leaf == "weight" and is_adapted(module, name, shapes[name]):
             a, b = _factors(module, shapes[name], config.rank_and_scale(module)[0], name in tables)
             expected |= dict([a, b])
             halves[name] = module, a[0], b[0]
@@ -166,7 +168,7 @@ def read_adapter(
         name: Update(module, saved[a], saved[b], config.rank_and_scale(module)[1], name in tables)
         for name, (module, a, b) in halves.items()
     }
-    return Adapter(config, naming, updates, {name: saved[key] for name, key in whole.items()})
+    return Adapter(location, config, naming, updates, {name: saved[key] for name, key in whole.items()})
 
 
 def read_adapter_config(location: Location) -> LoraConfig:
@@ -209,23 +211,27 @@ def _renamed(shapes: Mapping[str, Shape], naming: Naming) -> dict[str, str]:
     }
 
 
-def _is_adapted(
-    config: LoraConfig, module: str, name: str, shape: Shape, is_table: bool, saved: Collection[str]
-) -> bool:
+def _adapted_test(
+    config: LoraConfig, tables: Collection[str], saved: Collection[str]
+) -> Callable[[str, str, Shape], bool]:
+    """Return a test of whether PEFT adapts a module, given its name and its weight's name and shape."""
     from peft.tuners.tuners_utils import check_target_module_exists
 
-    if name == OUTPUT_MATRIX and f"{_PEFT}{module}.lora_A.weight" in saved:
-        return True  # with ensure_weight_tying, it is adapted without being named
     options = config.for_peft()
-    if str(config.target_modules).lower() == "all-linear":
-        options.target_modules = (
-            [module] if len(shape) == 2 and not is_table and name != OUTPUT_MATRIX else []
-        )
-    if len(shape) < 2 or not check_target_module_exists(options, module):
-        return False
-    if len(shape) == 3:
-        raise CheckpointError(f"s1rt does not implement LoRA on the convolution {module}. {_MERGE_FIRST}")
-    return True
+
+    def is_adapted(module: str, name: str, shape: Shape) -> bool:
+        if name == OUTPUT_MATRIX and f"{_PEFT}{module}.lora_A.weight" in saved:
+            return True  # with ensure_weight_tying, it is adapted without being named
+        if str(config.target_modules).lower() == "all-linear":
+            is_linear = len(shape) == 2 and name not in tables and name != OUTPUT_MATRIX
+            options.target_modules = [module] if is_linear else []
+        if len(shape) < 2 or not check_target_module_exists(options, module):
+            return False
+        if len(shape) == 3:
+            raise CheckpointError(f"s1rt does not implement LoRA on the convolution {module}. {_MERGE_FIRST}")
+        return True
+
+    return is_adapted
 
 
 def _is_saved_whole(config: LoraConfig, module: str) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from tokenizers import Tokenizer
 
 from s1rt.export.checkpoint.graphs import UnboundGraph
 from s1rt.export.checkpoint.locate import Location
@@ -57,10 +58,15 @@ def tokenizer_file(location: Location, config: BackboneConfig) -> bytes:
         raise CheckpointError(
             f"{path} is missing. Save the tokenizer beside the model, with its own save_pretrained."
         )
-    highest = max(read_tokenizer(path, CheckpointError).get_vocab().values(), default=0)
+    require_embeddings(read_tokenizer(path, CheckpointError), config, str(path))
+    return as_utf8(path, CheckpointError)
+
+
+def require_embeddings(tokenizer: Tokenizer, config: BackboneConfig, source: str) -> None:
+    """Fail if a token has no embedding, since a GPU would read past the table in silence."""
+    highest = max(tokenizer.get_vocab().values(), default=0)
     if highest >= config.vocab_size:
         raise CheckpointError(
-            f"{path} has token id {highest}, but the model has {config.vocab_size} embeddings. "
+            f"{source} has token id {highest}, but the model has {config.vocab_size} embeddings. "
             "Take the tokenizer from the same checkpoint."
         )
-    return as_utf8(path, CheckpointError)

@@ -24,7 +24,9 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
 )
 
 from s1rt.export.checkpoint.tensors import SelectedRows, Weight
-from s1rt.export.qwen35.lora import LoraConfig, Merged, Update
+from s1rt.export.qwen35.lora import OUTPUT_MATRIX, Adapter, LoraConfig, Merged, Update
+from s1rt.export.qwen35.saved_model import LANGUAGE, QwenModel
+from s1rt.runtime.families.letters import LetterReadout
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import GraphCall, Readout
 
@@ -112,6 +114,24 @@ class Reference(ABC):
         if self._lora and updates:
             _inject(self._lora, module, updates)
         return module.eval()
+
+
+class LetterReference(Reference):
+    """A language model that is read for the logits of a few tokens, as transformers runs it."""
+
+    def __init__(
+        self, model: QwenModel, tensors: Mapping[str, Weight], adapter: Adapter | None, letters: Sequence[int]
+    ) -> None:
+        super().__init__(model.text_fields, tensors, LANGUAGE, adapter.config if adapter else None)
+        self._letters = SelectedRows(tensors[OUTPUT_MATRIX], tuple(letters)).read()
+
+    def logits(self, readout: Readout, states: Tensor, bf16: bool) -> Tensor:
+        assert isinstance(readout, LetterReadout)
+        return self.between_layers(self._letters[: readout.options] @ states[readout.last], bf16)
+
+    def between_layers(self, states: Tensor, bf16: bool) -> Tensor:
+        """A model that is loaded in BF16 holds every tensor in BF16, the logits included."""
+        return to_bf16_and_back(states) if bf16 else states
 
 
 def _inject(lora: LoraConfig, module: nn.Module, updates: Mapping[str, Update]) -> None:

@@ -10,18 +10,17 @@ import torch
 from s1rt.export.checkpoint.graphs import UnboundGraph, weights_digest
 from s1rt.export.checkpoint.locate import Location
 from s1rt.export.checkpoint.processor import PROCESSOR_FILES
-from s1rt.export.checkpoint.tensors import SelectedRows
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.export.families.cua.config import read_cua_config
-from s1rt.export.families.cua.heads import Letters
 from s1rt.export.families.cua.published import name_and_version, published_modality
-from s1rt.export.qwen35.lora import OUTPUT_MATRIX, Adapter, read_adapter
+from s1rt.export.qwen35.letters import letters_graph
+from s1rt.export.qwen35.lora import OUTPUT_MATRIX, Adapter, read_adapter_config
 from s1rt.export.qwen35.parts import backbone_graphs, backbone_record, tokenizer_file
-from s1rt.export.qwen35.saved_model import LANGUAGE, MULTIMODAL_NAMINGS, TEXT_NAMINGS, VISION, QwenModel
+from s1rt.export.qwen35.saved_model import LANGUAGE, TEXT_NAMINGS, VISION, QwenModel
 from s1rt.export.qwen35.vision import VisionConfig, VisionTower
 from s1rt.runtime.errors import BundleError, CheckpointError
 from s1rt.runtime.families.cua.config import CONFIG, Modality
-from s1rt.runtime.families.cua.plan import LETTERS_GRAPH, VISION_GRAPH
+from s1rt.runtime.families.cua.plan import VISION_GRAPH
 from s1rt.runtime.families.cua.prompt import IMAGE_PAD, LETTERS
 from s1rt.runtime.families.cua.tokens import TOKENIZER_FILES, PromptTokenizer
 from s1rt.runtime.files.text import as_utf8, read_settings
@@ -38,7 +37,8 @@ class _AddedTokens:
 
 
 def recognises(location: Location, options: CheckpointOptions) -> bool:
-    return options.adapter is not None and published_modality(options.adapter) is not None
+    adapter = options.adapter
+    return adapter is not None and published_modality(adapter, read_adapter_config(adapter)) is not None
 
 
 def read(location: Location, options: CheckpointOptions) -> ExportableModel:
@@ -51,27 +51,16 @@ def read(location: Location, options: CheckpointOptions) -> ExportableModel:
     placeholder, *letter_ids = _special_ids(qwen)
 
     backbone, tower = backbone_graphs(config, LANGUAGE), _vision_tower(qwen)
-    shapes = {name: shape for part in (*tower, *backbone) for name, shape in part.shapes().items()}
-    shapes[OUTPUT_MATRIX] = (config.vocab_size, config.hidden_size)
-    tables = [name for part in (*tower, *backbone) for name in part.tables()]
-    qwen.check_index(shapes)
-    namings = (*TEXT_NAMINGS, *MULTIMODAL_NAMINGS)
-    adapter = read_adapter(options.adapter, shapes, namings, tables) if options.adapter else None
+    adapter = qwen.check([*tower, *backbone], options.adapter)
     modality = options.modality or _modality(qwen, adapter)
-    if modality == "text":
-        tower, shapes = [], {name: shape for name, shape in shapes.items() if not name.startswith(VISION)}
-    else:
+    if modality == "multimodal":
         location.fetch(*PROCESSOR_FILES)
     cua = read_cua_config(location.folder, modality, options.max_pixels)
 
-    weights = adapter.apply(qwen.weights(shapes)) if adapter else qwen.weights(shapes)
-    weights[LETTERS_GRAPH] = SelectedRows(weights[OUTPUT_MATRIX], tuple(letter_ids))
-    with torch.device("meta"):
-        head = UnboundGraph(
-            LETTERS_GRAPH, "head", Letters(config.hidden_size, len(LETTERS)), lambda _: LETTERS_GRAPH
-        )
-    graphs = tuple(part.bind(weights) for part in (*tower, *backbone, head))
-    name, version = name_and_version(location, options.adapter, modality, weights_digest(graphs))
+    parts = backbone if modality == "text" else [*tower, *backbone]
+    weights = qwen.weights(parts, adapter)
+    graphs = (*(part.bind(weights) for part in parts), letters_graph(weights[OUTPUT_MATRIX], letter_ids))
+    name, version = name_and_version(location, adapter, modality, weights_digest(graphs))
     files[CONFIG] = msgspec.json.format(
         msgspec.json.encode(replace(cua, name=name, version=version)), indent=1
     )
@@ -79,7 +68,7 @@ def read(location: Location, options: CheckpointOptions) -> ExportableModel:
     def reference() -> "Reference":
         from s1rt.export.families.cua.reference import CuaReference
 
-        return CuaReference(qwen, weights, adapter.config if adapter else None)
+        return CuaReference(qwen, weights, adapter, letter_ids)
 
     limits = {"image_tokens": cua.max_image_tokens} if cua.vision else {}
     return ExportableModel(

@@ -3,7 +3,7 @@
 import re
 
 from s1rt.export.checkpoint.locate import Location
-from s1rt.export.qwen35.lora import ADAPTER_WEIGHTS, read_adapter_config
+from s1rt.export.qwen35.lora import ADAPTER_WEIGHTS, Adapter, LoraConfig
 from s1rt.runtime.families.cua.config import PUBLISHED_NAME, PUBLISHED_VERSION
 from s1rt.runtime.files.text import legible
 
@@ -22,9 +22,8 @@ BASE_DIGESTS = {
 _SCALE = 2.0
 
 
-def published_modality(adapter: Location) -> str | None:
+def published_modality(adapter: Location, config: LoraConfig) -> str | None:
     """Say which of the published adapters this is, if it is one."""
-    config = read_adapter_config(adapter)
     if config.alpha_pattern or config.rank_and_scale("")[1] != _SCALE:
         return None
     if not adapter.file(ADAPTER_WEIGHTS).is_file():
@@ -32,11 +31,15 @@ def published_modality(adapter: Location) -> str | None:
     return ADAPTER_DIGESTS.get(adapter.sha256([ADAPTER_WEIGHTS])[ADAPTER_WEIGHTS])
 
 
-def name_and_version(base: Location, adapter: Location | None, modality: str, digest: str) -> tuple[str, str]:
+def name_and_version(base: Location, adapter: Adapter | None, modality: str, digest: str) -> tuple[str, str]:
     """Name a model after its adapter or, with none, its checkpoint. `digest` is that of its weights."""
-    if adapter and published_modality(adapter) == modality and _is_published_base(base):
+    if (
+        adapter
+        and published_modality(adapter.location, adapter.config) == modality
+        and _is_published_base(base)
+    ):
         return PUBLISHED_NAME, PUBLISHED_VERSION
-    source = adapter or base
+    source = adapter.location if adapter else base
     name = re.sub(r"/(text|multimodal)$", "", source.label)
     if name in ("text", "multimodal"):  # a subfolder, as in the published layout
         name = legible(source.folder.resolve().parent.name)

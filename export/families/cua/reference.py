@@ -7,27 +7,19 @@ from torch import Tensor
 from transformers.models.qwen3_5 import Qwen3_5VisionConfig, Qwen3_5VisionModel
 
 from s1rt.export.checkpoint.tensors import Weight
-from s1rt.export.qwen35.lora import LoraConfig
-from s1rt.export.qwen35.reference import Reference, precision, to_bf16_and_back
-from s1rt.export.qwen35.saved_model import LANGUAGE, VISION, QwenModel
-from s1rt.runtime.families.cua.plan import LETTERS_GRAPH, LetterReadout
-from s1rt.runtime.plan import GraphCall, Readout
+from s1rt.export.qwen35.lora import Adapter
+from s1rt.export.qwen35.reference import LetterReference, precision
+from s1rt.export.qwen35.saved_model import VISION, QwenModel
+from s1rt.runtime.plan import GraphCall
 
 
-class CuaReference(Reference):
-    def __init__(self, model: QwenModel, tensors: Mapping[str, Weight], lora: LoraConfig | None) -> None:
-        super().__init__(model.text_fields, tensors, LANGUAGE, lora)
+class CuaReference(LetterReference):
+    def __init__(
+        self, model: QwenModel, tensors: Mapping[str, Weight], adapter: Adapter | None, letters: Sequence[int]
+    ) -> None:
+        super().__init__(model, tensors, adapter, letters)
         self._vision_config = Qwen3_5VisionConfig(**model.vision_fields or {})
         self._vision_config._attn_implementation = "sdpa"
-
-    def logits(self, readout: Readout, states: Tensor, bf16: bool) -> Tensor:
-        assert isinstance(readout, LetterReadout)
-        logits = self.tensors[LETTERS_GRAPH].read()[: readout.options] @ states[readout.last]
-        return self.between_layers(logits, bf16)
-
-    def between_layers(self, states: Tensor, bf16: bool) -> Tensor:
-        """The publisher's BF16 model holds every tensor in BF16, the logits included."""
-        return to_bf16_and_back(states) if bf16 else states
 
     def encode(self, calls: Sequence[GraphCall]) -> list[tuple[Tensor, Tensor]]:
         with torch.device("meta"):

@@ -1,10 +1,15 @@
-"""Cua-S1's head."""
+"""The head of a model that answers with a letter: those letters' rows of the output matrix."""
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from s1rt.export.checkpoint.graphs import GraphSource
+from s1rt.export.checkpoint.tensors import SelectedRows, Weight
 from s1rt.export.tracing.ops import Traceable, floats, ints
+from s1rt.runtime.families.letters import LETTERS_GRAPH
 
 
 class Letters(Traceable):
@@ -18,3 +23,10 @@ class Letters(Traceable):
 
     def forward(self, hidden: Tensor, last_rows: Tensor) -> Tensor:
         return F.linear(hidden.index_select(0, last_rows), self.weight)
+
+
+def letters_graph(output_matrix: Weight, token_ids: Sequence[int]) -> GraphSource:
+    """Make the head that gives the logits of these tokens, and of no others."""
+    rows = SelectedRows(output_matrix, tuple(token_ids))
+    with torch.device("meta"):
+        return GraphSource(LETTERS_GRAPH, "head", Letters(rows.shape[1], len(token_ids)), {"weight": rows})

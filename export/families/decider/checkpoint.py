@@ -1,0 +1,64 @@
+"""Reads Decider: a Qwen3.5 text model with a decider_config.json."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from s1rt.export.checkpoint.locate import Location
+from s1rt.export.families.contract import CheckpointOptions, ExportableModel
+from s1rt.export.families.decider.settings import SETTINGS, read_decider_settings
+from s1rt.export.families.decider.tokenizer import read_vocabulary
+from s1rt.export.qwen35.letters import letters_graph
+from s1rt.export.qwen35.lora import OUTPUT_MATRIX
+from s1rt.export.qwen35.parts import backbone_graphs, backbone_record
+from s1rt.export.qwen35.saved_model import LANGUAGE, QwenModel
+from s1rt.runtime.errors import CheckpointError
+from s1rt.runtime.families.decider.config import CONFIG, MAX_PROMPT_TOKENS, TOKENIZER, DeciderConfig
+from s1rt.runtime.files.text import Json, read_settings
+
+if TYPE_CHECKING:
+    from s1rt.export.qwen35.reference import Reference
+
+_SOFTCAP = "final_logit_softcapping"
+
+
+def recognises(location: Location, options: CheckpointOptions) -> bool:
+    return location.file(SETTINGS).is_file()
+
+
+def read(location: Location, options: CheckpointOptions) -> ExportableModel:
+    if options.max_pixels is not None or options.modality == "multimodal":
+        raise CheckpointError(
+            "s1rt does not implement images for Decider. Leave out --max-pixels and --modality."
+        )
+    qwen = QwenModel.open(location)
+    _refuse_softcap(qwen)
+    settings = read_decider_settings(location)
+    vocabulary = read_vocabulary(location, qwen.config, settings.is_chat)
+    config = DeciderConfig(settings.answering, vocabulary.label_ids, vocabulary.chat)
+    if options.adapter:
+        name = f"{config.settings.name}+{options.adapter.label}"
+        config = replace(config, settings=replace(config.settings, name=name))
+    backbone = backbone_graphs(qwen.config, LANGUAGE)
+    adapter = qwen.check(backbone, options.adapter)
+
+    weights = qwen.weights(backbone, adapter)
+    head = letters_graph(weights[OUTPUT_MATRIX], config.label_ids)
+    graphs = (*(part.bind(weights) for part in backbone), head)
+    files = {TOKENIZER: vocabulary.tokenizer_file, CONFIG: config.encode()}
+
+    def reference() -> "Reference":
+        from s1rt.export.qwen35.reference import LetterReference
+
+        return LetterReference(qwen, weights, adapter, config.label_ids)
+
+    record = backbone_record(qwen.config, MAX_PROMPT_TOKENS)
+    return ExportableModel(qwen.config, record, graphs, {}, files, reference)
+
+
+def _refuse_softcap(qwen: QwenModel) -> None:
+    """The publisher's package would cap the logits of any model that has this setting of Gemma's."""
+    path = qwen.location.folder / "config.json"
+    if qwen.text_fields.get(_SOFTCAP) or read_settings(path, Json).get(_SOFTCAP):
+        raise CheckpointError(
+            f"{path} sets {_SOFTCAP}, which s1rt does not implement. Give a model without it."
+        )

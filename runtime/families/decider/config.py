@@ -1,0 +1,85 @@
+"""What a bundle records about a Decider model, and the limits on its requests."""
+
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+
+from s1rt.runtime.errors import BundleError
+from s1rt.runtime.families import contract
+from s1rt.runtime.files.text import read_json
+from s1rt.scoring.decider import Temperatures
+
+CONFIG, TOKENIZER = "decider.json", "tokenizer.json"
+
+# These five are the limits of the publisher's server.
+MAX_OPTIONS = 255
+MAX_LEVELS = 10
+MAX_QUESTIONS = 1024
+"""Each isolated level counts as one."""
+MAX_STATE_TOKENS = 32_768
+MAX_PROMPT_TOKENS = MAX_STATE_TOKENS + 4096
+
+MAX_TOKENS = 2**20
+"""Tokens to compute for one request. The state counts once for each pass that its questions need."""
+MAX_INSTRUCTION_CHARACTERS = 2**24
+"""Of all questions together. Each isolated level repeats those of its score."""
+MAX_INDEXED = 2**18
+"""Elements in the long arrays of a state. Each takes several tokens, so the model reads far fewer."""
+
+Kind: TypeAlias = Literal["choice", "noul", "score"]
+Temperature: TypeAlias = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+TemperatureByKind: TypeAlias = dict[
+    Annotated[str, msgspec.Meta(pattern="^(choice|noul|score)$")], Temperature
+]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Those of the publisher's settings that answers depend on."""
+
+    name: str
+    release_date: str
+    temperatures: Temperatures
+    neutralize_none: bool
+    """Whether options such as "none of the above" are reworded, as early models took them for a signal."""
+    isolated_levels: bool
+    """Whether each level of a score is judged apart, as a question of yes or no."""
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """The text before and after the user's turn."""
+
+    head: str
+    tail: str
+
+
+@dataclass(frozen=True)
+class DeciderConfig:
+    settings: Settings
+    label_ids: tuple[int, ...]
+    """The token that stands for each option, in the order of the head's logits."""
+    chat: ChatTemplate | None
+    """None in the plain layout."""
+
+    @property
+    def layout(self) -> str:
+        return "chat" if self.chat else "plain"
+
+    @classmethod
+    def read(cls, folder: Path) -> "DeciderConfig":
+        return read_json(folder / CONFIG, cls, BundleError)
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1)
+
+
+def write_settings(folder: Path, fitted: contract.Settings) -> None:
+    config = DeciderConfig.read(folder)
+    before = config.settings.temperatures
+    after = replace(before, named={**before.named, **fitted.temperatures})
+    settings = replace(config.settings, temperatures=after)
+    (folder / CONFIG).write_bytes(replace(config, settings=settings).encode())

@@ -1,0 +1,121 @@
+"""A loaded Decider model, with the methods of the publisher's package."""
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from inspect import unwrap
+from itertools import islice
+from typing import TypeAlias, TypedDict, Unpack
+
+from s1rt.runtime.execution.steps import CALLER_LEVEL, Steps, awaitable, blocking
+from s1rt.runtime.families.decider.planner import DeciderPlanner
+from s1rt.runtime.families.decider.request import read_plain
+from s1rt.runtime.model import Model
+from s1rt.runtime.plan import OptionDecision, require_finite
+from s1rt.runtime.requests.refusals import invalid
+from s1rt.runtime.requests.types import Questions, Response
+
+_CONTEXT_TOKENS = 1536
+"""The publisher's default for `decide`, far below that of `system_one`."""
+
+
+class PlainQuestion(TypedDict):
+    question: str
+    options: Sequence[str]
+
+
+class PlainAnswer(TypedDict):
+    choice: str | None
+    """None if the model was loaded with an `abstain_below` that no option reaches."""
+    confidence: float
+    """The highest probability."""
+    probs: dict[str, float]
+    probs_list: list[float]
+
+
+class CallOptions(TypedDict, total=False):
+    """The options of `s1rt.load` that one call of `system_one` may replace."""
+
+    independent: bool
+    isolated: bool | None
+    max_state_tokens: int
+
+
+PlainRequest: TypeAlias = tuple[str, Sequence[PlainQuestion]]
+"""A context, and the questions about it."""
+
+
+class DeciderModel(Model[DeciderPlanner]):
+    """A loaded Decider model. Every method raises `RequestError` for a request that it cannot use."""
+
+    @blocking
+    def system_one(
+        self, state: object, questions: Questions, model: str | None = None, **options: Unpack[CallOptions]
+    ) -> Steps[Response]:
+        """Answer named questions about a state. A question is a dict or a `typesafe_sdk` object."""
+        if unknown := options.keys() - CallOptions.__optional_keys__:
+            raise TypeError(f"system_one() got an unexpected keyword argument {min(unknown)!r}")
+        adjusted = Model(self.planner.with_options(**options), self.scheduler)
+        steps: Steps[Response] = unwrap(Model.system_one)(adjusted, state, _with_text_keys(questions), model)
+        return (yield from steps)
+
+    @blocking
+    def decide(
+        self, context: str, questions: Sequence[PlainQuestion], max_ctx_tokens: int = _CONTEXT_TOKENS
+    ) -> Steps[list[PlainAnswer]]:
+        """Choose an option for each question. They share one prompt, so each sees those before it."""
+        (answers,) = yield from self._decide([(context, questions)], max_ctx_tokens)
+        return answers
+
+    @blocking
+    def decide_batch(
+        self, requests: Sequence[PlainRequest], max_ctx_tokens: int = _CONTEXT_TOKENS
+    ) -> Steps[list[list[PlainAnswer]]]:
+        """Answer as `decide` does, for several contexts in shared passes."""
+        if not isinstance(requests, list | tuple) or not all(
+            isinstance(pair, list | tuple) and len(pair) == 2 for pair in requests
+        ):
+            raise invalid((), "requests must be a list of (context, questions)")
+        return (yield from self._decide(requests, max_ctx_tokens))
+
+    system_one_async = awaitable(system_one)  # type: ignore[arg-type]  # mypy 2 sees no override in it
+    decide_async = awaitable(decide)
+    decide_batch_async = awaitable(decide_batch)
+
+    def _decide(self, given: Sequence[PlainRequest], max_tokens: int) -> Steps[list[list[PlainAnswer]]]:
+        planner = self.planner.with_options(max_state_tokens=max_tokens)
+        requests = [read_plain(context, questions) for context, questions in given]
+        plans = [planner.plan_request(request) for request in requests if request.questions]
+        if lost := sum(plan.lost_tokens for plan in plans):  # the results have no place to say so
+            remedy = 'Raise max_ctx_tokens, or load with overflow="error" to refuse instead.'
+            warnings.warn(f"{lost:,} tokens were cut from the context. {remedy}", stacklevel=CALLER_LEVEL + 1)
+        logits = yield [plan.tree for plan in plans]
+        require_finite(logits)
+        blocks = iter(logits)
+        decisions = (each for plan in plans for each in plan.decisions([*islice(blocks, len(plan.asked))]))
+        return [[self._answer(next(decisions)) for _ in request.questions] for request in requests]
+
+    def _answer(self, decision: OptionDecision) -> PlainAnswer:
+        best, values = int(decision.probabilities.argmax()), decision.probabilities.tolist()
+        return {
+            "choice": decision.names[best] if values[best] >= self.planner.options.abstain_below else None,
+            "confidence": values[best],
+            "probs": dict(zip(decision.names, values, strict=True)),
+            "probs_list": values,
+        }
+
+
+def _with_text_keys(questions: object) -> object:
+    """Spell criteria such as {True: ...} and {0: ...} as JSON does, since the package takes those too."""
+
+    def spelled(question: object) -> object:
+        if not (isinstance(question, dict) and isinstance(criteria := question.get("criteria"), dict)):
+            return question
+        keys = (json.dumps(key) if isinstance(key, int | float) else key for key in criteria)
+        return question | {"criteria": dict(zip(keys, criteria.values(), strict=True))}
+
+    return (
+        {name: spelled(each) for name, each in questions.items()}
+        if isinstance(questions, Mapping)
+        else questions
+    )

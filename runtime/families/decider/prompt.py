@@ -1,0 +1,120 @@
+"""The prompt that Decider was trained on. Its wording belongs to the model's publisher.
+
+    Context:
+    STATE
+
+    Question: TEXT
+    Options:
+    (A) OPTION
+    (B) OPTION
+    Answer: (
+
+The answer is the label that would come next. A prompt is made of parts, which are tokenised apart.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import chain
+from typing import TypeAlias
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from s1rt.runtime.families.decider.config import DeciderConfig
+from s1rt.runtime.families.decider.request import NO_YES, Question
+from s1rt.runtime.requests.tokens import TextEncoder, Tokens
+from s1rt.scoring.arrays import Ints
+
+_FEW_LABELS = "ABCDEFGHIJ"
+"""So many options are written as text. With more, each label is put in as a token."""
+_LEVEL_NUMBER = re.compile(r"\A\s*-?\d+\s*:\s*")
+_NONES, _NONE_OF_THE_ABOVE = ("none", "n/a", "none of these"), "none of the above"
+_NEUTRAL_NONE = "not listed here"
+
+_Part: TypeAlias = str | Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """All that follows the state."""
+
+    ids: Ints
+    slots: tuple[int, ...]
+    """For each question, the index of the token after which its label would come."""
+
+
+def isolated_levels(score: Question) -> list[Question]:
+    """Ask about each level apart, without its number or its neighbours."""
+    levels = (_LEVEL_NUMBER.sub("", level) for level in score.names)
+    texts = (f"{score.text}\nProposed answer: {level}\nDoes the proposed answer fit?" for level in levels)
+    return [replace(score, text=text, names=NO_YES, options=NO_YES) for text in texts]
+
+
+def neutralized(question: Question) -> Question:
+    """Reword the options that read like "none of the above"."""
+
+    def is_none(option: str) -> bool:
+        plain = option.strip().lower()
+        return plain in _NONES or plain.startswith(_NONE_OF_THE_ABOVE)
+
+    return replace(question, options=tuple(_NEUTRAL_NONE if is_none(o) else o for o in question.options))
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, config: DeciderConfig) -> None:
+        self._text = TextEncoder(tokenizer)
+        self._labels, self._chat = np.array(config.label_ids, np.int32), config.chat
+        self.head = self._text.encode(config.chat.head if config.chat else "")
+        """The tokens before the context."""
+
+    def context(self, state: str, needed: int) -> Tokens:
+        """Tokenise the context, or at least so much of its start."""
+        return self._text.encode_start(f"Context:\n{state}", needed)
+
+    def prompts(self, groups: Iterable[Sequence[Question]], limit: int) -> Iterator[Prompt | None]:
+        """Yield a prompt for each group of questions, or None if it has more than `limit` tokens."""
+        encode = cache(partial(self._text.encode_within, limit=limit))  # the same options often come again
+
+        def prompt(questions: Sequence[Question]) -> Prompt | None:
+            pieces, slots, length = [], [], 0
+            for parts in self._up_to_each_slot(questions):
+                for part in parts:
+                    ids = encode(part) if isinstance(part, str) else part
+                    if ids is None or (length := length + len(ids)) > limit:
+                        return None
+                    pieces.append(ids)
+                slots.append(length - 1)
+            return Prompt(np.concatenate(pieces), tuple(slots))
+
+        return map(prompt, groups)
+
+    def _up_to_each_slot(self, questions: Sequence[Question]) -> list[list[_Part]]:
+        """List the parts that lead to the first answer, then those from there to the second, and so on."""
+        numbers = [f" {n + 1}" for n in range(len(questions))] if len(questions) > 1 else [""]
+        asked = [
+            [f"\n\nQuestion{number}: {question.text}\nOptions:", *self._options(question.options)]
+            for number, question in zip(numbers, questions, strict=True)
+        ]
+        answers = [f"\nAnswer{number}: (" for number in numbers]
+        if self._chat:  # the user asks all the questions, and then the assistant answers them
+            first = [*chain.from_iterable(asked), self._chat.tail, answers[0].removeprefix("\n")]
+            later: list[list[_Part]] = [[answer] for answer in answers[1:]]
+            return [first, *later]
+        return [_joined([*parts, answer]) for parts, answer in zip(asked, answers, strict=True)]
+
+    def _options(self, options: Sequence[str]) -> Iterator[_Part]:
+        if len(options) <= len(_FEW_LABELS):
+            yield "".join(
+                f"\n({label}) {option}" for label, option in zip(_FEW_LABELS, options, strict=False)
+            )
+        else:
+            for label, option in zip(self._labels[:, None], options, strict=False):
+                yield from ("\n(", label, f") {option}")
+
+
+def _joined(parts: list[_Part]) -> list[_Part]:
+    """Make one text of parts that are all text, which the plain layout tokenises as a whole."""
+    texts = [part for part in parts if isinstance(part, str)]
+    return ["".join(texts)] if len(texts) == len(parts) else parts
