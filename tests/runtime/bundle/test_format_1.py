@@ -68,7 +68,9 @@ def assert_frozen_answers(folder, backend, stored):
     options = {"noul_calibration": False} if stored == VELA else {}
     with s1rt.load(folder, backend, **options) as model:
         for case in cases:
-            assert_same(model.system_one_request(case["request"]), case["response"], 1e-4)
+            response = model.system_one_request(case["request"])
+            response.pop("x_span_inputs", None)  # added since format 1
+            assert_same(response, case["response"], 1e-4)
 
 
 def assert_upgraded(folder, stored):
