@@ -18,6 +18,7 @@ from s1rt.runtime.backends.tensorrt.engines import Binding, Engines
 from s1rt.runtime.backends.tensorrt.library import Library, Specialisation, library_for
 from s1rt.runtime.backends.tensorrt.memory import Launch, MemoryMap, lay_out
 from s1rt.runtime.backends.tensorrt.mixers import as_kernels
+from s1rt.runtime.backends.tensorrt.sharing import shared_gpu
 from s1rt.runtime.backends.tensorrt.transfers import Transfers
 from s1rt.runtime.backends.tensorrt.workspace import Workspace
 from s1rt.runtime.bundle.bundle import Bundle
@@ -71,17 +72,18 @@ class TensorRtBackend(Backend):
         }
         self.graphs, self.limits, self._profiles = files, build.profiles[-1].limits, build.profiles
         self._captured_tokens: set[int] = set()
-        self._closed, self._lock = threading.Event(), threading.Lock()
+        gpu = shared_gpu(device)
+        self._closed, self._lock = threading.Event(), gpu.turn
 
         with contextlib.ExitStack() as resources:
             self._device = resources.enter_context(contextlib.closing(Device(device)))
             self.hardware = self._device.name
             _require_suitable(self._device, build)
+            gpu.require_room(self._device, build)
             _warn_of_settings(self._device)
             self._engines = Engines(library, self._device, specialisation, _jit_path(self.hardware, build))
             resources.callback(self._engines.close)
-            self._workspace = Workspace(bundle, build, self._device, self._engines)
-            resources.callback(self._workspace.close)
+            self._workspace = Workspace(bundle, build, self._device, self._engines, gpu, resources)
             resources.callback(self._device.destroy_graphs)
             pixels = [spec for g in self._order if g.role == "encoder" for spec in files[g.name].inputs]
             self._transfers = Transfers(
@@ -175,7 +177,7 @@ class TensorRtBackend(Backend):
         refusal: BackendError | None = None
         for sizes in dedicated_sizes(self._profiles[0].limits):
             captured = sizes["tokens"] <= CAPTURED_TOKENS and refusal is None
-            with self._uploaded(self._blank_pass(sizes), [sizes], profile=0) as layout:
+            with self._lock, self._uploaded(self._blank_pass(sizes), [sizes], profile=0) as layout:
                 bindings = self._bindings(layout.launches[0])
                 backbone.dedicate(bindings, captured=captured)
                 if not captured:

@@ -59,7 +59,7 @@ class Device:
         status, address = self._cuda.cudaMalloc(size)
         if int(status) == _OUT_OF_MEMORY:
             self._cuda.cudaGetLastError()  # or TensorRT would find the error, and take it for its own
-            free, _ = self._call("cudaMemGetInfo")
+            free = self.free_bytes()
             raise UnavailableError(
                 f"{self.name} has {free / 1e9:.2f} GB free, but {purpose} needs {size / 1e9:.2f} GB. "
                 "Stop other programs that use the GPU, or build with a smaller --max-tokens."
@@ -67,6 +67,16 @@ class Device:
         self.check("cudaMalloc", status)
         self._owned[int(address)] = "cudaFree"
         return int(address)
+
+    def free_bytes(self) -> int:
+        return self._call("cudaMemGetInfo")[0]
+
+    def disown(self, address: int) -> None:
+        """Let some GPU memory outlive this object, until another adopts it."""
+        del self._owned[address]
+
+    def adopt(self, address: int) -> None:
+        self._owned[address] = "cudaFree"
 
     def pin(self, size: int) -> HostBuffer:
         (address,) = self._call("cudaHostAlloc", size, self._cuda.cudaHostAllocDefault)

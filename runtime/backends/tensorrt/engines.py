@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import mmap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -120,11 +119,11 @@ class Engines:
 
     def load(self, graph: Graph, path: Path, profiles: int) -> None:
         try:
-            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                refusal = self._library.why_unloadable(self._runtime, content)
-                engine = None if refusal else self._runtime.deserialize_cuda_engine(content)
-        except (OSError, ValueError) as cause:  # ValueError: an empty file cannot be mapped
+            content = path.read_bytes()  # if it were mapped, writing over the file would end the process
+        except OSError as cause:
             raise BackendError(f"Cannot read {path}: {cause}. Run `s1rt build` on the bundle.") from cause
+        refusal = self._library.why_unloadable(self._runtime, content) if content else "the file is empty"
+        engine = None if refusal else self._runtime.deserialize_cuda_engine(content)
         if engine is None:
             reason = f": {refusal}" if refusal else ""
             raise self._errors.explain(f"{self._device.name} cannot load {path}{reason}")

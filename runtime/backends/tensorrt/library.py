@@ -7,7 +7,6 @@ import re
 from abc import ABC, abstractmethod
 from collections import deque
 from functools import cache
-from mmap import mmap
 from typing import TYPE_CHECKING, Literal
 
 from s1rt.runtime.bundle.manifest import TensorRtEdition
@@ -46,7 +45,7 @@ class Library(ABC):
         self.version: str = self.api.__version__
 
     @abstractmethod
-    def why_unloadable(self, runtime: trt.Runtime, engine: mmap) -> str | None:
+    def why_unloadable(self, runtime: trt.Runtime, engine: bytes) -> str | None:
         """Why this GPU cannot load a serialised engine, where that is known without trying."""
 
     @abstractmethod
@@ -63,7 +62,7 @@ class Library(ABC):
 class Rtx(Library):
     title, module, extra = "TensorRT-RTX", "tensorrt_rtx", "rtx"
 
-    def why_unloadable(self, runtime: trt.Runtime, engine: mmap) -> str | None:
+    def why_unloadable(self, runtime: trt.Runtime, engine: bytes) -> str | None:
         validity, bits = runtime.get_engine_validity(engine)
         if validity == self.api.EngineValidity.SUBOPTIMAL:
             logging.getLogger(__name__).warning("An engine is not optimised for this GPU, and may be slow.")
@@ -91,7 +90,7 @@ class Classic(Library):
 
     title, module, extra = "TensorRT", "tensorrt", "tensorrt"
 
-    def why_unloadable(self, runtime: trt.Runtime, engine: mmap) -> None:
+    def why_unloadable(self, runtime: trt.Runtime, engine: bytes) -> None:
         return None
 
     def new_jit_cache(self, config: trt.IRuntimeConfig) -> None:

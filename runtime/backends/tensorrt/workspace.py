@@ -1,12 +1,14 @@
 """All that a pass runs on, made at load: engines and their contexts, kernels, and one block of memory."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from s1rt.runtime.backends.tensorrt.buffers import ALIGNMENT, Buffers, aligned
 from s1rt.runtime.backends.tensorrt.device import Device
 from s1rt.runtime.backends.tensorrt.engines import Binding, Context, ContextPool, Engines
 from s1rt.runtime.backends.tensorrt.mixers import CHUNK_TABLE, Mixers, scratch_bytes
+from s1rt.runtime.backends.tensorrt.sharing import SharedGpu
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Build, Graph
 
@@ -17,7 +19,10 @@ Call = Callable[[], object]
 class Workspace:
     """The block holds the buffers, then one scratch area, which engines and kernels use in turn."""
 
-    def __init__(self, bundle: Bundle, build: Build, device: Device, engines: Engines) -> None:
+    def __init__(
+        self, bundle: Bundle, build: Build, device: Device, engines: Engines, gpu: SharedGpu, held: ExitStack
+    ) -> None:
+        """Load the engines and the kernels. What must be released afterwards is added to `held`."""
         self._device, self._engines = device, engines
         order, limits = bundle.manifest.running_order(build.kind), build.profiles[-1].limits
         self._graphs = {graph.name: graph for graph in order}
@@ -28,7 +33,8 @@ class Workspace:
         self.buffers = Buffers.plan(order, limits)
         needs = [*map(engines.scratch_bytes, profiles), scratch_bytes(build.kernels, limits["chunks"])]
         scratch = aligned(max(ALIGNMENT, *needs))
-        self.address = device.allocate(self.buffers.size + scratch, f"a pass of {limits['tokens']} tokens")
+        purpose = f"a pass of {limits['tokens']} tokens"
+        self.address = held.enter_context(gpu.block(device, self.buffers.size + scratch, purpose))
         self._scratch = self.address + self.buffers.size, scratch
         self._taps = self._upload_taps(bundle, [graph for graph in order if graph.mixer])
         self._contexts = {
@@ -43,6 +49,8 @@ class Workspace:
         }
         self._dedicated: dict[tuple[str, int, frozenset[tuple[str, Binding]]], Context] = {}
         self._mixers = Mixers(device, bundle.folder, build.kernels) if build.kernels else None
+        if self._mixers:
+            held.callback(self._mixers.close)
 
     def dedicate(self, graph: str, bindings: Mapping[str, Binding], *, captured: bool) -> None:
         """Give an engine a context in the short profile that is only ever bound to these bindings."""
@@ -58,10 +66,6 @@ class Workspace:
             return [*self._mixers.launches(mixer.name, addresses, chunks, self._scratch[0])]
         dedicated = self._dedicated.get((graph, profile, frozenset(bindings.items())))
         return [partial((dedicated or self._contexts[graph, profile]).enqueue, bindings)]
-
-    def close(self) -> None:
-        if self._mixers:
-            self._mixers.close()
 
     def _upload_taps(self, bundle: Bundle, mixers: Sequence[Graph]) -> dict[str, dict[str, int]]:
         """Put the convolutions' weights on the GPU. Returns each mixer's, as {"taps": address} or {}."""

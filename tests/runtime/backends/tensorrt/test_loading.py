@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import mmap
 import shutil
 import sys
 import threading
@@ -43,10 +42,11 @@ def compilations_of_a_start(bundle, gpu):
     return gpu.compilations
 
 
-def test_the_engines_are_all_that_it_reads(copy, gpu):
+def test_the_engines_are_all_that_it_reads_and_only_as_it_starts(copy, gpu):
     files = {name: copy.manifest.files[name] for name in TensorRtBackend.files(copy)}
     shutil.rmtree(copy.folder / "graphs")
     backend = TensorRtBackend(Bundle(copy.folder, dataclasses.replace(copy.manifest, files=files)))
+    shutil.rmtree(copy.folder)
     assert backend.run(toy_program(10))["logits0"].shape == (5, 3)
     assert (backend.hardware, backend.limits["tokens"]) == (gpu.name, 4096)
     backend.close()
@@ -105,10 +105,11 @@ def test_only_a_tf32_override_or_an_old_driver_warns(bundle, gpu, monkeypatch, s
 
 
 def test_memory_that_another_program_holds_is_named(bundle, gpu):
-    with contextlib.closing(TensorRtBackend(bundle)):
-        gpu.memory_bytes = gpu.allocated_bytes + bundle.manifest.build.device_bytes // 2
-        with pytest.raises(BackendError, match=r"GB free, but .* Stop other programs"):
-            TensorRtBackend(bundle)
+    gpu.memory_bytes = bundle.manifest.build.device_bytes
+    theirs = gpu.allocate(gpu.memory_bytes // 2)
+    with pytest.raises(BackendError, match=r"GB free, but .* Stop other programs"):
+        TensorRtBackend(bundle)
+    del gpu.blocks[theirs]
 
 
 def test_a_damaged_jit_cache_is_replaced(bundle, gpu, tmp_path):
@@ -192,7 +193,7 @@ def test_an_engine_of_another_graph_asks_for_a_rebuild(bundle, gpu, tmp_path):
     ("damage", "message"),
     [
         (lambda path: path.unlink(), "Cannot read"),
-        (lambda path: path.write_bytes(b""), "Cannot read"),
+        (lambda path: path.write_bytes(b""), "is empty"),
         (lambda path: path.write_bytes(b"junk" * 100), "not an engine"),
         (lambda path: path.write_bytes(path.read_bytes()[:1000]), "cannot load"),
         (lambda path: shutil.copy(path.with_stem("input"), path), "does not have the tensors"),
@@ -205,14 +206,13 @@ def test_a_damaged_engine_is_named(copy, gpu, damage, message):
     assert "head.engine" in str(caught.value)
 
 
-def test_the_real_runtime_diagnoses_a_mapped_file_and_reports_to_our_recorder(capfd):
+def test_the_real_runtime_diagnoses_a_file_and_reports_to_our_recorder(capfd):
     library = Rtx()
     errors = Errors(library)
     runtime = tensorrt_rtx.Runtime(errors.logger)
     runtime.error_recorder = errors.recorder
-    with mmap.mmap(-1, 4096) as zeros:
-        assert library.why_unloadable(runtime, zeros) == "the file is not an engine"
-        assert runtime.deserialize_cuda_engine(zeros) is None
+    assert library.why_unloadable(runtime, bytes(4096)) == "the file is not an engine"
+    assert runtime.deserialize_cuda_engine(bytes(4096)) is None
     assert "It failed. TensorRT says: IRuntime::deserializeCudaEngine" in str(errors.explain("It failed"))
     assert (errors.recorder.num_errors(), runtime.error_recorder) == (0, errors.recorder)
     assert "Exception caught" not in "".join(capfd.readouterr())  # as when a method is missing

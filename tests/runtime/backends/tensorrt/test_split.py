@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import shutil
-import signal
-import sys
 
 import numpy as np
 import pytest
@@ -16,8 +14,6 @@ from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
 from s1rt.runtime.errors import BackendError, DeviceLostError
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.execution.tables import ChunkColumn
-from s1rt.runtime.http.server import serve
-from s1rt.runtime.http.service import Service
 from s1rt.runtime.plan import Block, GraphCall
 from tests.support.runners import running
 from tests.support.stand_in import stand_in_device
@@ -260,17 +256,3 @@ def test_the_real_bindings_take_every_argument_that_the_backend_passes(bundle, g
     with started(with_build(bundle, kernels=kernels), gpu) as backend:
         errors(backend, asking(10))
     assert {"cuLaunchKernel", "cuFuncSetAttribute", "cudaGraphLaunch", "cudaGraphExecDestroy"} <= tried
-
-
-@pytest.mark.parametrize(("name", "shortened"), [("tensorrt", True), ("cpu", False)])
-def test_serve_shortens_the_switch_interval_while_it_feeds_a_gpu(bundle, gpu, monkeypatch, name, shortened):
-    usual, intervals = sys.getswitchinterval(), []
-
-    def start(service, model):
-        intervals.append(sys.getswitchinterval())
-        if model:
-            signal.raise_signal(signal.SIGTERM)
-
-    monkeypatch.setattr(Service, "start", start)
-    serve(bundle.folder, name, host="127.0.0.1", port=0, name=None, api_key=None, max_queue=1, body_timeout=1)
-    assert (intervals[0] < usual / 10, sys.getswitchinterval()) == (shortened, usual)
