@@ -1,14 +1,13 @@
-"""The one worker that owns a backend, and packs the requests that wait into shared passes."""
+"""The worker that owns a backend, and packs the requests that wait into shared passes."""
 
-import contextlib
 import logging
 import os
 import threading
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,12 +15,14 @@ from s1rt.runtime.backends.contract import Backend, Program, Step
 from s1rt.runtime.bundle.manifest import Manifest
 from s1rt.runtime.bundle.shapes import shared_limits
 from s1rt.runtime.errors import BackendError, DeviceLostError, RequestError
+from s1rt.runtime.execution.jobs import Batch, Job, JobQueue
 from s1rt.runtime.execution.packing import Piece, Size, split
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.plan import GraphCall, Image, Tree
 from s1rt.scoring.arrays import Floats
 
 MAX_QUEUE = 64
+_FORKED = "A model does not survive a fork. Load it in the process that uses it."
 _log = logging.getLogger("s1rt")
 
 
@@ -32,27 +33,12 @@ class Counters:
     passes: int = 0
     tokens: int = 0
 
-
-@dataclass(eq=False)
-class _Job:
-    pieces: deque[Piece]
-    blocks: int
-    future: Future[list[Floats]] = field(default_factory=Future)
-    """Stays pending until it has a result, so that a request can be cancelled between its passes."""
-    logits: dict[int, Floats] = field(default_factory=dict)
-
-    def fail(self, error: Exception) -> None:
-        with contextlib.suppress(InvalidStateError):  # cancelled, or failed in an earlier piece
-            self.future.set_exception(error)
-
-    def finish_if_whole(self) -> None:
-        if len(self.logits) == self.blocks:
-            with contextlib.suppress(InvalidStateError):
-                self.future.set_result([self.logits[index] for index in range(self.blocks)])
+    def __add__(self, other: "Counters") -> "Counters":
+        return Counters(self.passes + other.passes, self.tokens + other.tokens)
 
 
 class Scheduler:
-    """Takes one piece from each request in turn, so that a long request delays a short one by one pass."""
+    """Runs the requests of many threads on one backend, in the order that `JobQueue` gives."""
 
     def __init__(self, backend: Backend, manifest: Manifest, max_queue: int = MAX_QUEUE) -> None:
         self.backend = backend
@@ -62,39 +48,65 @@ class Scheduler:
         self._capacity = Size.capacity(backend.limits)
         self._shared = Size.capacity(shared_limits(manifest, self._capacity.tokens))
         self._refusal: BackendError | None = None
-        self._waiting: deque[_Job] = deque()
+        self._queues = self._main_queue, self._side_queue = JobQueue(self._shared), JobQueue(self._shared)
         self._changed = threading.Condition()
         self._process = os.getpid()
-        self._worker = threading.Thread(target=self._work, name="s1rt-worker", daemon=True)
+        self._side_worker: threading.Thread | None = None
+        self._worker = threading.Thread(target=self._work_then_close, name="s1rt-worker", daemon=True)
         self._worker.start()
 
     @property
     def healthy(self) -> bool:
-        return self._refusal is None and os.getpid() == self._process
+        return self.failure is None
+
+    @property
+    def failure(self) -> str | None:
+        """Why requests are refused, or None while all is well."""
+        if os.getpid() != self._process:
+            return _FORKED
+        return str(self._refusal) if self._refusal else None
 
     @property
     def queued(self) -> int:
         with self._changed:
-            return sum(not job.future.done() for job in self._waiting)
+            return sum(not job.future.done() for queue in self._queues for job in queue.jobs)
 
-    def submit(self, trees: Sequence[Tree]) -> Future[list[Floats]]:
-        """Queue a request. Its future gives the logits of every block, in order."""
+    def prepare(self, trees: Sequence[Tree]) -> Job:
+        """Cut a request into passes, without queueing it."""
+        pieces = deque(split(trees, self._capacity))
+        tokens = sum(piece.size.tokens for piece in pieces)
+        return Job(pieces, sum(len(tree.blocks) for tree in trees), tokens, long=tokens > self._shared.tokens)
+
+    def enqueue(self, job: Job, *, overlap: bool = False) -> Future[list[Floats]]:
+        """Queue a job. Its future gives the logits of every block, in order.
+
+        With `overlap`, a long job runs on a second thread if the backend allows it, and delays no short one.
+        """
         if os.getpid() != self._process:
-            raise BackendError("A model does not survive a fork. Load it in the process that uses it.")
-        job = _Job(deque(split(trees, self._capacity)), sum(len(tree.blocks) for tree in trees))
+            raise BackendError(_FORKED)
+        aside = overlap and job.long and self.backend.reentrant
         with self._changed:
             if self._refusal:
                 raise copy(self._refusal)
-            if len(self._waiting) >= self.max_queue:
-                self._waiting = deque(other for other in self._waiting if not other.future.done())
-            if len(self._waiting) >= self.max_queue:
-                raise RequestError(429, f"The queue is full ({self.max_queue} requests). Try again shortly.")
+            if sum(len(queue.jobs) for queue in self._queues) >= self.max_queue:
+                for queue in self._queues:
+                    queue.drop_finished()
+                if self.queued >= self.max_queue:
+                    message = f"The queue is full ({self.max_queue} requests). Try again shortly."
+                    raise RequestError(429, message)
+            if aside and not self._side_worker:
+                worker = threading.Thread(None, self._work, "s1rt-long", (self._side_queue,), daemon=True)
+                worker.start()
+                self._side_worker = worker
             if job.pieces:
-                self._waiting.append(job)
-                self._changed.notify()
+                (self._side_queue if aside else self._main_queue).add(job)
+                self._changed.notify_all()
         if not job.blocks:
             job.finish_if_whole()
         return job.future
+
+    def submit(self, trees: Sequence[Tree]) -> Future[list[Floats]]:
+        return self.enqueue(self.prepare(trees))
 
     def run(self, trees: Sequence[Tree]) -> list[Floats]:
         future = self.submit(trees)
@@ -109,25 +121,33 @@ class Scheduler:
             return
         with self._changed:
             self._refusal = self._refusal or BackendError("The model is closed.")
-            self._changed.notify()
-        if threading.current_thread() is not self._worker:
+            self._changed.notify_all()
+        if threading.current_thread() not in (self._worker, self._side_worker):
             self._worker.join()
 
-    def _work(self) -> None:
-        batch: list[tuple[_Job, Piece]] = []
+    def _work_then_close(self) -> None:
         try:
-            while self._wait_for_work():
-                batch = self._take_batch()
-                self._run_batch(batch)
-                self._requeue(batch)
-                batch.clear()  # an idle model holds no request
-        except BaseException as error:  # without a worker, whoever waits would wait for ever
-            self._fail_permanently(error, [job for job, _ in batch])
+            self._work(self._main_queue)
+            if self._side_worker:
+                self._side_worker.join()
         finally:
             self.backend.close()
 
-    def _fail_permanently(self, cause: BaseException, running: list[_Job]) -> None:
-        """Fail every request, now and from now on."""
+    def _work(self, queue: JobQueue) -> None:
+        batch: Batch = []
+        try:
+            while self._wait_for_work(queue):
+                with self._changed:
+                    batch = queue.take_batch()
+                self._run_batch(batch)
+                with self._changed:
+                    queue.put_back(batch)
+                batch.clear()  # an idle model holds no request
+        except BaseException as error:  # without a worker, whoever waits would wait for ever
+            self._fail_permanently(error, [job for job, _ in batch])
+
+    def _fail_permanently(self, cause: BaseException, doomed: list[Job]) -> None:
+        """Fail these jobs and every other, now and from now on."""
         if isinstance(cause, DeviceLostError):
             refusal: BackendError = copy(cause)
         else:
@@ -135,40 +155,19 @@ class Scheduler:
         _log.error("%s", refusal)
         with self._changed:
             self._refusal = refusal
-            doomed = [*running, *self._waiting]
-            self._waiting.clear()
+            for queue in self._queues:
+                doomed += queue.jobs
+                queue.jobs.clear()
+            self._changed.notify_all()
         for job in doomed:
             job.fail(copy(refusal))  # raising an error writes its traceback, so threads cannot share one
 
-    def _wait_for_work(self) -> bool:
+    def _wait_for_work(self, queue: JobQueue) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._refusal)
-            return bool(self._waiting)
+            self._changed.wait_for(lambda: queue.jobs or self._refusal)
+            return bool(queue.jobs)
 
-    def _take_batch(self) -> list[tuple[_Job, Piece]]:
-        """The next piece in line, and whatever else is already waiting and fits beside it."""
-        batch: list[tuple[_Job, Piece]] = []
-        size = Size()
-        with self._changed:
-            passed_over: deque[_Job] = deque()
-            for job in (job for job in self._waiting if not job.future.done()):
-                before = len(batch)
-                while job.pieces and (not batch or (size + job.pieces[0].size).within(self._shared)):
-                    size += job.pieces[0].size
-                    batch.append((job, job.pieces.popleft()))
-                if len(batch) == before:
-                    passed_over.append(job)
-            self._waiting = passed_over
-        return batch
-
-    def _requeue(self, batch: list[tuple[_Job, Piece]]) -> None:
-        """Unfinished requests go behind those that arrived during their pass."""
-        with self._changed:
-            self._waiting.extend(
-                dict.fromkeys(job for job, _ in batch if job.pieces and not job.future.done())
-            )
-
-    def _run_batch(self, batch: list[tuple[_Job, Piece]]) -> None:
+    def _run_batch(self, batch: Batch) -> None:
         batch = [(job, piece) for job, piece in batch if not job.future.done()]
         if not batch:
             return
@@ -183,11 +182,12 @@ class Scheduler:
                 for item in batch:
                     self._run_batch([item])
 
-    def _run_pass(self, batch: list[tuple[_Job, Piece]]) -> None:
+    def _run_pass(self, batch: Batch) -> None:
         pieces = [self._with_features(job, piece) for job, piece in batch]
         packed = Pass(pieces, self.manifest, self.backend.graphs)
         outputs = self.backend.run(packed.program)
-        self.counters = Counters(self.counters.passes + 1, self.counters.tokens + packed.tables.length)
+        with self._changed:
+            self.counters += Counters(1, packed.tables.length)
         if not all(np.isfinite(values).all() for values in outputs.values()):
             raise BackendError(f"The {self.backend.name} backend gave values that are not finite.")
         jobs = [job for job, piece in batch for _ in piece.branches]
@@ -195,7 +195,7 @@ class Scheduler:
             job.logits[branch.index] = logits
             job.finish_if_whole()
 
-    def _with_features(self, job: _Job, piece: Piece) -> Piece:
+    def _with_features(self, job: Job, piece: Piece) -> Piece:
         """Encode an image apart from the pass if later pieces need it too, so that it is encoded once."""
         tree, image = piece.tree, piece.tree.image
         if not (

@@ -1,4 +1,5 @@
 import contextlib
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -103,6 +104,32 @@ def test_a_long_request_delays_a_short_one_by_one_pass(scheduler, trees):
         passes.release()
         assert len(long.result(PATIENCE)) == 4
         assert (finished_after, passes.started) == ([2], 5)
+
+
+def test_many_long_requests_delay_a_short_one_by_one_pass(scheduler, trees):
+    finished_after = []
+    with held_passes() as passes:
+        long = [scheduler.submit(trees(" a" * SHORT_TOKENS)) for _ in range(3)]
+        passes.wait_for_one()
+        scheduler.submit(trees()).add_done_callback(lambda _: finished_after.append(passes.started))
+        passes.release()
+        assert all(future.result(PATIENCE) for future in long) and finished_after == [2]
+
+
+def test_a_long_request_that_may_overlap_delays_no_short_one(scheduler, trees):
+    request, let_go = trees(" a" * SHORT_TOKENS), threading.Event()
+    expected = scheduler.run(request)
+    with held_passes() as passes:
+        passes.before = lambda _: threading.current_thread().name == "s1rt-long" and let_go.wait(PATIENCE)
+        passes.release()
+        long = scheduler.enqueue(scheduler.prepare(request), overlap=True)
+        passes.wait_for_one()
+        assert (
+            scheduler.enqueue(scheduler.prepare(trees()), overlap=True).result(PATIENCE) and not long.done()
+        )
+        let_go.set()
+        scheduler.close()
+    assert_same_logits(long.result(0), expected)
 
 
 def test_a_stream_of_short_requests_does_not_starve_a_long_one(scheduler, trees):
