@@ -29,7 +29,7 @@ from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.scheduler import Scheduler
 from s1rt.runtime.files.text import Json, read_json
-from s1rt.runtime.http.server import _GPU_SWITCH_SECONDS
+from s1rt.runtime.http.server import SWITCH_SECONDS
 from s1rt.runtime.loading import open_planner
 from s1rt.runtime.plan import Tree
 
@@ -84,7 +84,7 @@ def _host_cost(scheduler: Scheduler, calls: Counter[str], trees: Sequence[Tree],
     alone, cpu = timed(), (time.process_time() - start) / runs
     with _busy_thread(sys.getswitchinterval()):
         contended = timed()
-    with _busy_thread(_GPU_SWITCH_SECONDS):
+    with _busy_thread(SWITCH_SECONDS):
         return HostCost(passes, warm, rebound, cpu, alone, contended, timed())
 
 

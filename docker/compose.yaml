@@ -6,6 +6,7 @@ x-server: &server
     - "${ADDRESS:-127.0.0.1}:${PORT:-8000}:8000"
   environment:
     - S1RT_API_KEY
+    - S1RT_API_KEYS
     - S1RT_THREADS
     - VELA2_API_KEY
     - VELA2_MODEL_NAME

@@ -1,6 +1,6 @@
 """The part of the HTTP API that a model family may change, and what it does by default."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,7 +12,7 @@ from s1rt.runtime.requests.files import parse_json
 from s1rt.runtime.requests.json_checks import json_object
 
 ALIAS = "jev-latest"
-"""The model that System One clients ask for by default. It means whichever one is served."""
+"""The model that System One clients ask for by default. It means the first one that is served."""
 
 P = TypeVar("P", bound=Planner, covariant=True)
 
@@ -35,6 +35,8 @@ class Api(Generic[P]):
     max_body_bytes = 16 * 2**20
     api_key: str | None = None
     """The key to require, unless the user gives one."""
+    max_tokens: int | None = None
+    """The server's cap on a request's tokens. It checks each plan, but `plan` may refuse sooner."""
 
     def __init__(self, planner: P, name: str | None) -> None:
         """Serve a planner's model under `name`, or under its own name if that is None."""
@@ -67,6 +69,10 @@ class Api(Generic[P]):
         if body.get("model") in (ALIAS, self.name):
             body["model"] = self.planner.name  # the planner checks the name, and knows only its own
         return self.planner.plan(body)
+
+    def unknown_model(self, served: Sequence[str]) -> RequestError:
+        """Make the refusal of a request that names none of several served models."""
+        return RequestError(422, f"model must be one of those served: {', '.join(served)}.")
 
     def error_body(self, error: RequestError) -> Json:
         return {"detail": str(error)}

@@ -1,39 +1,135 @@
 """Bounds what the server holds at once, so that overload is a quick 429 and memory stays flat."""
 
+import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
 
 from s1rt.runtime.errors import RequestError
 
+SMALL_BYTES = 2**16
+"""A body or reply of up to this size always has room. A connection's own buffer is as large."""
+SLOW_SECONDS = 1.0
+"""A transfer that has taken this long gives up its memory to any request that needs it."""
 
-class Quota:
-    """A limited amount, such as bytes, that requests share. One that would exceed it is refused at once."""
 
-    def __init__(self, limit: int, refusal: str) -> None:
+class Slots:
+    """A limited number of places. A request that finds none is refused at once."""
+
+    def __init__(self, limit: int, what: str) -> None:
         self.used = 0
         self._limit = limit
-        self._refusal = refusal
+        self._refusal = f"The server is busy with {limit} {what}. Try again shortly."
         self._lock = threading.Lock()  # an app may be driven by several event loops
 
-    def check(self, amount: int) -> None:
-        if self.used + amount > self._limit:
+    def check(self) -> None:
+        if self.used >= self._limit:
             raise RequestError(429, self._refusal)
 
     @contextlib.contextmanager
-    def reserve(self) -> Iterator[Callable[[int], None]]:
-        """Yield a function that takes an amount or raises a 429. All that it took is released on exit."""
-        taken = 0
-
-        def take(amount: int) -> None:
-            nonlocal taken
-            with self._lock:
-                self.check(amount)
-                self.used += amount
-            taken += amount
-
+    def take(self) -> Iterator[None]:
+        with self._lock:
+            self.check()
+            self.used += 1
         try:
-            yield take
+            yield
         finally:
             with self._lock:
-                self.used -= taken
+                self.used -= 1
+
+
+@dataclass(frozen=True)
+class _Transfer:
+    started: float
+    expected_bytes: float
+    stop: Callable[[], object]
+
+
+class ByteBudget:
+    """The memory for large bodies and replies.
+
+    Clients that stall cannot keep others out with it: a request that finds no room evicts the uploads and
+    downloads that are slow or larger than itself, oldest first.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.moved_at = 0.0
+        """When a client last sent some of a body, or read some of a large reply."""
+        self._limit = limit
+        self._large: dict[Share, None] = {}  # oldest first
+        self._lock = threading.Lock()
+
+    @property
+    def used(self) -> int:
+        with self._lock:
+            return sum(share.size for share in self._large)
+
+    def grow(self, share: "Share", size: int) -> None:
+        """Let a share hold `size` bytes, or raise a 429."""
+        self.moved_at = time.monotonic()
+        with self._lock:
+            if size > SMALL_BYTES and not share.evicted:
+                self._make_room(share, size)
+                self._large[share] = None
+            share.size = size
+
+    def release(self, share: "Share") -> None:
+        with self._lock:
+            self._large.pop(share, None)
+
+    def _make_room(self, share: "Share", size: int) -> None:
+        others = [other for other in self._large if other is not share]
+        lacking = size + sum(other.size for other in others) - self._limit
+        whole = max(size, share.moving.expected_bytes if share.moving else 0)
+        victims = []
+        for other in others:
+            if lacking <= 0:
+                break
+            moving = other.moving
+            if moving and (other.size > whole or time.monotonic() - moving.started >= SLOW_SECONDS):
+                victims.append((other, moving))
+                lacking -= other.size
+        if lacking > 0:
+            raise RequestError(429, "The server is busy with large bodies. Try again shortly.")
+        for other, moving in victims:
+            del self._large[other]
+            other.evicted = True
+            moving.stop()
+
+
+class Share:
+    """The bytes of one body or reply. Close it to give them back."""
+
+    def __init__(self, budget: ByteBudget) -> None:
+        self.size = 0
+        self.moving: _Transfer | None = None
+        self.evicted = False
+        self._budget = budget
+
+    def take(self, size: int) -> None:
+        self._budget.grow(self, self.size + size)
+
+    def close(self) -> None:
+        self._budget.release(self)
+
+    @contextlib.asynccontextmanager
+    async def transfer(self, seconds: float, expected_bytes: float = 0) -> AsyncIterator[None]:
+        """Wait on the client. Raise `TimeoutError` after `seconds`, or when the share is evicted."""
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(seconds) as timeout:
+
+            def expire() -> None:
+                with contextlib.suppress(RuntimeError):  # the transfer has just ended
+                    timeout.reschedule(0)
+
+            self.moving = _Transfer(
+                time.monotonic(), expected_bytes, lambda: loop.call_soon_threadsafe(expire)
+            )
+            try:
+                yield
+            finally:
+                self.moving = None
+        if self.evicted:
+            raise TimeoutError

@@ -1,15 +1,13 @@
-"""The FastAPI app: routes, error responses and request ids."""
+"""The FastAPI app: routes, error responses and headers."""
 
 import contextlib
 import logging
-import re
-import time
 import traceback
-import uuid
-from collections.abc import AsyncIterator
-from dataclasses import asdict, replace
+from collections.abc import AsyncIterator, Mapping, Sequence
 from os import PathLike
+from typing import TypeAlias
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -21,16 +19,19 @@ from starlette.types import Lifespan
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.errors import BackendError, RequestError, S1rtError
 from s1rt.runtime.families.registry import family_named
-from s1rt.runtime.files.text import Json
+from s1rt.runtime.files.text import Json, legible
+from s1rt.runtime.http.access_log import REQUEST_ID_HEADERS, Record, log_access, open_access_log
 from s1rt.runtime.http.metrics import Metrics
-from s1rt.runtime.http.openapi import describe
-from s1rt.runtime.http.service import BODY_TIMEOUT, Service
+from s1rt.runtime.http.openapi import ModelCard, Models, describe
+from s1rt.runtime.http.service import Service
+from s1rt.runtime.http.settings import BODY_TIMEOUT, Settings
 from s1rt.runtime.loading import load
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
 
-_REQUEST_IDS = ("x-typesafe-request-id", "x-request-id")
-_HARMLESS_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+ModelOrBundle: TypeAlias = Model[Planner] | str | PathLike[str]
+
+_ANSWER, _MODELS = "/v1/systemone", "/v1/models"
 _CLIENT_LEFT = 499
 _ADVICE = {
     401: {"www-authenticate": "Bearer"},
@@ -41,110 +42,143 @@ _log = logging.getLogger("s1rt")
 
 
 def create_app(
-    model: Model[Planner] | str | PathLike[str],
+    model: ModelOrBundle | Mapping[str, ModelOrBundle],
     backend: BackendChoice = "auto",
     *,
     name: str | None = None,
-    api_key: str | None = None,
+    api_key: str | Sequence[str] | None = None,
     body_timeout: float = BODY_TIMEOUT,
     device: int | None = None,
+    deadline: float | None = None,
+    max_request_tokens: int | None = None,
+    access_log: bool = False,
 ) -> FastAPI:
-    """Create the System One API for a loaded model, or for a bundle, which it first loads on `backend`.
+    """Create the System One API for a loaded model, for a bundle, or for several of either by served name.
 
-    The app needs no lifespan events, so it can be mounted in another. A model that it loaded is closed at
-    shutdown, or else when the process exits; one that it was given stays the caller's to close.
-    `name` and `api_key` default to the environment's settings, and `device`, the GPU's number, to 0.
+    Bundles are first loaded on `backend` and `device`. The app needs no lifespan events, so it can be mounted
+    in another. A model that it loaded is closed at shutdown, or else when the process exits; one that it was
+    given stays the caller's to close. The other arguments are the options of `s1rt serve`.
     """
-    if isinstance(model, Model) and backend not in ("auto", model.backend):
-        raise S1rtError(f"The model already runs on {model.backend}. Give a bundle to choose {backend}.")
-    if isinstance(model, Model) and device is not None:
-        raise S1rtError("The model is already loaded. Give a bundle to choose its device.")
-    loaded = model if isinstance(model, Model) else load(model, backend, device=device or 0)
-    service = Service(
-        family_named(loaded.family),
-        loaded.planner,
-        max_queue=loaded.max_queue,
-        name=name,
-        api_key=api_key,
-        body_timeout=body_timeout,
-    )
-    service.start(loaded)
+    if isinstance(model, Mapping) and name is not None:
+        raise S1rtError("The mapping's keys are the served names. Leave `name` out.")
+    keys = [api_key] if isinstance(api_key, str) else api_key
+    if keys is not None and not keys:
+        raise S1rtError("The list of API keys is empty. Give one, or leave it out to serve without a key.")
+    settings = Settings(keys or (), None, body_timeout, deadline, max_request_tokens, access_log)
+    given = list(model.items()) if isinstance(model, Mapping) else [(name, model)]
+    with contextlib.ExitStack() as stack:
+        models = [(served, _loaded(each, backend, device, stack)) for served, each in given]
+        apis = [family_named(each.family).make_api(each.planner, served) for served, each in models]
+        service = Service(apis, [each.max_queue for _, each in models], settings)
+        service.roster.start([each for _, each in models])
+        owned = stack.pop_all()
 
     @contextlib.asynccontextmanager
     async def closing(_: FastAPI) -> AsyncIterator[None]:
         yield
         await run_in_threadpool(service.stop_threads)
-        if loaded is not model:
-            await run_in_threadpool(loaded.close)
+        await run_in_threadpool(owned.close)
 
     return SystemOneApp(service, closing)
+
+
+def _loaded(
+    model: ModelOrBundle, backend: BackendChoice, device: int | None, owned: contextlib.ExitStack
+) -> Model[Planner]:
+    if not isinstance(model, Model):
+        return owned.enter_context(load(model, backend, device=device or 0))
+    if backend not in ("auto", model.backend):
+        raise S1rtError(f"The model already runs on {model.backend}. Give a bundle to choose {backend}.")
+    if device is not None:
+        raise S1rtError("The model is already loaded. Give a bundle to choose its device.")
+    return model
 
 
 class SystemOneApp(FastAPI):
     """The routes. Each is a coroutine that does no heavy work, so that probes are answered under load."""
 
     def __init__(self, service: Service, lifespan: Lifespan[FastAPI] | None = None) -> None:
-        super().__init__(title=service.api.name, redoc_url=None, lifespan=lifespan)
-        self._service = service
+        super().__init__(title=", ".join(service.roster.names), redoc_url=None, lifespan=lifespan)
+        self._service, self._roster = service, service.roster
         self._metrics = Metrics(service)
-        self.add_api_route("/v1/systemone", self._system_one, methods=["POST"])
-        self.add_api_route("/v1/models", self._models)
-        self.add_api_route("/health", self._health)
-        self.add_api_route("/ready", self._ready)
-        self.add_api_route("/metrics", self._metrics_page)
+        if service.settings.access_log:
+            open_access_log()
+        self.add_api_route(_ANSWER, self._system_one, methods=["POST"])
+        self.add_api_route(_MODELS, self._models)
+        for path, probe in (
+            ("/health", self._health),
+            ("/ready", self._ready),
+            ("/metrics", self._metrics_page),
+        ):
+            self.add_api_route(path, probe, methods=["GET", "HEAD"])
 
     def openapi(self) -> Json:
         return describe(self._service)
 
     async def _system_one(self, request: Request) -> Response:
-        started, request_id = time.perf_counter(), _request_id(request)
+        record = Record.of(request, _ANSWER)
         try:
-            response = await self._service.answer(request)
+            response = await self._service.answer(request, record)
         except RequestError as error:
-            response = self._refusal(error)
+            response = self._refusal(error, record)
+            error.__traceback__ = None  # its frames hold the plan, in a cycle
         except ClientDisconnect:
             response = Response(status_code=_CLIENT_LEFT)
         except HTTPException:  # from the app that this one is mounted in, such as its own limit on bodies
             raise
         except Exception as error:
-            _log.error("Request %s failed: %s", request_id, _without_request_text(error))
-            response = self._refusal(RequestError(500, "The model failed. The server's log says why."))
-        self._metrics.observe(response.status_code, time.perf_counter() - started)
-        return _identified(response, request_id)
+            _log.error("Request %s failed: %s", record.request_id, _without_request_text(error))
+            response = self._refusal(
+                RequestError(500, "The model failed. The server's log says why."), record
+            )
+        self._metrics.observe(record, response.status_code)
+        return self._finish(response, record)
 
     async def _models(self, request: Request) -> Response:
+        record = Record.of(request, _MODELS)
         try:
-            self._service.check_key(request)
+            record.key = self._service.keys.check(request.headers)
         except RequestError as error:
-            return _identified(self._refusal(error), _request_id(request))
-        card = replace(self._service.card, name=self._service.api.name)
-        return _identified(JSONResponse({"models": [asdict(card)]}), _request_id(request))
+            return self._finish(self._refusal(error, record), record)
+        digests = {each.name: each.model.digest for each in self._roster.served}
+        cards = [
+            ModelCard(api.name, card.release_date, card.description, digests.get(api.name, ""))
+            for api in self._roster.apis
+            for card in [api.planner.card]
+        ]
+        return self._finish(JSONResponse(msgspec.to_builtins(Models(cards))), record)
 
     async def _health(self) -> Response:
-        state, body = self._service.state, self._service.api.health
+        """Answer in the first model's form, for all the models."""
+        state, body = self._roster.state, self._roster.apis[0].health
         if state == "ready":
             return JSONResponse(body)
-        return JSONResponse(body | {"status": state}, 200 if state == "loading" else 503)
+        if state == "loading":
+            return JSONResponse(body | {"status": state})
+        failures = [
+            f"{each.name}: {why}" for each in self._roster.served if (why := each.model.scheduler.failure)
+        ]
+        reason = " ".join(failures) or "A model did not load. The server's log says why."
+        return JSONResponse(body | {"status": state, "reason": legible(reason)}, 503)
 
     async def _ready(self) -> Response:
-        ready = self._service.state == "ready"
+        ready = self._roster.state == "ready"
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 
     async def _metrics_page(self) -> Response:
         return Response(self._metrics.page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    def _refusal(self, error: RequestError) -> Response:
-        return JSONResponse(self._service.api.error_body(error), error.status, _ADVICE.get(error.status))
+    def _refusal(self, error: RequestError, record: Record) -> Response:
+        api = record.served.api if record.served else self._roster.apis[0]
+        return JSONResponse(api.error_body(error), error.status, _ADVICE.get(error.status))
 
-
-def _request_id(request: Request) -> str:
-    given = (request.headers.get(header, "") for header in _REQUEST_IDS)
-    return next(filter(_HARMLESS_ID.fullmatch, given), None) or uuid.uuid4().hex
-
-
-def _identified(response: Response, request_id: str) -> Response:
-    response.headers.update(dict.fromkeys(_REQUEST_IDS, request_id))
-    return response
+    def _finish(self, response: Response, record: Record) -> Response:
+        response.headers.update(dict.fromkeys(REQUEST_ID_HEADERS, record.request_id))
+        if record.served:
+            response.headers["x-model-digest"] = record.served.model.digest
+        if self._service.settings.access_log:
+            log_access(record, response.status_code)
+        return response
 
 
 def _without_request_text(error: Exception) -> str:

@@ -1,14 +1,14 @@
 """Reads a request's body and undoes its compression, within limits on size and time."""
 
-import asyncio
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from starlette.requests import Request
 
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.api import media_type
+from s1rt.runtime.http.admission import Share
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -29,49 +29,57 @@ def check_headers(headers: Mapping[str, str], limit: int) -> None:
         )
     if encoding_of(headers) not in _ENCODINGS:
         raise RequestError(415, "This Content-Encoding is not supported. Send gzip, zstd or plain JSON.")
+    if _declared_length(headers) > limit:
+        raise too_large(limit)
+
+
+def _declared_length(headers: Mapping[str, str]) -> float:
     length = headers.get("content-length", "")
-    if length.isdecimal() and float(length) > limit:  # int() refuses very long numbers
-        raise _too_large(limit)
+    return float(length) if length.isdecimal() else 0  # int() refuses very long numbers
 
 
 def encoding_of(headers: Mapping[str, str]) -> str:
     return headers.get("content-encoding", "").strip().lower() or "identity"
 
 
-async def read(request: Request, limit: int, seconds: float, reserve: Callable[[int], None]) -> bytes:
-    """Read the body as it was sent. `reserve` is told of each chunk's size, and may refuse it."""
-    body = bytearray()
+async def read(request: Request, limit: int, seconds: float, share: Share) -> list[bytes]:
+    """Read the body as it was sent, counting it in `share`. Joining the chunks is work for a thread."""
+    chunks: list[bytes] = []
     try:
-        async with asyncio.timeout(seconds):
+        async with share.transfer(seconds, _declared_length(request.headers)):
             async for chunk in request.stream():
-                if len(body) + len(chunk) > limit:
-                    raise _too_large(limit)
-                reserve(len(chunk))
-                body += chunk
-    except TimeoutError:
-        raise RequestError(408, f"The body did not arrive within {seconds:g} seconds.") from None
-    return bytes(body)
+                if share.size + len(chunk) > limit:
+                    raise too_large(limit)
+                share.take(len(chunk))
+                chunks.append(chunk)
+    except BaseException as error:
+        chunks.clear()  # the traceback would keep them
+        if not isinstance(error, TimeoutError):
+            raise
+        late = "while the server needed its memory" if share.evicted else f"within {seconds:g} seconds"
+        raise RequestError(408, f"The body did not arrive {late}. Send it again.") from None
+    return chunks
 
 
 def decode(body: bytes, encoding: str, limit: int) -> bytes:
     """Decompress a body, stopping one byte over `limit` whatever it would expand to."""
     if encoding == "identity":
         return body
-    decoded = bytearray()
+    frames, room = [], limit
     for _ in range(_MAX_FRAMES):
         frame = zstd.ZstdDecompressor() if encoding == "zstd" else zlib.decompressobj(zlib.MAX_WBITS | 16)
         try:
-            decoded += frame.decompress(body, limit + 1 - len(decoded))
+            frames.append(frame.decompress(body, room + 1))
         except (zlib.error, zstd.ZstdError) as error:
             raise RequestError(400, f"The body is not valid {encoding} ({error}).") from error
-        if len(decoded) > limit:
-            raise _too_large(limit)
+        if (room := room - len(frames[-1])) < 0:
+            raise too_large(limit)
         if not frame.eof:
             raise RequestError(400, f"The {encoding} body is cut short.")
         if not (body := frame.unused_data):
-            return bytes(decoded)
+            return b"".join(frames)
     raise RequestError(400, f"The {encoding} body has more than {_MAX_FRAMES} frames. Compress it in one.")
 
 
-def _too_large(limit: int) -> RequestError:
+def too_large(limit: int) -> RequestError:
     return RequestError(413, f"A body may have {limit:,} bytes, as sent and once decompressed. Send less.")

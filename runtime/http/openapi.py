@@ -6,7 +6,6 @@ import msgspec
 
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.http.service import Service
-from s1rt.runtime.plan import ModelCard
 
 _ANY_TYPE = ["string", "object", "array", "number", "boolean", "null"]
 _REFUSALS = {
@@ -19,7 +18,17 @@ _REFUSALS = {
     429: "The server is busy. See Retry-After.",
     500: "The model failed on this request.",
     503: "The model is not running.",
+    504: "The request was not answered by the server's deadline.",
 }
+
+
+class ModelCard(msgspec.Struct, omit_defaults=True):
+    """`x_digest` identifies the weights, calibration and precision. It is absent while the model loads."""
+
+    name: str
+    release_date: str
+    description: str
+    x_digest: str = ""
 
 
 class Models(msgspec.Struct):
@@ -28,6 +37,7 @@ class Models(msgspec.Struct):
 
 class Health(msgspec.Struct):
     status: str
+    reason: str = ""
 
 
 class Readiness(msgspec.Struct):
@@ -35,39 +45,42 @@ class Readiness(msgspec.Struct):
 
 
 def describe(service: Service) -> Json:
-    schemas = service.api.schemas
-    (request, response, error, models, health, readiness), components = msgspec.json.schema_components(
-        [schemas.request, schemas.response, schemas.error, Models, Health, Readiness],
+    apis = service.roster.apis
+    schemas = [api.schemas for api in apis]
+    bodies = (kind for each in schemas for kind in (each.request, each.response, each.error))
+    (models, health, readiness, *references), components = msgspec.json.schema_components(
+        [Models, Health, Readiness, *bodies],
         ref_template="#/components/schemas/{name}",
         schema_hook=lambda _: {"type": _ANY_TYPE},  # called for `object`
     )
-    security: Json = {"security": [{"key": []}]} if service.needs_key else {}
+    request, response, error = (_any_of(references[start::3]) for start in range(3))
+    security: Json = {"security": [{"key": []}]} if service.keys.required else {}
     refusals = {str(status): _reply(meaning, error) for status, meaning in _REFUSALS.items()}
     answer = {
         "summary": "Answer questions about a state",
         "requestBody": {
             "required": True,
-            "content": {"application/json": {"schema": request, "example": schemas.example}},
+            "content": {"application/json": {"schema": request, "example": schemas[0].example}},
         },
         "responses": {"200": _reply("The answers.", response), **refusals},
     }
     listing = {
-        "summary": "Name the served model",
-        "responses": {"200": _reply("The one model.", models), "401": refusals["401"]},
+        "summary": "List the served models",
+        "responses": {"200": _reply("The first is also jev-latest.", models), "401": refusals["401"]},
     }
     metrics = {"summary": "Prometheus metrics", "responses": {"200": {"description": "The text format."}}}
     return {
         "openapi": "3.1.0",
         "info": {
-            "title": service.api.name,
-            "description": service.card.description,
+            "title": ", ".join(api.name for api in apis),
+            "description": "\n\n".join(dict.fromkeys(api.planner.card.description for api in apis)),
             "version": metadata.version("s1rt"),
         },
         "paths": {
             "/v1/systemone": {"post": answer | security},
             "/v1/models": {"get": listing | security},
             "/health": _probe("Whether the process should be kept", health),
-            "/ready": _probe("Whether the model is loaded, warm and has given its known answer", readiness),
+            "/ready": _probe("Whether every model is warm and has given its known answer", readiness),
             "/metrics": {"get": metrics},
         },
         "components": {
@@ -75,6 +88,11 @@ def describe(service: Service) -> Json:
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _any_of(schemas: list[Json]) -> Json:
+    distinct = list({schema["$ref"]: schema for schema in schemas}.values())
+    return {"anyOf": distinct} if len(distinct) > 1 else distinct[0]
 
 
 def _probe(summary: str, schema: Json) -> Json:

@@ -1,5 +1,6 @@
-"""Runs the app as a process: listen, load, serve, drain."""
+"""Runs the app as a process: listen, load, serve, reload, drain."""
 
+import asyncio
 import contextlib
 import ipaddress
 import logging
@@ -8,103 +9,155 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
-from os import PathLike
 from types import FrameType
 
 import uvicorn
 
-from s1rt.runtime.backends.names import BackendChoice
-from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.http.app import SystemOneApp
+from s1rt.runtime.http.deployment import Deployment
 from s1rt.runtime.http.service import Service
-from s1rt.runtime.loading import open_planner, start_model
+from s1rt.runtime.http.settings import Settings
 
+SWITCH_SECONDS = 0.0002
+"""A pass gives up Python's lock at each call into its backend, and may wait this long to get it back from
+a thread that plans. The default is 5 ms."""
+STALL_SECONDS = 3.0
+"""A draining server that has nothing to compute waits this long for its clients to send or read more."""
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients and load balancers keep an idle connection, so that they are the ones to close it."""
-_GPU_SWITCH_SECONDS = 0.0002
-"""After each CUDA call, a pass may wait this long for Python's lock. The default is 5 ms."""
+_POLL_SECONDS = 0.1
+_STOPS = (signal.SIGTERM, signal.SIGINT)
+_RELOADS = (signal.SIGHUP,) if hasattr(signal, "SIGHUP") else ()
 _log = logging.getLogger("s1rt")
 
 
-def serve(
-    path: str | PathLike[str],
-    backend: BackendChoice,
-    *,
-    host: str,
-    port: int | None,
-    name: str | None,
-    api_key: str | None,
-    max_queue: int,
-    body_timeout: float,
-    device: int = 0,
-    **options: object,
+def serve(deployment: Deployment, settings: Settings, host: str, port: int | None) -> None:
+    """Serve until SIGTERM or SIGINT. Call it on the main thread, which loads the models and then waits."""
+    reloader = _Reloader(deployment)
+    with _on_signal(_RELOADS, reloader.request), _on_signal(_STOPS, _stop_at_once), _prompt_switching():
+        opened = deployment.open()
+        service = Service(deployment.apis(opened), [deployment.max_queue] * len(opened), settings)
+        server = _Server(service)
+        with _listen(host, service.roster.apis[0].port if port is None else port) as listener:
+            thread = threading.Thread(target=server.run, args=([listener],), name="s1rt-server", daemon=True)
+            _announce(service, listener)
+            thread.start()
+            try:
+                service.roster.start(deployment.start(opened))
+            except BaseException:
+                service.roster.start(())
+                server.should_exit = True
+                thread.join()
+                service.stop_threads()
+                raise
+            del opened  # or the first planners would outlive a reload
+            try:
+                _serve_until_drained(server, thread, service, reloader)
+            finally:
+                for each in service.roster.served:
+                    each.model.close()
+
+
+def _serve_until_drained(
+    server: uvicorn.Server, thread: threading.Thread, service: Service, reloader: "_Reloader"
 ) -> None:
-    """Serve until SIGTERM or SIGINT. Call it on the main thread, which loads the model and then waits."""
-    bundle = Bundle.open(path)
-    planner = open_planner(bundle, **options)
-    family = family_named(bundle.manifest.family)
-    service = Service(
-        family, planner, max_queue=max_queue, name=name, api_key=api_key, body_timeout=body_timeout
-    )
-    server = _server_for(service)
-    with _listen(host, service.api.port if port is None else port) as listener, _on_signal(_stop_at_once):
-        thread = threading.Thread(target=server.run, args=([listener],), name="s1rt-server", daemon=True)
-        _announce(service, listener)
-        thread.start()
+    def drain(number: int, frame: FrameType | None) -> None:
+        if server.should_exit:
+            _stop_at_once(number, frame)
+        server.should_exit = True
+
+    with _on_signal(_STOPS, drain):
+        _log.info("Ready.")
+        while thread.is_alive() and not server.should_exit:
+            reloader.start_if_requested(service)
+            thread.join(_POLL_SECONDS)
+        if not server.should_exit:
+            raise S1rtError("The HTTP server stopped by itself. The log above says why.")
+        _log.info("Draining (%d in progress). A second signal stops at once.", service.slots.used)
+        thread.join()
+        if reloader.running:  # a load cannot be interrupted, and nobody needs its models now
+            os._exit(0)
+        service.stop_threads()
+
+
+class _Reloader:
+    """Runs one reload at a time. Signals that come during a load lead to one more after it."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._requested = False
+        self._thread = threading.Thread()
+
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
+
+    def request(self, *_: object) -> None:
+        self._requested = True
+
+    def start_if_requested(self, service: Service) -> None:
+        if self._requested and not self.running:
+            self._requested = False
+            self._thread = threading.Thread(None, self._reload, "s1rt-reload", (service,), daemon=True)
+            self._thread.start()
+
+    def _reload(self, service: Service) -> None:
         try:
-            model = start_model(bundle, planner, backend, max_queue, device)
-        except BaseException:
-            service.start(None)
-            server.should_exit = True
-            thread.join()
-            service.stop_threads()
-            raise
-
-        def drain(number: int, frame: FrameType | None) -> None:
-            if server.should_exit:
-                _stop_at_once(number, frame)
-            server.should_exit = True
-
-        with model, _on_signal(drain), _prompt_switching(model.backend):
-            service.start(model)
-            _log.info("Ready.")
-            while thread.is_alive() and not server.should_exit:
-                thread.join(0.1)
-            if not server.should_exit:
-                raise S1rtError("The HTTP server stopped by itself. The log above says why.")
-            _log.info("Draining (%d in progress). A second signal stops at once.", service.request_slots.used)
-            thread.join()
-            service.stop_threads()
+            service.keys.read_again()
+        except S1rtError as error:
+            _log.error("The API keys stay as they were: %s", error)
+        self._deployment.reload(service.roster)
 
 
-def _server_for(service: Service) -> uvicorn.Server:
-    config = uvicorn.Config(
-        SystemOneApp(service),
-        lifespan="off",
-        ws="none",
-        log_level="warning",
-        access_log=False,  # a query string could hold request text
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-    )
-    return uvicorn.Server(config)
+class _Server(uvicorn.Server):
+    """Drains for as long as there is work, but does not wait for clients that have stalled."""
+
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            SystemOneApp(service),
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,  # a query string could hold request text
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        watch = asyncio.create_task(self._drop_stalled_clients())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            watch.cancel()
+
+    async def _drop_stalled_clients(self) -> None:
+        busy_at = time.monotonic()
+        while time.monotonic() - max(busy_at, self._service.budget.moved_at) < STALL_SECONDS:
+            if self._service.slots.used:
+                busy_at = time.monotonic()
+            await asyncio.sleep(_POLL_SECONDS)
+        connections = list(self.server_state.connections)
+        _log.warning("Closing the connections that have stalled (%d).", len(connections))
+        for connection in connections:
+            connection.transport.abort()
 
 
 @contextlib.contextmanager
-def _on_signal(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+def _on_signal(numbers: tuple[int, ...], handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     with contextlib.ExitStack() as restore:
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in numbers:
             restore.callback(signal.signal, number, signal.signal(number, handler))
         yield
 
 
 @contextlib.contextmanager
-def _prompt_switching(backend: str) -> Iterator[None]:
-    """Keep threads that parse requests from starving the one that feeds a GPU."""
+def _prompt_switching() -> Iterator[None]:
     usual = sys.getswitchinterval()
-    sys.setswitchinterval(usual if backend == "cpu" else min(usual, _GPU_SWITCH_SECONDS))
+    sys.setswitchinterval(min(usual, SWITCH_SECONDS))
     try:
         yield
     finally:
@@ -134,6 +187,6 @@ def _listen(host: str, port: int) -> socket.socket:
 def _announce(service: Service, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    _log.info("Listening on %s, and loading %s.", url, service.api.name)
-    if not service.needs_key and not ipaddress.ip_address(host).is_loopback:
+    _log.info("Listening on %s, and loading %s.", url, ", ".join(service.roster.names))
+    if not service.keys.required and not ipaddress.ip_address(host).is_loopback:
         _log.warning("Anyone who can reach this port can use the model. Set S1RT_API_KEY to require a key.")

@@ -1,145 +1,160 @@
 """Takes an HTTP request to its answer: read, admit, plan, run, respond."""
 
 import asyncio
-import hmac
-import os
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Literal, TypeVar
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
-from s1rt.runtime.errors import RequestError, S1rtError
-from s1rt.runtime.families.contract import Family
-from s1rt.runtime.http import bodies
-from s1rt.runtime.http.admission import Quota
-from s1rt.runtime.model import Model
-from s1rt.runtime.plan import Planner
+from s1rt.runtime.errors import RequestError
+from s1rt.runtime.execution.jobs import Job
+from s1rt.runtime.families.api import Api
+from s1rt.runtime.http import bodies, replies
+from s1rt.runtime.http.access_log import Record
+from s1rt.runtime.http.admission import ByteBudget, Share, Slots
+from s1rt.runtime.http.keys import ApiKeys
+from s1rt.runtime.http.lanes import Lane, make_lanes
+from s1rt.runtime.http.roster import Roster, Served, not_running, route
+from s1rt.runtime.http.settings import Settings
+from s1rt.runtime.plan import Plan, Planner
+from s1rt.runtime.requests.json_checks import MAX_BODY_VALUES, holds_too_many_values
+from s1rt.scoring.arrays import Floats
 
-BODY_TIMEOUT = 30.0
-_LARGEST_BODIES = 16
-"""The bodies in memory may together be as large as this many of the largest."""
-_THREADS = 4
-"""Threads that parse, plan and score. Parsed JSON can take thirty times its bytes, so they are few."""
+BUDGET_BYTES = 128 * 2**20
+"""For the large bodies and replies in memory, unless a model takes bodies of over a quarter of it."""
 
-State = Literal["loading", "ready", "failed"]
-T = TypeVar("T")
+
+@dataclass(frozen=True, eq=False)
+class _Upload:
+    headers: Mapping[str, str]
+    chunks: list[bytes]
+    share: Share
+    limit: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Planned:
+    served: Served
+    plan: Plan
+    job: Job
 
 
 class Service:
-    """Answers requests for one model. It starts before the model loads, and early requests wait for it."""
+    """Answers requests. It starts before the models load, and early requests wait for them."""
 
-    def __init__(
-        self,
-        family: Family[Planner],
-        planner: Planner,
-        *,
-        max_queue: int,
-        name: str | None = None,
-        api_key: str | None = None,
-        body_timeout: float = BODY_TIMEOUT,
-    ) -> None:
-        self.api = family.make_api(planner, name)
-        self.card = planner.card
-        if api_key is None:
-            api_key = os.environ.get("S1RT_API_KEY") or self.api.api_key
-        if not self.api.name.strip():
-            raise S1rtError("The served name is blank. Give one, or leave it out for the model's own.")
-        if api_key is not None and not api_key.strip():
-            raise S1rtError("The API key is blank. Give one, or leave it out to serve without a key.")
-        if not body_timeout > 0:
-            raise S1rtError(f"The body timeout must be more than 0 seconds, not {body_timeout}.")
-        self._key = None if api_key is None else os.fsencode(api_key.strip())
-        self._body_timeout = body_timeout
-        self.request_slots = Quota(
-            max_queue, f"The server is busy with {max_queue} requests. Try again shortly."
-        )
-        self._bytes = Quota(
-            _LARGEST_BODIES * self.api.max_body_bytes,
-            "The server is busy with large bodies. Try again shortly.",
-        )
-        self._threads = _thread_pool()
-        self._loaded: Future[Model[Planner] | None] = Future()
-        self._loaded.set_running_or_notify_cancel()  # so that no waiting request can cancel it for the rest
-
-    def start(self, model: Model[Planner] | None) -> None:
-        """Hand over the model, or None if it did not load."""
-        self._loaded.set_result(model)
+    def __init__(self, apis: Sequence[Api[Planner]], max_queues: Sequence[int], settings: Settings) -> None:
+        self.roster = Roster(apis, settings.max_request_tokens)
+        self.settings = settings
+        self.keys = ApiKeys(settings.api_keys, settings.api_key_file, (api.api_key for api in apis))
+        self.slots = Slots(sum(max_queues), "requests")
+        # They leave a quarter of every model's queue to the small ones.
+        self._large_slots = Slots(min(max_queues) - min(max_queues) // 4, "large requests")
+        self.budget = ByteBudget(max(BUDGET_BYTES, 4 * self._max_body_bytes))
+        self._lanes = make_lanes()
 
     def stop_threads(self) -> None:
-        """Wait for the worker threads to end. Another request would start new ones, as an app may restart."""
-        threads, self._threads = self._threads, _thread_pool()
-        threads.shutdown()
+        for lane in self._lanes:
+            lane.stop()
 
-    @property
-    def model(self) -> Model[Planner] | None:
-        return self._loaded.result() if self._loaded.done() else None
-
-    @property
-    def state(self) -> State:
-        if not self._loaded.done():
-            return "loading"
-        return "ready" if self.model and self.model.healthy else "failed"
-
-    @property
-    def needs_key(self) -> bool:
-        return self._key is not None
-
-    def check_key(self, request: Request) -> None:
-        if self._key is None:
-            return
-        scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if not hmac.compare_digest(given.strip(), self._key) or scheme.lower() != b"bearer":
-            raise RequestError(401, "Missing or invalid API key")
-
-    async def answer(self, request: Request) -> Response:
+    async def answer(self, request: Request, record: Record) -> Response:
         """Answer a request. Raise `RequestError` to refuse it, and `ClientDisconnect` if the client left."""
-        self.check_key(request)
-        limit, encoding = self.api.max_body_bytes, bodies.encoding_of(request.headers)
+        if len(served := self.roster.served) == 1:
+            record.served = served[0]
+        record.key = self.keys.check(request.headers)
+        limit = self._max_body_bytes
         bodies.check_headers(request.headers, limit)
-        self.api.check_headers(request.headers)
-        self.request_slots.check(1)
-        with self._bytes.reserve() as take_bytes, self.request_slots.reserve() as take_slots:
-            # The slot is taken only after the upload, so that stalled uploads cannot fill the server.
-            body = await bodies.read(request, limit, self._body_timeout, take_bytes)
-            take_slots(1)
-            disconnected = asyncio.create_task(_disconnection(request))
-            try:
-                # A thread cannot be stopped, so the request keeps its slot until it is planned.
-                plan = await self._in_thread(lambda: self.api.plan(bodies.decode(body, encoding, limit)))
-                model = self.model or await _cancel_on_disconnect(
-                    disconnected, lambda: asyncio.wrap_future(self._loaded)
-                )
-                if not (model and model.healthy):
-                    raise RequestError(503, "The model is not running. The server's log says why.")
-                logits = await _cancel_on_disconnect(disconnected, lambda: model.run_async(plan))
-                return await self._in_thread(lambda: JSONResponse(plan.respond(logits)))
-            finally:
-                disconnected.cancel()
+        if len(apis := self.roster.apis) == 1:
+            apis[0].check_headers(request.headers)
+        self.slots.check()
+        with contextlib.ExitStack() as stack:
+            share = stack.enter_context(contextlib.closing(Share(self.budget)))
+            chunks = await bodies.read(request, limit, self.settings.body_timeout, share)
+            stack.callback(chunks.clear)
+            record.body_bytes = share.size
+            stack.enter_context(self.slots.take())  # only now, so that stalled uploads hold none
+            held = stack.pop_all()
+        work = asyncio.create_task(self._work(_Upload(request.headers, chunks, share, limit), record, held))
+        # A thread cannot be stopped, so work that is dropped keeps what it holds until it has really ended.
+        work.add_done_callback(lambda _: held.close())
+        content = await _while_wanted(work, request, self.settings.deadline)
+        return replies.reply_with(content, self.budget, self.settings.body_timeout)
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+    @property
+    def _max_body_bytes(self) -> int:
+        return max(api.max_body_bytes for api in self.roster.apis)
+
+    async def _work(self, upload: _Upload, record: Record, held: contextlib.ExitStack) -> bytes:
+        await self.roster.wait_until_loaded()
+        models = held.enter_context(self.roster.lease())
+        small, medium, _ = self._lanes
+        # Only decompressing a body tells its size, so it moves on until a lane is wide enough.
+        for lane in self._lanes:
+            if lane is medium:
+                held.enter_context(self._large_slots.take())
+            if upload.share.size <= lane.max_bytes and (
+                planned := await lane.run(partial(self._plan, upload, lane, models, record))
+            ):
+                break
+        assert planned
+        if planned.job.long and lane is small:
+            held.enter_context(self._large_slots.take())
+            lane = medium
+        model = planned.served.model
+        if not model.healthy:
+            raise not_running()
+        logits = await asyncio.wrap_future(model.scheduler.enqueue(planned.job, overlap=True))
+        return await lane.run(partial(_respond, planned, logits, record, large=lane is not small))
+
+    def _plan(self, upload: _Upload, lane: Lane, models: Sequence[Served], record: Record) -> _Planned | None:
+        """Decompress, route and plan a body. Return None if it turns out too large for the lane."""
+        encoding = bodies.encoding_of(upload.headers)
+        try:
+            raw = bodies.decode(b"".join(upload.chunks), encoding, min(lane.max_bytes, upload.limit))
+        except RequestError as error:
+            if error.status == 413 and lane.max_bytes < upload.limit:
+                return None
+            raise
+        upload.chunks.clear()
+        upload.share.take(max(0, len(raw) - upload.share.size))  # the plan holds the text
+        if holds_too_many_values(raw):
+            raise RequestError(413, f"A body may hold {MAX_BODY_VALUES:,} JSON values. Send fewer.")
+        served = record.served = route(models, raw)
+        if upload.share.size > served.api.max_body_bytes:
+            raise bodies.too_large(served.api.max_body_bytes)
+        served.api.check_headers(upload.headers)
+        plan = served.api.plan(raw)
+        job = record.job = served.model.scheduler.prepare(plan.trees)
+        if (cap := self.settings.max_request_tokens) and job.tokens > cap:
+            raise RequestError(
+                413, f"The request needs {job.tokens:,} tokens, and this server allows {cap:,}. Send less."
+            )
+        return _Planned(served, plan, job)
 
 
-def _thread_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS, "s1rt-http")
+def _respond(planned: _Planned, logits: list[Floats], record: Record, *, large: bool) -> bytes:
+    response = planned.plan.respond(logits)
+    record.truncated = planned.plan.truncated
+    return replies.encode(response, large=large)
+
+
+async def _while_wanted(work: asyncio.Task[bytes], request: Request, deadline: float | None) -> bytes:
+    """Await some work, and cancel it at the deadline or when the client disconnects."""
+    disconnected = asyncio.create_task(_disconnection(request))
+    try:
+        await asyncio.wait((work, disconnected), timeout=deadline, return_when=asyncio.FIRST_COMPLETED)
+        if work.done():
+            return work.result()
+        if disconnected.done():
+            raise ClientDisconnect
+        raise RequestError(504, f"There was no answer within {deadline:g} seconds. Send less, or try again.")
+    finally:
+        work.cancel()
+        disconnected.cancel()
 
 
 async def _disconnection(request: Request) -> None:
     if (await request.receive())["type"] != "http.disconnect":
         await asyncio.Event().wait()  # a middleware is replaying the body, so no disconnect can be seen
-
-
-async def _cancel_on_disconnect(disconnected: asyncio.Task[None], start: Callable[[], Awaitable[T]]) -> T:
-    """Await some work, which is cancelled, or never started, if the client disconnects."""
-    if disconnected.done():
-        raise ClientDisconnect
-    work = asyncio.ensure_future(start())
-    try:
-        await asyncio.wait((work, disconnected), return_when=asyncio.FIRST_COMPLETED)
-        if not work.done():
-            raise ClientDisconnect
-        return work.result()
-    finally:
-        work.cancel()

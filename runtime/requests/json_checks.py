@@ -1,5 +1,6 @@
 """Parses JSON strictly, and checks that a Python value is valid JSON before anything recurses into it."""
 
+import codecs
 import json
 import math
 from collections import Counter
@@ -15,7 +16,12 @@ MAX_DEPTH = 64
 MAX_VALUES = 4 * 2**20
 """Also bounds the walk of a value that holds the same list many times over."""
 
+MAX_BODY_VALUES = 2**18
+"""In an HTTP body. Parsing holds Python's lock, and a value of three bytes becomes an object of eighty."""
+
 _MAX_INTEGER_BITS = 14_280  # Python refuses to print more than 4,300 digits
+_SCANNED_BYTES = 2**16
+_REPEATED = object()
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ def is_unicode(text: str) -> bool:
 
 
 def _scalar_fault(value: object) -> str | None:
+    if value is _REPEATED:
+        return "the key is given twice with different values; rename or remove one"
     if isinstance(value, str):
         return None if is_unicode(value) else "the text holds a lone surrogate, which is not valid Unicode"
     if isinstance(value, float):
@@ -102,4 +110,45 @@ def parse_unique_keys(text: str, refusal: Callable[[str], Exception]) -> object:
             raise refusal(ascii(key[:64]))
         return fields
 
-    return json.loads(text, object_pairs_hook=to_object)
+    return json.loads(text, object_pairs_hook=to_object, parse_int=_integer)
+
+
+def parse_marking_repeats(text: str | bytes) -> object:
+    """Parse JSON. A key that is repeated with another value gets a marker, which `json_fault` reports.
+
+    A repeat that loses nothing passes, as does one in a part that the caller drops.
+    """
+
+    def to_object(pairs: list[tuple[str, object]]) -> Json:
+        if len(fields := dict(pairs)) < len(pairs):
+            for key, value in pairs:
+                kept = fields[key]
+                # Python takes 1 for true, and ignores the order of keys. The model reads both.
+                if value is not kept and (value != kept or repr(value) != repr(kept)):
+                    fields[key] = _REPEATED
+        return fields
+
+    return json.loads(text, object_pairs_hook=to_object, parse_int=_integer)
+
+
+def _integer(digits: str) -> int:
+    """Convert an integer in Python code, so that other threads can run between thousands of long ones."""
+    return int(digits)
+
+
+def holds_too_many_values(raw: bytes, limit: int = MAX_BODY_VALUES) -> bool:
+    """Tell whether a JSON text's objects and arrays have over `limit` items, without parsing it."""
+    if len(raw) <= limit:
+        return False
+    slices = (raw[start : start + _SCANNED_BYTES] for start in range(0, len(raw), _SCANNED_BYTES))
+    count, in_string, escape = 0, False, ""
+    for piece in codecs.iterdecode(slices, json.detect_encoding(raw), "replace"):
+        text = (escape + piece).replace("\\\\", "").replace('\\"', "")
+        escape = "\\" if text.endswith("\\") else ""
+        stretches = text.split('"')
+        bare = "0".join(stretches[in_string::2])  # with a digit in place of each string
+        count += sum(map(bare.count, ",[{")) - bare.count("[]") - bare.count("{}")
+        if count > limit:
+            return True
+        in_string ^= len(stretches) % 2 == 0
+    return False

@@ -1,8 +1,9 @@
 """The `serve` command."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from s1rt.cli import options
 from s1rt.runtime.errors import require
@@ -12,43 +13,75 @@ from s1rt.runtime.files.text import legible
 
 def serve(
     bundle: options.BundlePath,
+    others: Annotated[
+        list[Path] | None,
+        Argument(help="More bundles. A request chooses one by its model.", show_default=False),
+    ] = None,
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
     port: Annotated[
         int | None,
-        Option(min=0, max=65535, help="0 takes a free one.", show_default="8001 for Vela, 8000 for Cua-S1"),
+        Option(min=0, max=65535, help="0 takes a free one.", show_default="8001 if Vela is first, else 8000"),
     ] = None,
     backend: options.Backend = "auto",
     device: options.Device = 0,
+    precision: options.PrecisionOption = None,
+    threads: options.Threads = None,
     name: Annotated[
-        str | None, Option(help="The model name that requests give.", show_default="the model's own")
+        list[str] | None,
+        Option(
+            help="The model name that requests give; one for each bundle.", show_default="the model's own"
+        ),
     ] = None,
     api_key: Annotated[
-        str | None, Option(help="Require this bearer key. S1RT_API_KEY keeps it out of the process list.")
+        list[str] | None,
+        Option(
+            help="Require this bearer key, or one of these. S1RT_API_KEY keeps it out of the process list."
+        ),
     ] = None,
-    max_queue: Annotated[int, Option(min=1, help="The requests held at once. More get status 429.")] = 64,
-    body_timeout: Annotated[float, Option(help="The seconds that a body may take to arrive.")] = 30.0,
+    api_key_file: Annotated[
+        Path | None, Option(help="A file with a key on each line, which SIGHUP reads again.")
+    ] = None,
+    max_queue: Annotated[
+        int, Option(min=1, help="The requests held at once for each model. More get status 429.")
+    ] = 64,
+    max_request_tokens: Annotated[
+        int | None, Option(min=1, help="Refuse a request that would compute more tokens, with status 413.")
+    ] = None,
+    deadline: Annotated[
+        float | None, Option(help="Drop a request that has no answer after these seconds, with status 504.")
+    ] = None,
+    body_timeout: Annotated[
+        float, Option(help="The seconds that a body may take to arrive, and a large reply to be read.")
+    ] = 30.0,
+    access_log: Annotated[
+        bool, Option("--access-log", help="Print a line of JSON for each request, without its text.")
+    ] = False,
     overflow: Annotated[
         Overflow | None,
-        Option(help="What Vela does with text that is over its context length.", show_default="truncate"),
+        Option(
+            help="What to do with text that is over the context length. Not Cua-S1.", show_default="truncate"
+        ),
     ] = None,
     noul_calibration: Annotated[
         bool | None, Option(help="Calibrate Vela's yes-or-no answers.", show_default="as the model says")
     ] = None,
 ) -> None:
-    """Serve the System One API over HTTP."""
+    """Serve the System One API over HTTP. SIGHUP loads the bundles again."""
     require("s1rt.runtime.http.server", "serve")
     from s1rt.runtime.http import server
+    from s1rt.runtime.http.deployment import Deployment
+    from s1rt.runtime.http.settings import Settings
 
     family_options = {"overflow": overflow, "noul_calibration": noul_calibration}
-    server.serve(
-        bundle,
-        backend,
+    deployment = Deployment(
+        paths=[path.absolute() for path in (bundle, *(others or ()))],
+        names=[legible(each) for each in name or ()],
+        backend=backend,
         device=device,
-        host=host,
-        port=port,
-        name=name and legible(name),
-        api_key=api_key,
+        precision=precision,
+        threads=threads,
         max_queue=max_queue,
-        body_timeout=body_timeout,
-        **{key: value for key, value in family_options.items() if value is not None},
+        options={key: value for key, value in family_options.items() if value is not None},
     )
+    settings = Settings(api_key or (), api_key_file, body_timeout, deadline, max_request_tokens, access_log)
+    server.serve(deployment, settings, host, port)

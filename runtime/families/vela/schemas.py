@@ -116,15 +116,3 @@ class Response(Struct, forbid_unknown_fields=True):
     x_truncated: Annotated[dict[str, int], Meta(description="Tokens cut to fit the window, by part.")] = {}
     x_span_inputs: dict[str, SpanInputs] = {}
     x_windows: Annotated[dict[str, int], Meta(description="The windows that each noul read.")] = {}
-
-
-class Fault(Struct):
-    loc: list[str | int]
-    msg: str
-    type: str
-
-
-class Error(Struct):
-    """`detail` is a list for the statuses 413 and 422, and a message otherwise."""
-
-    detail: list[Fault] | str

@@ -9,7 +9,13 @@ from tests.support.servers import serving
 @pytest.fixture(scope="module", autouse=True)
 def no_settings():
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("S1RT_API_KEY", "VELA2_API_KEY", "VELA2_MODEL_NAME", "VELA2_NOUL_CALIBRATION"):
+        for name in (
+            "S1RT_API_KEY",
+            "S1RT_API_KEYS",
+            "VELA2_API_KEY",
+            "VELA2_MODEL_NAME",
+            "VELA2_NOUL_CALIBRATION",
+        ):
             patch.delenv(name, raising=False)
         patch.setenv("no_proxy", "*")  # other projects' clients must reach the loopback server directly
         yield

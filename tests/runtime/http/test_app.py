@@ -1,6 +1,6 @@
-import contextlib
+import io
 import json
-import select
+import logging
 import threading
 
 import pytest
@@ -8,9 +8,10 @@ from fastapi import FastAPI
 
 import s1rt
 from s1rt.runtime.families.vela.api import VelaApi
-from tests.support.servers import PATIENCE, begin_post, metric, serving, status_on, wait_until
+from s1rt.runtime.families.vela.system_one_response import VelaPlan
+from tests.support.servers import begin_post, metric, serving, status_on, wait_until
 from tests.support.stand_in import stand_in_device
-from tests.support.traffic import held_passes, request_for
+from tests.support.traffic import CHOICE, held_passes, request_for
 
 ROUTE = "/v1/systemone"
 
@@ -63,7 +64,15 @@ def test_shutdown_ends_the_apps_threads_and_it_can_be_served_again(vela_model):
 
 
 @pytest.mark.parametrize(
-    "options", [{"api_key": " "}, {"name": ""}, {"body_timeout": 0}, {"backend": "cuda"}]
+    "options",
+    [
+        {"api_key": " "},
+        {"api_key": []},
+        {"name": ""},
+        {"body_timeout": 0},
+        {"backend": "cuda"},
+        {"deadline": 0},
+    ],
 )
 def test_settings_that_cannot_be_meant_are_refused(vela_model, options):
     with pytest.raises(s1rt.S1rtError):
@@ -111,18 +120,46 @@ def test_overload_is_a_429_before_the_body_is_read_and_probes_still_answer(reque
         assert metric(client, "s1rt_tokens_total") == model.counters.tokens
 
 
-def test_stalled_uploads_keep_nobody_out_until_their_bytes_fill_the_quota(vela_model, monkeypatch):
-    monkeypatch.setattr(VelaApi, "max_body_bytes", 1000)
-    body = request_for(vela_model)
+def test_the_digest_is_in_the_headers_the_listing_the_metrics_and_the_log(vela_model, s1rt_log):
     with serving(s1rt.create_app(vela_model)) as client:
-        with contextlib.ExitStack() as uploads:
-            for _ in range(vela_model.max_queue + 1):
-                uploads.enter_context(begin_post(client, b"", length=1000))
-            assert client.post(ROUTE, json=body).is_success
-            large = [uploads.enter_context(begin_post(client, b" " * 999, length=1000)) for _ in range(17)]
-            [refused], _, _ = select.select(large, [], [], PATIENCE)
-            assert status_on(refused) == 429
-        wait_until(lambda: client.post(ROUTE, json=body).is_success)
+        replies = client.post(ROUTE, json=request_for(vela_model)), client.post(ROUTE, json={})
+        assert [reply.headers["x-model-digest"] for reply in replies] == [vela_model.digest] * 2
+        assert client.get("/v1/models").json()["models"][0]["x_digest"] == vela_model.digest
+        assert f'digest="{vela_model.digest}"' in client.get("/metrics").text
+    assert vela_model.digest in s1rt_log.text
+
+
+def test_the_probes_answer_head(vela):
+    for path in ("/health", "/ready", "/metrics"):
+        reply = vela.head(path)
+        assert (reply.status_code, reply.content) == (200, b"")
+
+
+def test_the_access_log_and_the_metrics_tell_of_cuts_and_waits_but_hold_no_text(vela_model, monkeypatch):
+    lines = io.StringIO()
+    monkeypatch.setattr(logging.getLogger("s1rt.access"), "handlers", [logging.StreamHandler(lines)])
+    body = request_for(vela_model, "confidential", confidential=CHOICE)
+    with serving(s1rt.create_app(vela_model, name="m", api_key=["old", "new"], access_log=True)) as client:
+        client.post(f"{ROUTE}?confidential", json=body, headers={"authorization": "Bearer confidential"})
+        client.headers["authorization"] = "Bearer new"
+        client.post(ROUTE, json=body | {"model": "confidential"})
+        client.post(ROUTE, json=body | {"model": "m"})
+        monkeypatch.setattr(VelaPlan, "truncated", True)
+        reply = client.post(ROUTE, json=body | {"model": "m"})
+        assert metric(client, 's1rt_model_truncations_total{model="m"}') == 1
+        assert metric(client, 's1rt_model_queue_wait_seconds_count{model="m"}') == 2
+        assert metric(client, 's1rt_model_request_seconds_count{model="m",status="422"}') == 1
+        assert "confidential" not in lines.getvalue() + client.get("/metrics").text
+    records = list(map(json.loads, lines.getvalue().splitlines()))
+    assert [(each["status"], each["key"], each["truncated"]) for each in records] == [
+        (401, None, False),
+        (422, 2, False),
+        (200, 2, False),
+        (200, 2, True),
+    ]
+    last = records[-1]
+    assert (last["request_id"], last["digest"]) == (reply.headers["x-request-id"], vela_model.digest)
+    assert last["tokens"] > 0 and 0 <= last["queue_seconds"] <= last["seconds"]
 
 
 def test_the_request_of_a_client_that_left_is_dropped(vela_model):
@@ -149,6 +186,7 @@ def test_error_700_fails_that_request_and_the_health_check(vela_bundle, vela_mod
         gpu.reset_counts()
         assert client.post(ROUTE, json=request_for(vela_model)).status_code == 503
         assert [client.get(path).status_code for path in ("/health", "/ready")] == [503, 503]
+        assert "error 700" in client.get("/health").json()["reason"]
         assert (gpu.counts.enqueues, metric(client, "s1rt_ready")) == (0, 0)
     assert "700" in s1rt_log.text
 

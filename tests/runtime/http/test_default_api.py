@@ -26,6 +26,7 @@ BODY = example("bytes")
 class BytePlan:
     trees: list
     questions: dict
+    truncated = False
 
     def respond(self, logits):
         answers = {

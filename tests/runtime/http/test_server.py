@@ -3,14 +3,17 @@
 import json
 import signal
 import socket
-import subprocess
 import sys
 
 import httpx
 import pytest
 
+from s1rt.runtime.http import server as http_server
+from s1rt.runtime.http.deployment import Deployment
+from s1rt.runtime.http.settings import Settings
+from tests.support import bundles, commands
 from tests.support.servers import PATIENCE, begin_post, metric, serve_command, status_on, wait_until
-from tests.support.traffic import request_for
+from tests.support.traffic import CHOICE, request_for
 
 pytestmark = pytest.mark.slow
 
@@ -98,16 +101,74 @@ def test_a_second_signal_does_not_wait_for_requests(vela_bundle, vela_model, tmp
             assert server.popen.wait(PATIENCE) == 128 + signal.SIGTERM
 
 
+def test_sighup_reloads_and_sigterm_waits_for_no_client_that_has_stalled(vela_bundle, vela_model, tmp_path):
+    (current := tmp_path / "current").symlink_to(bundles.FIXTURES / "format-1")
+    (keys := tmp_path / "keys").write_text("old")
+    prelude = """
+from s1rt.runtime.http import replies, server
+server.STALL_SECONDS, encode = 0.1, replies.encode
+replies.encode = lambda value, large: encode(value, large=large).ljust(2**25 * ("huge" in value["answers"]))
+"""
+    options = ("--name", "a", "--name", "b", "--api-key-file", keys, "--access-log", "--threads", "1")
+    with serve_command(vela_bundle, tmp_path, "current", *options, prelude=prelude) as server:
+        server.wait_until_ready()
+        current.unlink()
+        current.symlink_to(vela_bundle.folder)
+        keys.write_text("new")
+        server.popen.send_signal(signal.SIGHUP)
+        wait_until(lambda: "Reloaded." in server.log)
+        body = request_for(vela_model) | {"model": "b"}
+        old, new = (
+            server.client.post(ROUTE, json=body, headers={"authorization": f"Bearer {key}"})
+            for key in ("old", "new")
+        )
+        assert (old.status_code, new.status_code, new.headers["x-model-digest"]) == (
+            401,
+            200,
+            vela_model.digest,
+        )
+        assert new.headers["x-request-id"] in server.log
+
+        huge, key = (
+            json.dumps(body | {"questions": {"huge": CHOICE}}).encode(),
+            "Authorization: Bearer new\r\n",
+        )
+        with (
+            begin_post(server.client, b"{", length=9, headers=key),
+            begin_post(server.client, huge, headers=key),
+        ):
+            wait_until(lambda: metric(server.client, "s1rt_held_bytes"))
+            server.popen.terminate()
+            assert server.popen.wait(PATIENCE) == 0
+        assert "have stalled (2)" in server.log and "Traceback" not in server.log
+
+
+def test_threads_switch_promptly_while_it_serves(monkeypatch):
+    usual, intervals = sys.getswitchinterval(), []
+
+    def log(message, *_):
+        if message == "Ready.":
+            intervals.append(sys.getswitchinterval())
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(http_server._log, "info", log)
+    http_server.serve(Deployment([bundles.FIXTURES / "format-1"], backend="cpu"), Settings(), "127.0.0.1", 0)
+    assert intervals[0] < usual / 10 and sys.getswitchinterval() == usual
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [((), "Choose another --port"), (("--overflow", "error"), "no option 'overflow'")],
+    [
+        ((), "Choose another --port"),
+        (("--overflow", "error"), "no option 'overflow'"),
+        ((bundles.FIXTURES / "format-1-cua",), "Give --name once for each"),
+        (("--name", "a", "--name", "b"), "Give --name once for each"),
+        (("--api-key-file", "missing"), "Cannot read missing"),
+    ],
 )
-def test_a_busy_port_or_a_bad_option_is_an_error_before_the_load(
-    cua_text_bundle, tmp_path, arguments, message
-):
+def test_a_busy_port_or_a_bad_option_is_an_error_before_the_load(capfd, arguments, message):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        command = [sys.executable, "-m", "s1rt", "serve", cua_text_bundle.folder, *arguments]
-        port = str(taken.getsockname()[1])
-        run = subprocess.run([*command, "--port", port], capture_output=True, text=True, cwd=tmp_path)
-    [line] = run.stderr.splitlines()
-    assert run.returncode == 2 and message in line
+        port = taken.getsockname()[1]
+        outcome = commands.run(capfd, "serve", bundles.FIXTURES / "format-1-cua", *arguments, "--port", port)
+    [line] = outcome.err.splitlines()
+    assert outcome.status == 2 and message in line

@@ -1,6 +1,15 @@
+import json
+import random
+
 import pytest
 
-from s1rt.runtime.requests.json_checks import MAX_DEPTH, json_fault
+from s1rt.runtime.requests import json_checks
+from s1rt.runtime.requests.json_checks import (
+    MAX_DEPTH,
+    holds_too_many_values,
+    json_fault,
+    parse_marking_repeats,
+)
 
 
 def nested(depth):
@@ -46,3 +55,24 @@ def test_shared_lists_cannot_make_the_walk_endless():
     for _ in range(40):
         value = [value, value]
     assert "values" in json_fault(value).message
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("1", "2"), ("1", "true"), ("1", "1.0"), ('{"a": 1, "b": 2}', '{"b": 2, "a": 1}'), ("null", '"x"')],
+)
+def test_a_key_repeated_with_another_value_is_a_fault(first, second):
+    for values in ((first, second), (first, second, first)):
+        text = '[{"k": ' + ', "k": '.join(values) + "}]"
+        assert json_fault(parse_marking_repeats(text)).path == (0, "k")
+    assert parse_marking_repeats(f'{{"k": {first}, "k": {first}}}') == {"k": json.loads(first)}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
+def test_values_are_counted_outside_strings_wherever_the_slices_end(encoding, monkeypatch):
+    chance = random.Random(0)
+    for size in range(1, 60):
+        monkeypatch.setattr(json_checks, "_SCANNED_BYTES", size)
+        texts = ["".join(chance.choices('"\\,[]{}a\u2222\u225c', k=chance.randrange(9))) for _ in range(20)]
+        raw = json.dumps([{text: [text]} for text in texts], ensure_ascii=False).encode(encoding)
+        assert holds_too_many_values(raw, 59) and not holds_too_many_values(raw, 60)

@@ -1,0 +1,123 @@
+"""Reloading, in this process."""
+
+import contextlib
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from s1rt.runtime.backends.ort.cpu import CpuBackend
+from s1rt.runtime.http import deployment as deployments
+from s1rt.runtime.http.app import SystemOneApp
+from s1rt.runtime.http.deployment import Deployment
+from s1rt.runtime.http.service import Service
+from s1rt.runtime.http.settings import Settings
+from tests.support.bundles import FIXTURES
+from tests.support.servers import PATIENCE, begin_post, metric, serving, status_on, wait_until
+from tests.support.stand_in import stand_in_device
+from tests.support.traffic import CHOICE, held_passes
+
+ROUTE = "/v1/systemone"
+OLD, CUA = FIXTURES / "format-1", FIXTURES / "format-1-cua"
+BODY = {"model": "jev-latest", "state": "My card was charged twice.", "questions": {"team": CHOICE}}
+
+
+@contextlib.contextmanager
+def deployed(deployment):
+    opened = deployment.open()
+    service = Service(deployment.apis(opened), [8], Settings())
+    service.roster.start(deployment.start(opened))
+    try:
+        with serving(SystemOneApp(service)) as client:
+            yield client, service.roster
+    finally:
+        for each in service.roster.served:
+            each.model.close()
+
+
+def put(source, path, *, link):
+    if path.exists():
+        path.rename(path.with_name("before"))
+    path.symlink_to(source) if link else shutil.copytree(source, path)
+
+
+@pytest.mark.parametrize("link", [True, False], ids=["a switched link", "a replaced folder"])
+def test_requests_finish_on_the_model_that_they_began_on(vela_bundle, vela_model, tmp_path, link):
+    put(OLD, path := tmp_path / "current", link=link)
+    deployment = Deployment([path], ["guard"], "cpu")
+    with deployed(deployment) as (client, roster), ThreadPoolExecutor() as pool:
+        [old] = roster.served
+        before, raw = client.post(ROUTE, json=BODY), json.dumps(BODY).encode()
+        uploading = begin_post(client, raw[:5], length=len(raw))
+        put(vela_bundle.folder, path, link=link)
+        with held_passes() as passes:
+            passes.before = lambda _: passes.started > 1 or wait_until(lambda: swapped)
+            swapped = False
+            passes.release()
+            early = pool.submit(client.post, ROUTE, json=BODY)
+            wait_until(lambda: passes.started)
+            reloading = pool.submit(deployment.reload, roster)
+            wait_until(lambda: roster.served != (old,))
+            late = client.post(ROUTE, json=BODY)
+            assert old.model.healthy and not early.done()
+            swapped = True
+            reloading.result(PATIENCE)
+        assert early.result().json() == before.json()
+        assert late.json() == vela_model.system_one_request(BODY | {"model": "guard"}) != before.json()
+        digests = [reply.headers["x-model-digest"] for reply in (early.result(), late)]
+        assert digests == [old.model.digest, vela_model.digest] and not old.model.healthy
+        uploading.sendall(raw[5:])
+        assert status_on(uploading) == 200
+        assert (
+            metric(client, "s1rt_passes_total")
+            == old.model.counters.passes + roster.served[0].model.counters.passes
+        )
+
+
+def test_a_reload_that_fails_changes_nothing_and_says_why(tmp_path, monkeypatch, s1rt_log):
+    put(OLD, path := tmp_path / "second", link=False)
+    deployment = Deployment([OLD, path], ["a", "b"], "cpu")
+    with deployed(deployment) as (client, roster):
+        served, before = roster.served, client.post(ROUTE, json=BODY | {"model": "b"}).json()
+
+        def fails_with(reason):
+            s1rt_log.clear()
+            deployment.reload(roster)
+            assert "old models keep serving" in s1rt_log.text and reason in s1rt_log.text
+            assert "Traceback" not in s1rt_log.text and roster.served == served
+            assert client.post(ROUTE, json=BODY | {"model": "b"}).json() == before
+
+        with monkeypatch.context() as patch:
+            patch.setattr(deployments, "available_bytes", lambda: 10**6)
+            fails_with("host's memory")
+        with monkeypatch.context() as patch:
+            run, old = CpuBackend._run, [each.model.scheduler.backend for each in served]
+            patch.setattr(
+                CpuBackend, "_run", lambda b, *a: {k: v + (b not in old) for k, v in run(b, *a).items()}
+            )
+            fails_with("known-answer check")
+        (path / "graphs/stage0.bin").write_bytes(b"")
+        fails_with("damaged")
+        shutil.rmtree(path)
+        fails_with("no such folder")
+        path.symlink_to(CUA)
+        fails_with("to change the family")
+        assert metric(client, 's1rt_reloads_total{outcome="failed"}') == 5 and client.get("/ready").is_success
+
+
+def test_on_a_full_gpu_a_reload_fails_and_does_not_fall_back_to_the_cpu(vela_bundle, s1rt_log):
+    deployment = Deployment([vela_bundle.folder])
+    with stand_in_device(vela_bundle) as gpu, deployed(deployment) as (client, roster):
+        served = roster.served
+        gpu.memory_bytes = max(gpu.allocated_bytes, vela_bundle.manifest.build.device_bytes)
+        theirs = gpu.allocate(gpu.memory_bytes - gpu.allocated_bytes)
+        deployment.reload(roster)
+        del gpu.blocks[theirs]
+        assert roster.served == served and "GB free" in s1rt_log.text
+        assert client.post(ROUTE, json=BODY).is_success
+
+
+def test_an_option_goes_to_the_families_that_have_it():
+    _, vela = Deployment([CUA, OLD], options={"overflow": "error"}).open()
+    assert vela.planner.refuses_overflow

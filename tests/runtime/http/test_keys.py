@@ -1,0 +1,35 @@
+import pytest
+
+from s1rt import RequestError, S1rtError
+from s1rt.runtime.http.keys import ApiKeys
+
+
+def place_of(key, keys):
+    try:
+        return keys.check({"authorization": f"Bearer {key}"})
+    except RequestError:
+        return 0
+
+
+def test_options_win_over_our_variables_and_those_over_the_familys(monkeypatch):
+    def places(*given):
+        return [place_of(key, ApiKeys(given, None, [None, "f"])) for key in ("f", "a,b", "a", "c", "d", "g")]
+
+    assert places() == [1, 0, 0, 0, 0, 0]
+    monkeypatch.setenv("S1RT_API_KEY", "a,b")
+    monkeypatch.setenv("S1RT_API_KEYS", "c, d")
+    assert places() == [0, 1, 0, 2, 3, 0]
+    assert places("g", "c") == [0, 0, 0, 2, 0, 1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_is_read_again_and_an_empty_one_never_opens_the_server(tmp_path, encoding):
+    (file := tmp_path / "keys").write_text("old \r\n\r\n# the next\r\nnew", encoding)
+    keys = ApiKeys((), file, ())
+    assert [place_of(key, keys) for key in ("old", "new", "", "# the next")] == [1, 2, 0, 0]
+    file.write_text("new\n")
+    keys.read_again()
+    file.write_text("\n")
+    with pytest.raises(S1rtError, match="no API key"):
+        keys.read_again()
+    assert [place_of(key, keys) for key in ("old", "new", "")] == [0, 1, 0]
