@@ -22,6 +22,7 @@ _DELIMITERS = f"{_NO_DELIMITER},;\t|"
 _DECLARATION = re.compile(r'"?sep=([^"\n])', re.IGNORECASE)
 _MAX_HEADER = 2**17
 _REPORTED = 5
+_FENCE = "```"
 _log = logging.getLogger("s1rt")
 
 
@@ -66,8 +67,9 @@ class CsvTable:
     def records(self) -> Iterator[Record]:
         places = self._places(self.header.cells)
         width = _width(self.header.cells)
+        fenced = next(_filled(self.file.lines())).text.startswith(_FENCE)  # as copied from Markdown
         for cells, lines in self._rows():
-            if not any(map(str.strip, cells)):
+            if not any(map(str.strip, cells)) or (fenced and cells == [_FENCE]):
                 continue
             if self._is_header(cells):  # joined files repeat their header, perhaps in another order
                 places, width = self._places(cells), _width(cells)

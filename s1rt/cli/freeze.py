@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Option
 
 from s1rt.cli import options
+from s1rt.cli.checkpoints import read_checkpoint
 from s1rt.cli.console import progress, stderr
-from s1rt.runtime.errors import S1rtError, require
+from s1rt.runtime.errors import S1rtError
 
 
 def freeze(
@@ -36,19 +37,9 @@ def freeze(
         )
     bodies = read_requests(requests) if requests else None
     timeline = progress()
-    with timeline.activity("read checkpoint"):
-        require("s1rt.export.exporter", "export")
-        from s1rt.export.families.open import open_checkpoint
-        from s1rt.export.reference.freeze import freeze as write_frozen
+    opened = read_checkpoint(timeline, checkpoint, adapter, revision, max_pixels, family, modality)
+    from s1rt.export.reference.freeze import freeze as write_frozen
 
-        opened = open_checkpoint(
-            checkpoint,
-            adapter=adapter,
-            revision=revision,
-            max_pixels=max_pixels,
-            family=family,
-            modality=modality,
-        )
     if bodies:
         bodies = {name: with_model(body, opened.planner.name) for name, body in bodies.items()}
     write_frozen(opened, output, mode=mode, requests=bodies, format=format, timeline=timeline)

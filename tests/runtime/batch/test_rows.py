@@ -66,6 +66,7 @@ SAVED = {
     "joined with other columns": CLEAN.replace("id,", "day,id,")
     .replace("\n007", "\n1,007")
     .replace("\n008", "\nid,lang,text\n008,en"),
+    "in a Markdown fence": f"```csv\n{CLEAN}```\n",
     "joined files": CLEAN.replace("\n008", "\n\ufeffid,text\n008"),
 }
 

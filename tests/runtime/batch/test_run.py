@@ -3,18 +3,22 @@ import csv
 import io
 import itertools
 import json
+import re
 import signal
 import threading
 
 import pytest
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 import s1rt
 from s1rt.cli import console, main
 from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
-from s1rt.runtime.batch.rows import Row
+from s1rt.runtime.batch.rows import InputRows, Row
 from tests.support import batches
+from tests.support.texts import ANY_TEXT
 
 pytestmark = pytest.mark.slow
 
@@ -57,6 +61,40 @@ def test_a_table_gets_the_models_own_answers(run, tmp_path, request, fixture):
     with s1rt.load(bundle.folder, "cpu") as model:
         state = {"image": cell} if column == "image" else cell
         batches.assert_same_answer(good, model.system_one(state, batches.QUESTIONS))
+
+
+WORDS = {"words": {"type": "span", "criteria": {"PERSON": None}, "threshold": 0}}
+CELL = ANY_TEXT.filter(str.strip)
+COLUMNS = st.sampled_from([["text"], ["state"], ["title", "body"], ["prompt", "context", "response"]])
+
+
+@settings(derandomize=True, max_examples=25, deadline=None, database=None)
+@given(COLUMNS.flatmap(lambda names: st.fixed_dictionaries(dict.fromkeys(names, CELL))), st.booleans())
+@example({"text": '{"user": "I am Nora Lind", "answer": "ok"}'}, True)
+@example({"user": '{"answer": "Nora"}', "answer": "Lind"}, False)
+def test_each_span_slices_its_cell_and_at_threshold_0_no_word_survives(vela, tmp_path_factory, cells, as_csv):
+    with (path := tmp_path_factory.getbasetemp() / "spans").open("w", encoding="utf-8", newline="") as file:
+        if as_csv:  # in which a line break is one character, and a line may start with a byte order mark
+            assume(not re.search("[\r\ufeff]", "".join(cells.values())))
+            csv.writer(file).writerows([["id", *cells], [1, *cells.values()]])
+        else:
+            json.dump(cells, file, ensure_ascii=False)
+    [line] = answer_rows(vela, InputRows.open(path, WORDS))
+    left = {name: list(cell) for name, cell in cells.items()}
+    for span in json.loads(line)["spans"]["words"]:
+        [name] = [span["input"]] if len(cells) > 1 else cells
+        assert cells[name][span["start"] : span["end"]] == span["text"]
+        left[name][span["start"] : span["end"]] = " " * len(span["text"])
+    assert not re.search(r"\w", "".join(itertools.chain(*left.values())))
+
+
+def test_a_preset_needs_no_questions_file(run, vela, tmp_path):
+    (tmp_path / "in.csv").write_text("text\nI am Nora Lind of Bergen.\n")
+    assert "must be one of" in run("in.csv", "--preset", "pie")[1]
+    assert run("in.csv", "--preset", "pii")[0] == 0
+    [line] = batches.read_lines(tmp_path / "out.jsonl")
+    expected = vela.system_one("I am Nora Lind of Bergen.", {"pii": {"preset": "pii"}})
+    assert (line["usage"], line["spans"]) == (expected["usage"], expected["spans"])
 
 
 def test_a_killed_run_resumes_and_still_reports_its_early_bad_row(run, vela, vela_bundle, tmp_path):
