@@ -25,6 +25,7 @@ from tests.support.decider_cases import (
     record,
     recorded_cases,
 )
+from tests.support.labelled import found, write_lines
 from tests.support.servers import serving, url_of
 from tests.support.stand_in import stand_in_device
 
@@ -141,8 +142,8 @@ def test_the_sdk_works(model, client):
     with sdk.TypeSafeClient(api_key="secret", base_url=url_of(client)) as remote:
         answers = remote.system_one(state=STATE, questions=questions).answers
         assert [card.name for card in remote.models.list().models] == ["decider-tiny-plain"]
-    found = answers["team"].probabilities, answers["refund"].noul, answers["urgency"].score
-    assert found == (
+    parsed = answers["team"].probabilities, answers["refund"].noul, answers["urgency"].score
+    assert parsed == (
         expected["team"]["probabilities"],
         expected["refund"]["noul"],
         expected["urgency"]["score"],
@@ -171,6 +172,44 @@ def test_batch_answers_each_row_of_a_table(folders, model, tmp_path, capfd):
     for line, state in zip(lines, (STATE, "[1]"), strict=True):
         expected = probabilities(model.system_one(state, QUESTIONS))
         assert probabilities(line.get("response", line)) == pytest.approx(expected, abs=2e-4)
+
+
+@pytest.fixture(scope="module")
+def labelled(models, tmp_path_factory):
+    """A file whose labels are the plain model's own answers in three rows of four."""
+    lines = []
+    for number in range(48):
+        state, wrong = f"{number * 7919} {STATE[number % 20 :]}", number % 4 == 0
+        team, refund, urgency = models["plain"].system_one(state, QUESTIONS)["answers"].values()
+        level = int(max(urgency["probabilities"], key=urgency["probabilities"].get))
+        expected = {
+            "team": ("login", "billing")[(team["choice"] == "billing") != wrong],
+            "refund": (refund["noul"] > 0.5) != wrong,
+            "urgency": (level + wrong) % 3,
+        }
+        lines.append({"state": state, "questions": QUESTIONS, "expected": expected})
+    return write_lines(tmp_path_factory.mktemp("labelled") / "rows.jsonl", lines)
+
+
+def test_eval_scores_each_kind_of_question(folders, labelled, capfd):
+    scores = found(capfd, "eval", folders["plain"], labelled)["questions"]
+    assert {name: each["accuracy"] for name, each in scores.items()} == dict.fromkeys(QUESTIONS, 0.75)
+
+
+def test_compare_shows_what_int8_moves(folders, labelled, capfd):
+    result = found(capfd, "compare", folders["chat"], folders["chat"], labelled, "--new-precision", "int8")
+    assert result["decisions"] == 48 * len(QUESTIONS)
+    assert all(0 < each["movement"]["largest"] < 0.1 for each in result["questions"].values())
+
+
+def test_a_calibrated_bundle_answers_at_the_fitted_temperatures(folders, model, labelled, tmp_path, capfd):
+    fits = found(capfd, "calibrate", folders["plain"], labelled, "-o", tmp_path / "out")["temperatures"]
+    fitted = {kind: fit["new"] for kind, fit in fits.items() if fit["status"] == "fitted"}
+    assert fits.keys() == {"choice", "noul", "score"} and fitted
+    expected = s1rt.DeciderModel(model.planner.with_options(temperature_by_type=fitted), model.scheduler)
+    with s1rt.load(tmp_path / "out", "cpu") as calibrated:
+        answers = [each.system_one(STATE, QUESTIONS) for each in (calibrated, expected, model)]
+    assert answers[0] == answers[1] != answers[2]
 
 
 def test_verification_passes_in_fp32_and_int8(folders):
