@@ -12,7 +12,7 @@ from s1rt.runtime.errors import RequestError
 SMALL_BYTES = 2**16
 """A body or reply of up to this size always has room. A connection's own buffer is as large."""
 SLOW_SECONDS = 1.0
-"""A transfer that has taken this long gives up its memory to any request that needs it."""
+"""A transfer that needs this long for `SMALL_BYTES` gives up its memory to any request that needs it."""
 
 
 class Slots:
@@ -42,16 +42,16 @@ class Slots:
 
 @dataclass(frozen=True)
 class _Transfer:
-    started: float
-    expected_bytes: float
+    upload_bytes: float | None
+    """The length that an upload declared, or 0. None for a reply."""
     stop: Callable[[], object]
 
 
 class ByteBudget:
     """The memory for large bodies and replies.
 
-    Clients that stall cannot keep others out with it: a request that finds no room evicts the uploads and
-    downloads that are slow or larger than itself, oldest first.
+    Clients that stall cannot keep others out with it: a request that finds no room evicts slow transfers,
+    and unfinished uploads that are larger than itself, oldest first.
     """
 
     def __init__(self, limit: int) -> None:
@@ -68,7 +68,6 @@ class ByteBudget:
 
     def grow(self, share: "Share", size: int) -> None:
         """Let a share hold `size` bytes, or raise a 429."""
-        self.moved_at = time.monotonic()
         with self._lock:
             if size > SMALL_BYTES and not share.evicted:
                 self._make_room(share, size)
@@ -82,13 +81,13 @@ class ByteBudget:
     def _make_room(self, share: "Share", size: int) -> None:
         others = [other for other in self._large if other is not share]
         lacking = size + sum(other.size for other in others) - self._limit
-        whole = max(size, share.moving.expected_bytes if share.moving else 0)
+        whole = max(size, (share.moving and share.moving.upload_bytes) or 0)
         victims = []
         for other in others:
             if lacking <= 0:
                 break
             moving = other.moving
-            if moving and (other.size > whole or time.monotonic() - moving.started >= SLOW_SECONDS):
+            if moving and (other.slow or (moving.upload_bytes is not None and other.size > whole)):
                 victims.append((other, moving))
                 lacking -= other.size
         if lacking > 0:
@@ -107,6 +106,18 @@ class Share:
         self.moving: _Transfer | None = None
         self.evicted = False
         self._budget = budget
+        self._moved_bytes, self._progress_at = 0, time.monotonic()
+
+    @property
+    def slow(self) -> bool:
+        return time.monotonic() - self._progress_at >= SLOW_SECONDS
+
+    def note_moved(self, size: int) -> None:
+        """Record that the client has sent or read some bytes."""
+        self._budget.moved_at = now = time.monotonic()
+        self._moved_bytes += size
+        if self._moved_bytes >= SMALL_BYTES:
+            self._moved_bytes, self._progress_at = 0, now
 
     def take(self, size: int) -> None:
         self._budget.grow(self, self.size + size)
@@ -115,7 +126,7 @@ class Share:
         self._budget.release(self)
 
     @contextlib.asynccontextmanager
-    async def transfer(self, seconds: float, expected_bytes: float = 0) -> AsyncIterator[None]:
+    async def transfer(self, seconds: float, upload_bytes: float | None = None) -> AsyncIterator[None]:
         """Wait on the client. Raise `TimeoutError` after `seconds`, or when the share is evicted."""
         loop = asyncio.get_running_loop()
         async with asyncio.timeout(seconds) as timeout:
@@ -124,9 +135,7 @@ class Share:
                 with contextlib.suppress(RuntimeError):  # the transfer has just ended
                     timeout.reschedule(0)
 
-            self.moving = _Transfer(
-                time.monotonic(), expected_bytes, lambda: loop.call_soon_threadsafe(expire)
-            )
+            self.moving = _Transfer(upload_bytes, lambda: loop.call_soon_threadsafe(expire))
             try:
                 yield
             finally:
