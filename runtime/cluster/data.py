@@ -89,10 +89,9 @@ class RayCluster:
                     actors.backend,
                     actors.threads,
                 )
+                dataset = _pipeline(replace(choice, backend=actors.backend), rows, done, actors)
                 try:
-                    for item in _pipeline(
-                        replace(choice, backend=actors.backend), rows, done, actors
-                    ).iter_rows():
+                    for item in dataset.iter_rows():
                         parcel = _Parcel.of(item)
                         done += len(parcel.contents)
                         yield from parcel.results()
