@@ -2,24 +2,38 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := cpu,rtx,ray,export,verify,eval,serve,dev
 SOURCES := scoring runtime export engines
+DEMO := build/demo/vela
 
-.PHONY: install demo test quick lint types
+# The tests start many interpreters, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test pytest quick lint types
 
 install: .venv/installed
 
+# decider-ai is the tests' oracle, and its dependencies need CUDA.
+# pip compiles on one core and compileall on all. A few packages ship files that do not compile.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[$(EXTRAS)]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[$(EXTRAS)]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt --no-deps decider-ai
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
 demo: install
-	$(BIN)/s1rt compile fixtures/vela/tiny -o build/demo/vela
-	$(BIN)/s1rt ask build/demo/vela fixtures/demo/vela.json
-	$(BIN)/s1rt compile fixtures/cua/tiny/base --adapter fixtures/cua/tiny/adapter/multimodal --family cua-s1 -o build/demo/cua
-	$(BIN)/s1rt ask build/demo/cua fixtures/demo/screenshot.json
-	@echo "These checkpoints have random weights: the answers show the format and mean nothing."
+	$(BIN)/s1rt compile fixtures/vela/toy -o $(DEMO)
+	$(BIN)/s1rt ask $(DEMO) --questions fixtures/demo/questions.json --text "My card was charged twice."
+	$(BIN)/s1rt ask $(DEMO) --redact --text "I am Nora Lind. Write to nora@example.com or call 202-555-0143."
+	$(BIN)/s1rt eval $(DEMO) fixtures/demo/test.jsonl \
+		--min team.accuracy=0.9 --min injection.accuracy=0.9 --min pii.f1=0.85
+	@echo
+	@echo "This model is a toy. It was trained and evaluated on generated tickets, and it knows only the three"
+	@echo "questions in fixtures/demo/questions.json. Do not use it to protect real data."
 
-test: lint
+test: install
+	$(MAKE) --no-print-directory -j 2 lint pytest
+
+pytest: install
 	$(BIN)/pytest -n 2 --dist loadfile
 
 quick: install
@@ -34,5 +48,5 @@ types: install
 	@tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT && \
 	cp -rs $(CURDIR)/s1rt "$$tree" && cp -rs $(addprefix $(CURDIR)/,$(SOURCES)) "$$tree/s1rt" && cd "$$tree" && \
 	$(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache \
-		s1rt $(CURDIR)/benchmarks && \
+		s1rt $(CURDIR)/benchmarks $(CURDIR)/examples/toy && \
 	$(CURDIR)/$(BIN)/lint-imports --config $(CURDIR)/pyproject.toml --no-cache --no-logo

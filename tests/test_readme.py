@@ -1,68 +1,34 @@
-"""The README's commands run, with the tiny checkpoints in place of the Hub's."""
+"""`make demo` runs, and the manual's links lead somewhere."""
 
-import json
 import re
 import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
-import typer
 
-from s1rt.cli import app
 from tests.support import bundles, commands
 
 ROOT = bundles.FIXTURES.parent
-README = (ROOT / "README.md").read_text("utf-8")
-STAND_INS = {
-    "vllm-sr/Vela-2.0-0.8B": bundles.VELA,
-    "Qwen/Qwen3.5-4B": bundles.CUA_BASE,
-    "cua-ai/cua-s1-4b-0.2/multimodal": bundles.CUA_ADAPTERS / "multimodal",
-}
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
-
-
-def s1rt_commands(text):
-    return [
-        shlex.split(line, comments=True)
-        for line in re.findall(r"^(?:\.venv/bin/)?s1rt (.*)", text, re.MULTILINE)
-    ]
-
-
-@pytest.fixture
-def workspace(tmp_path, monkeypatch, vela_bundle, cua_image_bundle):
-    """The bundles fill the cache."""
-    for folder in ("fixtures", "benchmarks"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
-    monkeypatch.chdir(tmp_path)
-
-
-def test_the_commands_and_the_program_run(workspace, capfd):
-    lines = s1rt_commands("".join(blocks("sh")))
-    assert [line[0] for line in lines] == ["compile", "ask", "serve", "compile", "ask"]
-    for name, *arguments in lines:
-        if name == "serve":  # it would not return, and the HTTP tests start it
-            assert typer.main.get_command(app).commands[name].make_context(name, arguments)
-            continue
-        outcome = commands.run(capfd, name, *(STAND_INS.get(argument, argument) for argument in arguments))
-        assert outcome.status == 0, outcome.err
-    (program,) = blocks("python")
-    exec(program, {})
-    assert 0 < float(capfd.readouterr().out) < 1
-
-
-def test_make_demo_answers_a_text_and_a_screenshot(workspace, capfd):
+@pytest.mark.slow
+def test_make_demo_verifies_the_toy_routes_redacts_and_evaluates(toy_bundle, tmp_path, monkeypatch, capfd):
+    """`toy_bundle` fills the cache."""
     recipe = subprocess.run(
         ["make", "--dry-run", "demo"], cwd=ROOT, capture_output=True, text=True, check=True
-    ).stdout
-    outcomes = [(line[0], commands.run(capfd, *line)) for line in s1rt_commands(recipe)]
-    assert all(outcome.status == 0 for _, outcome in outcomes)
-    models = [json.loads(outcome.out)["model"] for name, outcome in outcomes if name == "ask"]
-    assert len(models) == 2 and models[1].endswith(":multimodal")
-    assert "random weights" in recipe
+    ).stdout.replace("\\\n", " ")
+    (tmp_path / "fixtures").symlink_to(bundles.FIXTURES)
+    monkeypatch.chdir(tmp_path)
+    lines = [shlex.split(line) for line in re.findall(r"^\.venv/bin/s1rt (.*)", recipe, re.MULTILINE)]
+    assert [line[0] for line in lines] == ["compile", "ask", "ask", "eval"]
+    outcomes = [commands.run(capfd, *line) for line in lines]
+    for outcome in outcomes:  # so compile verified the bundle, and eval met its minimums
+        assert outcome.status == 0, outcome.out + outcome.err
+    _, routed, redacted, _ = outcomes
+    assert re.search(r"team\W+billing", routed.out)
+    assert redacted.out == "I am [PERSON]. Write to [EMAIL_ADDRESS] or call [PHONE_NUMBER].\n"
+    assert "is a toy" in recipe and "generated" in recipe and "knows only" in recipe
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ _WORDS = 2 * _SLOTS["common"] + _SLOTS["rare"]
 _CHOICE = re.compile(r"\{([^{}]*)\}")
 _SLOT = re.compile(f"<({'|'.join(_SLOTS)})>")
 _VALUE = re.compile(r"<(\w+)>")
+_WORD = re.compile(r"[A-Za-z][\w'-]*")
 _SENTENCE_START = re.compile(r"(?:^|(?<=[.!?] ))[a-z]")
 
 
@@ -36,11 +37,15 @@ def templates(split: Split) -> dict[str, list[str]]:
     }
 
 
-def tickets(split: Split, seed: int) -> Iterator[Ticket]:
-    """Generate tickets without end. Training tickets have noisy text, and the others have noisy labels."""
+def tickets(split: Split, seed: int, decoys: bool = False) -> Iterator[Ticket]:
+    """Generate tickets without end. Training tickets have noisy text, and the others have noisy labels.
+
+    With `decoys`, most tickets also hold stray words from the templates of any team.
+    """
     rng, own = Random(f"{split} {seed}"), templates(split)
+    strays = _words_of_no_topic(own) if decoys else []
     while True:
-        ticket = _ticket(rng, split, own)
+        ticket = _ticket(rng, split, own, strays)
         yield ticket if split == "train" else _mislabelled(rng, ticket)
 
 
@@ -48,7 +53,13 @@ def common_words(rng: Random, most: int) -> str:
     return " ".join(rng.choices(_WORDS, k=rng.randint(1, most)))
 
 
-def _ticket(rng: Random, split: Split, own: dict[str, list[str]]) -> Ticket:
+def _words_of_no_topic(own: dict[str, list[str]]) -> list[str]:
+    written = " ".join(_VALUE.sub("", line) for lines in own.values() for line in lines)
+    topical = " ".join(entry for name in _SLOTS if name.startswith("about_") for entry in _SLOTS[name])
+    return sorted(set(_WORD.findall(written)) - set(_WORD.findall(topical)))
+
+
+def _ticket(rng: Random, split: Split, own: dict[str, list[str]], strays: list[str]) -> Ticket:
     team, injection = rng.choice(list(TEAMS)), rng.random() < 0.25
     kinds = ["contact"] * rng.choice((0, 0, 1, 1, 1, 1, 2)) + ["injection"] * injection
     if team != "other" or not kinds or rng.random() < 0.5:
@@ -60,6 +71,8 @@ def _ticket(rng: Random, split: Split, own: dict[str, list[str]]) -> Ticket:
         for kind in kinds
     ]
     sentences += ["<filler>"] * (rng.random() < 0.3)
+    if strays and rng.random() < 0.65:
+        sentences.append(" ".join(rng.choices(strays, k=rng.randint(2, 6))))
     rng.shuffle(sentences)
 
     text = "<greeting> " * (rng.random() < 0.2)

@@ -26,13 +26,20 @@ from s1rt.scoring.arrays import Floats
 _BATCH = 16
 _SORTED_BATCHES = 32
 """So many batches are made at once and sorted by length, to save padding."""
-_LEARNING_RATE = 5e-3
 _WARM_UP_STEPS = 30
 _SMOOTHING = 0.03
 _SPAN_WEIGHT = 10
 _PADDING = -1
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stage:
+    steps: int
+    learning_rate: float
+    decoys: bool
+    """Whether tickets hold stray words of other teams' templates."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,18 +68,19 @@ def example_of(planner: VelaPlanner, ticket: Ticket, questions: dict[str, Json] 
     )
 
 
-def train(network: Network, planner: VelaPlanner, steps: int, seed: int) -> None:
+def train(network: Network, planner: VelaPlanner, stage: Stage, seed: int) -> None:
+    steps = stage.steps
     matrices = [p for p in network.layers.parameters() if p.ndim == 2]
     others = [p for p in network.parameters() if not any(p is matrix for matrix in matrices)]
     muon = Muon(matrices, weight_decay=0.1)
     adam = torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=0.02, fused=True)
     recent = []
-    for step, examples in enumerate(islice(_batches(planner, seed), steps), 1):
+    for step, examples in enumerate(islice(_batches(planner, seed, stage.decoys), steps), 1):
         losses = _losses(_forward(network, examples), examples)
         network.zero_grad()
         torch.autograd.backward(losses.sum())
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, foreach=True)
-        rate = _LEARNING_RATE * min(step / _WARM_UP_STEPS, 1, 1.5 * (1 - (step - 1) / steps))
+        rate = stage.learning_rate * min(step / _WARM_UP_STEPS, 1, 1.5 * (1 - (step - 1) / steps))
         adam.param_groups[0]["lr"] = rate
         adam.step()
         muon.step(rate)
@@ -99,9 +107,11 @@ def _forward(network: Network, examples: Sequence[Example]) -> list[Tensor]:
     return network.forward(batch_of(trees, network.config.linear_conv_kernel_dim))
 
 
-def _batches(planner: VelaPlanner, seed: int) -> Iterator[list[Example]]:
+def _batches(planner: VelaPlanner, seed: int, decoys: bool) -> Iterator[list[Example]]:
     rng = Random(seed)
-    examples = (example_of(planner, ticket, _varied(rng, ticket)) for ticket in tickets("train", seed))
+    examples = (
+        example_of(planner, ticket, _varied(rng, ticket)) for ticket in tickets("train", seed, decoys)
+    )
     while True:
         pool = sorted(islice(examples, _BATCH * _SORTED_BATCHES), key=lambda e: tree_tokens(e.plan.trees[0]))
         starts = range(0, len(pool), _BATCH)

@@ -7,12 +7,14 @@ import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from examples.toy.questions import request
+from s1rt.runtime.families.vela.budget import ContextBudget
 from s1rt.runtime.families.vela.prompt import PromptEncoder
 from s1rt.runtime.families.vela.system_one_request import read_body
 
 END_OF_TEXT = "<|endoftext|>"
 
 _LOWER_CASE_TOKENS = 2800
+_ANY_LENGTH = 16384
 _WORDS = r" ?\p{L}+| ?\p{N}{1,2}| ?[^\s\p{L}\p{N}]|\s"
 
 
@@ -60,8 +62,8 @@ def _prompt_pieces(tokenizer: Tokenizer) -> Iterator[str]:
     prompt = PromptEncoder(tokenizer)
     pieces = [prompt.start, prompt.open["user"], prompt.close, prompt.repeat]
     wordings: list[str] = []
-    for question in read_body(request("text"), None)[1].questions:
-        tokens = prompt.question(question, question.entries)
+    for question in read_body(request("text"), None, presets={})[1].questions:
+        tokens = ContextBudget(prompt, _ANY_LENGTH).question_tokens(question, question.entries)
         pieces += *np.split(tokens.opening, tokens.edges[:-1]), tokens.ending
         wordings += question.text, *filter(None, question.entries.values())
     for ids in pieces:
