@@ -6,6 +6,7 @@ written before that record is. So wherever a run is killed, every whole record c
 
 import contextlib
 import fcntl
+import logging
 import os
 import zlib
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from s1rt.runtime.errors import S1rtError
 
 _MARK = b"s1rt-batch-1 "
 _RESTART = "Give --overwrite to replace it, or choose another output."
+_log = logging.getLogger("s1rt")
 
 
 @dataclass(frozen=True)
@@ -101,22 +103,24 @@ class OutputFile:
                 os.fsync(file.fileno())
 
     def require_precision(self, precision: Precision) -> None:
-        """Refuse to add answers in this precision to answers in another."""
+        """Refuse to mix quantised answers with others. FP32 and BF16 mix, so a run can move to a GPU."""
         earlier = self._digests.answered_by
-        if earlier and earlier.precision != precision:
+        before = earlier.precision if earlier else Precision.FP32  # older journals are from before INT8
+        if self.tally.rows and (before is Precision.INT8) != (precision is Precision.INT8):
             raise S1rtError(
-                f"{self._path} holds the answers of another model: the digest {earlier.digest}, which runs "
-                f"in {earlier.precision}, not {precision}. Resume with --precision {earlier.precision}, "
-                "or start again with --overwrite."
+                f"{self._path} holds the answers of another model, which ran in {before}, not {precision}. "
+                f"Resume with --precision {before}, or start again with --overwrite."
             )
-        # A journal that names no precision is older than INT8, and could always resume on any backend.
-        if not earlier and self.tally.rows and precision is Precision.INT8:
-            raise S1rtError(f"{self._path} holds the answers of a model that did not run in int8. {_RESTART}")
 
     def admit(self, model: ModelIdentity) -> None:
         """Note the model whose answers follow, or refuse it if the output holds another's."""
         self.require_precision(model.precision)
-        if (earlier := self._digests.answered_by) and earlier.digest != model.digest:
+        earlier = self._digests.answered_by
+        if earlier and earlier.precision != model.precision:
+            _log.warning(
+                "The earlier rows are in %s, and the rest in %s.", earlier.precision, model.precision
+            )
+        elif earlier and earlier.digest != model.digest:
             raise S1rtError(
                 f"{self._path} holds the answers of another model: the digest {earlier.digest}. {_RESTART}"
             )

@@ -57,7 +57,7 @@ def test_a_run_resumes_from_any_byte_of_its_output(tmp_path, format):
     ("other", "message"),
     [
         (ModelIdentity("b" * 64, Precision.FP32), "digest a{64}.*--overwrite"),
-        (ModelIdentity("b" * 64, Precision.BF16), "digest a{64}.*--precision fp32"),
+        (ModelIdentity("b" * 64, Precision.INT8), "fp32, not int8.*--precision fp32"),
     ],
 )
 def test_a_model_with_another_digest_does_not_resume(path, other, message):
@@ -67,10 +67,15 @@ def test_a_model_with_another_digest_does_not_resume(path, other, message):
     assert finish(path, model=other) == 3
 
 
+def test_a_run_moves_to_a_gpu_with_a_warning(path, s1rt_log):
+    assert finish(path, model=ModelIdentity("b" * 64, Precision.BF16)) == 3
+    assert "earlier rows are in fp32, and the rest in bf16" in s1rt_log.text
+
+
 def test_a_journal_without_a_models_digest_resumes_in_any_precision_of_its_time(tmp_path):
     finish(path := tmp_path / "out", model=None)
     assert finish(path, model=ModelIdentity("b", Precision.BF16)) == 3
-    with pytest.raises(S1rtError, match="did not run in int8"):
+    with pytest.raises(S1rtError, match="not int8"):
         finish(path, model=ModelIdentity("b", Precision.INT8))
 
 

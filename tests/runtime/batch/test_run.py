@@ -161,7 +161,7 @@ def test_csv_carries_columns_along_and_resumes(run, vela, tmp_path):
     assert "another layout" in run(*as_csv)[1]
     assert "JSON Lines" not in run(*as_csv, "--overwrite")[1]
     output.write_bytes(output.read_bytes()[:-9])
-    assert "Resume with --precision fp32" in run(*as_csv, "--precision", "bf16")[1]
+    assert "Resume with --precision fp32" in run(*as_csv, "--precision", "int8")[1]
     status, log = run(*as_csv, "--precision", "fp32", "--threads", 2)
     assert (status, "Resuming: 2 of 3" in log, "2 threads" in log, "on line 4" in log) == (
         1,
