@@ -9,10 +9,14 @@ from s1rt.runtime.files.text import Json
 Name: TypeAlias = Annotated[str, Meta(description="The served name, or jev-latest.")]
 Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 Content: TypeAlias = Annotated[object, Meta(description="Text, or JSON that the model reads as text.")]
+Coverage: TypeAlias = Annotated[
+    Literal["complete"] | None, Meta(description="Present if the question had `require_full_input`.")
+]
 
 
 class _Question(Struct, tag_field="type", kw_only=True):
     instructions: Content = None
+    require_full_input: Annotated[bool, Meta(description="Refuse, with 413, rather than cut text.")] = False
 
 
 class NoulQuestion(_Question, tag="noul"):
@@ -39,17 +43,21 @@ class Request(Struct):
     questions: Annotated[dict[str, NoulQuestion | ChoiceQuestion | ScoreQuestion], Meta(min_length=1)]
 
 
-class NoulAnswer(Struct, tag_field="type", tag="noul"):
+class _Answer(Struct, tag_field="type", kw_only=True):
+    input_coverage: Coverage = None
+
+
+class NoulAnswer(_Answer, tag="noul"):
     noul: Probability
 
 
-class ChoiceAnswer(Struct, tag_field="type", tag="choice"):
+class ChoiceAnswer(_Answer, tag="choice"):
     choice: str
     confidence: Probability
     probabilities: dict[str, Probability]
 
 
-class ScoreAnswer(Struct, tag_field="type", tag="score"):
+class ScoreAnswer(_Answer, tag="score"):
     score: Annotated[float, Meta(description="The expected index of the level.")]
     confidence: Probability
     legend: dict[str, Content]

@@ -1,19 +1,25 @@
 """The `ask` command."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Argument, Option
 
 from s1rt.cli import options
 from s1rt.cli.console import print_json
-from s1rt.cli.quick_question import NAME, answer_lines, printable, question_of
+from s1rt.cli.quick_question import answer_lines, printable, question_of, text_request
 from s1rt.runtime.errors import RequestError, S1rtError
-from s1rt.runtime.files.text import Json, decode_text, encode_json, read_text
+from s1rt.runtime.files.text import decode_text, encode_json, read_text
+from s1rt.runtime.plan import Planner
 from s1rt.runtime.requests.files import parse_requests, read_questions, with_model, with_presets
-from s1rt.runtime.requests.texts import as_text
+
+if TYPE_CHECKING:
+    from s1rt.runtime.model import Model
 
 
 def _about_text(*names: str, help: str, **settings: Any) -> Any:
@@ -59,78 +65,72 @@ def ask(
     from s1rt.runtime.bundle.bundle import Bundle
     from s1rt.runtime.execution.scheduler import MAX_QUEUE
     from s1rt.runtime.families.vela.model import VelaModel
+    from s1rt.runtime.families.vela.planner import VelaPlanner
     from s1rt.runtime.loading import open_planner, start_model
 
-    opened = Bundle.open(bundle)
-    entries = {"choice": choice, "score": score, "set": labels, "span": span}
-    own = question_of(question, entries, window)
-    asked = with_presets(read_questions(questions) if questions else {}, preset or ())
-    if text is None:
-        if own or asked or redact or context or threshold is not None:
-            raise S1rtError("These options ask about a text. Give it with --text.")
-        bodies = parse_requests(_read(file), "The input" if file == "-" else file)
-    elif file != "-":
+    own = question_of(question, {"choice": choice, "score": score, "set": labels, "span": span}, window)
+    named = with_presets(read_questions(questions) if questions else {}, preset or ())
+    if text is None and (own or named or redact or context or threshold is not None):
+        raise S1rtError("These options ask about a text. Give it with --text.")
+    if text is not None and file != "-":
         raise S1rtError("Give either a file of requests or --text. For a file of questions, use --questions.")
-    elif redact:
-        if asked or context or (own and (question or not span)):
-            raise S1rtError("--redact takes only --span and --threshold. Ask other questions apart.")
-        text, bodies = _read(text) if text == "-" else text, {}
-    else:
-        text = _read(text) if text == "-" else text
-        bodies = {"": _request(text, context, asked | ({NAME: own} if own else {}), threshold)}
-
+    if redact and (named or context or question or (own and not span)):
+        raise S1rtError("--redact takes only --span and --threshold. Ask other questions apart.")
+    opened = Bundle.open(bundle)
     planner = open_planner(opened)
-    if redact and not hasattr(planner, "presets"):
-        raise S1rtError(f"A {opened.manifest.family} model finds no spans, so it cannot redact. Use Vela.")
-    bodies = {name: with_model(body, planner.name) for name, body in bodies.items()}
-    which = "The request"
-    try:
-        for name, body in bodies.items():  # a bad request should not have to wait for the weights
-            which = name.capitalize() if len(bodies) > 1 else which
+    start = partial(start_model, opened, planner, backend, MAX_QUEUE, device, precision, threads)
+    if text is None:
+        _answer_requests(planner, start, file)
+        return
+    text = _read(text) if text == "-" else text
+    if redact:
+        if not isinstance(planner, VelaPlanner):
+            raise S1rtError(
+                f"A {opened.manifest.family} model finds no spans, so it cannot redact. Use Vela."
+            )
+        with _refusal_of("The text"), cast(VelaModel, start()) as model:
+            redaction = model.redact(text, threshold, own["criteria"] if own else None)
+        result, shown = asdict(redaction), printable(redaction.text).removesuffix("\n")
+    else:
+        body = with_model(text_request(text, context, own, named, threshold), planner.name)
+        with _refusal_of("The question"):
+            planner.plan(body)  # a bad request should not have to wait for the weights
+            with start() as any_model:
+                response = any_model.system_one_request(body)
+        result, shown = dict(response), "\n".join(answer_lines(response, list(body["questions"])))
+    if as_json:
+        print_json(result)
+    else:
+        print(shown)
+
+
+def _answer_requests(planner: Planner, start: Callable[[], "Model[Planner]"], file: str) -> None:
+    """Print the response to one request, or a line for each of several."""
+    parsed = parse_requests(_read(file), "The input" if file == "-" else file)
+    bodies = {
+        name.capitalize() if len(parsed) > 1 else "The request": with_model(body, planner.name)
+        for name, body in parsed.items()
+    }
+    for name, body in bodies.items():  # a bad request should not have to wait for the weights
+        with _refusal_of(name):
             planner.plan(body)
-        which = "A request" if len(bodies) > 1 else which
-        with start_model(opened, planner, backend, MAX_QUEUE, device, precision, threads) as model:
-            if text is not None and redact and isinstance(model, VelaModel):
-                redaction = model.redact(text, threshold, labels=own["criteria"] if own else None)
-                if as_json:
-                    print_json(redaction)
-                else:
-                    print(printable(redaction.text), end="" if redaction.text.endswith("\n") else "\n")
-            for body in bodies.values():
+    with start() as model:
+        for name, body in bodies.items():
+            with _refusal_of(name):
                 response = model.system_one_request(body)
-                if text is not None and not as_json:
-                    print(*answer_lines(response, list(body["questions"])), sep="\n")
-                elif len(bodies) == 1:
-                    print_json(response)
-                else:
-                    sys.stdout.buffer.write(encode_json(response) + b"\n")
+            if len(bodies) == 1:
+                print_json(response)
+            else:
+                sys.stdout.buffer.write(encode_json(response) + b"\n")
+
+
+@contextmanager
+def _refusal_of(subject: str) -> Iterator[None]:
+    try:
+        yield
     except RequestError as error:
-        raise S1rtError(printable(f"{which} was refused ({error.status}): {error}")) from error
+        raise S1rtError(printable(f"{subject} was refused ({error.status}): {error}")) from error
 
 
 def _read(file: str) -> str:
     return decode_text(sys.stdin.buffer.read(), "The input") if file == "-" else read_text(Path(file))
-
-
-def _request(text: str, context: str | None, questions: Mapping[str, Json], threshold: float | None) -> Json:
-    """Build a request that reads all of the text, or is refused."""
-    if not questions:
-        raise S1rtError(
-            "What do you want to know about the text? Give --question for yes or no, or --choice, --score, "
-            "--set, --span, --preset, --questions or --redact."
-        )
-    key = "answer" if any(each.get("preset") == "halu" for each in questions.values()) else "user"
-    completed = {}
-    for name, question in questions.items():
-        finds_spans = question.get("type") == "span" or question.get("preset") in ("pii", "halu")
-        completed[name] = {"require_full_input": question.get("overflow") != "truncate", **question}
-        if finds_spans and context is not None:
-            completed[name].setdefault("over", key)
-        if threshold is not None and (finds_spans or question.get("type") == "set"):
-            completed[name]["threshold"] = threshold
-    if key == "answer" and context is None:
-        raise S1rtError("The halu preset checks the text against a source. Give that with --context.")
-    return {
-        "state": as_text(text if context is None else {key: text, "context": context}),
-        "questions": completed,
-    }

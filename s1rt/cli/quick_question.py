@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.files.text import Json
+from s1rt.runtime.requests.texts import as_text
 from s1rt.runtime.requests.types import Response
 
-NAME = "answer"
+_OWN = "answer"
 _UNPRINTABLE = re.compile(r"\r(?!\n)|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 """What a terminal would act on: control characters, and those that reorder a line."""
 
@@ -49,6 +50,35 @@ def _described(kind: str, values: Sequence[str]) -> dict[str, str | None]:
     return entries
 
 
+def text_request(
+    text: str, context: str | None, own: Json | None, named: Json, threshold: float | None
+) -> Json:
+    """Build a request that reads all of the text, or is refused. `own` is the `question_of` the options."""
+    if own and _OWN in named:
+        raise S1rtError(f"A question in --questions is named {_OWN!r}, as yours would be. Rename it.")
+    questions = named | ({_OWN: own} if own else {})
+    if not questions:
+        raise S1rtError(
+            "What do you want to know about the text? Give --question for yes or no, or --choice, --score, "
+            "--set, --span, --preset, --questions or --redact."
+        )
+    key = "answer" if any(each.get("preset") == "halu" for each in questions.values()) else "user"
+    completed = {}
+    for name, question in questions.items():
+        finds_spans = question.get("type") == "span" or question.get("preset") in ("pii", "halu")
+        completed[name] = {"require_full_input": question.get("overflow") != "truncate", **question}
+        if finds_spans and context is not None:
+            completed[name].setdefault("over", key)
+        if threshold is not None and (finds_spans or question.get("type") == "set"):
+            completed[name]["threshold"] = threshold
+    if key == "answer" and context is None:
+        raise S1rtError("The halu preset checks the text against a source. Give that with --context.")
+    return {
+        "state": as_text(text if context is None else {key: text, "context": context}),
+        "questions": completed,
+    }
+
+
 def printable(text: str) -> str:
     """Spell out what a terminal would act on. Line ends and tabs stay."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
@@ -58,7 +88,7 @@ def answer_lines(response: Response, names: Sequence[str]) -> Iterator[str]:
     """Yield a line for each question's answer, and below it one for each option or span."""
     for name in names:
         summary, details = _summary(response, name)
-        yield _one_line(summary if list(names) == [NAME] else f"{name}: {summary}")
+        yield _one_line(summary if list(names) == [_OWN] else f"{name}: {summary}")
         yield from (f"  {_one_line(detail)}" for detail in details)
 
 

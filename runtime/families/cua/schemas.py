@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeAlias
 from msgspec import Meta, Struct
 
 from s1rt.runtime.families.cua.request import MAX_IMAGE_QUESTIONS, MAX_OPTIONS, MAX_TEXT_QUESTIONS
-from s1rt.runtime.families.schemas import Name, Probability, Usage
+from s1rt.runtime.families.schemas import Coverage, Name, Probability, Usage
 
 Content: TypeAlias = str | dict[str, object] | list[object]
 
@@ -40,7 +40,7 @@ class Answer(Struct, forbid_unknown_fields=True):
     choice: str
     probabilities: dict[str, Probability]
     confidence: Probability
-    input_coverage: Literal["complete"] | None = None
+    input_coverage: Coverage = None
 
 
 class Response(Struct, forbid_unknown_fields=True):

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from s1rt.runtime.families.schemas import (
     ChoiceAnswer,
     Content,
+    Coverage,
     Name,
     NoulAnswer,
     Probability,
@@ -103,6 +104,7 @@ class SpanInputs(Struct):
 class Selection(Struct):
     selected: list[str]
     probabilities: dict[str, Probability]
+    input_coverage: Coverage = None
 
 
 class Response(Struct, forbid_unknown_fields=True):
