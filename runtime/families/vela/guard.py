@@ -40,7 +40,7 @@ def redact(
     for origin, response in (yield from _ask_of_all(planner, text, name, question)):
         for span in response["spans"][name]:
             found.append({**span, "start": origin + span["start"], "end": origin + span["end"]})
-    spans, pieces, end = _merged(text, found), [], 0
+    spans, pieces, end = _merged(text, found), list[str](), 0
     for span in spans:
         shown = placeholder(span) if callable(placeholder) else placeholder.replace("{label}", span["label"])
         pieces += text[end : span["start"]], shown

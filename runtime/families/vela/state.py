@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
+from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.refusals import json_size, limit_characters
 from s1rt.runtime.families.vela.request import ROLES, Field, is_blank, text_of
 from s1rt.runtime.files.text import Json
@@ -40,6 +41,8 @@ class State:
     """It was a string that held a JSON object."""
     repeated_keys: tuple[str, ...]
     """Keys that such a string gave twice in one object. Only the last value is read."""
+    blank_parts: tuple[str, ...]
+    """The parts that were left out, as named texts may be empty: a table has empty cells."""
 
     def role_of(self, name: str) -> str | None:
         """Return the part that a field name, a role or a known key stands for."""
@@ -76,16 +79,25 @@ def read_state(state: object) -> State:
     texts: dict[str, dict[str, str]] = {role: {} for role in ROLES}
     for key, item in value.items():
         texts[_KNOWN_KEYS.get(key.lower(), "context")][text_of(key)] = text_of(item)
-    parts, fields = {}, {}
+    parts, fields, blank = {}, {}, []
     for role, by_key in texts.items():
         if by_key:
             joined = _join(role, by_key)
             if is_blank(joined.text):
-                raise invalid(_LOCATION, f"the {role} part of the state is empty")
-            parts[role] = joined.text
-            fields.update(joined.fields)
+                blank.append(role)
+            else:
+                parts[role] = joined.text
+                fields.update(joined.fields)
+    if blank and not (is_text(state) and parts):
+        raise empty_part(blank[0])
     is_parsed = isinstance(given, str) and not is_plain
-    return State(parts, fields, is_text(state), is_plain, is_parsed, tuple(dict.fromkeys(repeated)))
+    return State(
+        parts, fields, is_text(state), is_plain, is_parsed, tuple(dict.fromkeys(repeated)), tuple(blank)
+    )
+
+
+def empty_part(role: str) -> RequestError:
+    return invalid(_LOCATION, f"the {role} part of the state is empty")
 
 
 def _object_or_text(text: str) -> tuple[object, list[str]]:

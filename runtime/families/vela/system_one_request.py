@@ -98,8 +98,8 @@ def _read_question(name: str, value: object, state: State, presets: Mapping[str,
         raise invalid(("questions",), "a question must be an object with a type")
     location = ("questions", name)
     if preset := _read_preset(value, presets, location):
-        given = {key: item for key, item in value.items() if item is not None}
-        value = {"type": preset.task, "instructions": preset.text or None, "over": preset.over} | given
+        defaults: Json = {"type": preset.task, "instructions": preset.text or None, "over": preset.over}
+        value = defaults | {key: item for key, item in value.items() if item is not None}
     kind = text_of(value["type"]) if isinstance(value.get("type"), str) else ""
     if kind not in _QUESTION_KEYS:
         raise invalid((*location, "type"), f"type must be one of {list(_QUESTION_KEYS)}", "literal_error")

@@ -1,7 +1,7 @@
 """Works out what a System One question reads: its parts and, for a span question, its fields."""
 
 from s1rt.runtime.families.vela.request import Coverage, Reading
-from s1rt.runtime.families.vela.state import State
+from s1rt.runtime.families.vela.state import State, empty_part
 from s1rt.runtime.requests.refusals import Location, invalid
 
 
@@ -32,6 +32,8 @@ def span_reading(
     """
     if state.is_plain:
         return roles, Reading(whole_words=state.is_text)
+    if over is None and about_answer and "answer" in state.blank_parts:
+        raise empty_part("answer")
     named_texts = state.is_text
     if over is None and "answer" in roles and (about_answer or not named_texts):
         roles = ("answer",)

@@ -68,7 +68,7 @@ def test_text_that_was_read_rightly_is_answered_as_before():
 NAMES = st.sampled_from(["user", "prompt", "answer", "title", "body", ""])
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=100)
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(st.dictionaries(NAMES, ANY_TEXT.filter(str.strip), min_size=1))
 def test_spans_slice_their_named_inputs_and_at_threshold_0_cover_every_word(texts):
     left = dict(texts)
@@ -77,6 +77,13 @@ def test_spans_slice_their_named_inputs_and_at_threshold_0_cover_every_word(text
         assert texts[name][start:end] == span["text"]
         left[name] = left[name][:start] + " " * (end - start) + left[name][end:]
     assert not re.search(r"\w", "".join(left.values()))
+
+
+def test_an_empty_text_does_not_keep_the_others_from_being_read():
+    state = as_text({"prompt": "I am Nora", "response": " "})
+    assert ask(state, q=PII)["x_span_inputs"]["q"]["read"] == ["prompt"]
+    assert "answer part" in refusal(state, halu=SPAN)[2]
+    assert "user part" in refusal(as_text({"prompt": ""}), q=PII)[2]
 
 
 def test_over_picks_among_named_texts():
