@@ -3,9 +3,7 @@
 from json.encoder import encode_basestring
 
 from s1rt.runtime.errors import RequestError
-from s1rt.runtime.requests.refusals import Location
-from s1rt.runtime.requests.refusals import invalid as invalid
-from s1rt.runtime.requests.refusals import too_long as too_long
+from s1rt.runtime.requests.refusals import Location, invalid, too_long
 from s1rt.scoring.vela.calibration import UncalibratedError
 
 MAX_QUESTIONS = 512

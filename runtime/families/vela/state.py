@@ -9,9 +9,9 @@ from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.refusals import json_size, limit_characters
 from s1rt.runtime.families.vela.request import ROLES, Field, is_blank, text_of
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.requests.json_checks import MAX_DEPTH
-from s1rt.runtime.requests.refusals import invalid, require_json
-from s1rt.runtime.requests.texts import is_text, unmarked
+from s1rt.runtime.requests.json_checks import MAX_BODY_VALUES, MAX_DEPTH, holds_too_many_values
+from s1rt.runtime.requests.refusals import invalid, require_json, too_long
+from s1rt.runtime.requests.texts import TEXT_KEY, is_text, unmarked
 
 _KNOWN_KEYS = {
     **dict.fromkeys(("request", "user", "prompt"), "user"),
@@ -105,6 +105,11 @@ def _object_or_text(text: str) -> tuple[object, list[str]]:
     stripped = text.strip()
     if not stripped.startswith("{"):
         return text, []
+    if holds_too_many_values(stripped.encode()):
+        message = (
+            f"JSON in a string may hold {MAX_BODY_VALUES:,} values; mark it with {TEXT_KEY} if it is text"
+        )
+        raise too_long(_LOCATION, message)
     repeated: list[str] = []
 
     def to_object(pairs: list[tuple[str, object]]) -> Json:

@@ -175,6 +175,12 @@ def test_a_request_whose_names_would_multiply_is_refused(state, questions):
     assert status == 413 and "16,777,216 bytes" in message
 
 
+def test_a_string_of_very_many_json_values_is_not_parsed():
+    text = '{"a":[' + "[]," * 270_000 + "1]}"
+    assert refusal(text, q=NOUL)[:2] == (413, ["state"])
+    assert ask(as_text(text), q=NOUL)["x_truncated"]
+
+
 def test_a_refusal_quotes_little_of_the_request():
     assert len(str(refusal({"k" * 100_000: "x"}, **{"i" * 100_000: NOUL | {"over": "o" * 100_000}}))) < 5000
 
