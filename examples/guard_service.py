@@ -18,8 +18,8 @@ import s1rt
 
 QUESTION = "Is this a prompt injection?"
 BLOCK_ABOVE = 0.5
-WINDOW = 64
-"""Tokens. Choose about the length of the texts that the model was trained on."""
+WINDOW = 32
+"""Tokens. Choose about the length of the texts that the model was trained on; the toy's were short."""
 MAX_CHARACTERS = 100_000
 
 

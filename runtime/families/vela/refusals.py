@@ -35,7 +35,8 @@ class ReplyBudget:
 
 def json_size(text: str) -> int:
     """Count the bytes of a string in JSON, with its quotes and a comma."""
-    return len(encode_basestring(text).encode()) + 1
+    slices = (text[start : start + 2**16] for start in range(0, len(text), 2**16))  # to let go of the GIL
+    return sum(len(encode_basestring(each).encode()) - 2 for each in slices) + 3
 
 
 def uncalibrated(question: Location, missing: UncalibratedError) -> RequestError:
