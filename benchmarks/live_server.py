@@ -41,7 +41,8 @@ class Server:
     def __init__(self, process: subprocess.Popen[str], link: Path) -> None:
         self._process, self._link = process, link
         self._lines: SimpleQueue[str | None] = SimpleQueue()
-        threading.Thread(target=self._read_log, daemon=True).start()
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
         self._port = int(re.findall(r"Listening on \S+:(\d+)", self._log_until("Ready."))[0])
 
     def megabytes(self, field: str = "VmRSS") -> float:
@@ -74,6 +75,10 @@ class Server:
                 return int(reply.readline().split()[1])
         return None
 
+    def stop(self) -> None:
+        self._process.terminate()
+        self._reader.join()
+
     def _read_log(self) -> None:
         for line in self._process.stderr or ():
             self._lines.put(line)
@@ -97,6 +102,7 @@ def started(bundle: Path, backend: str) -> Iterator[Server]:
         command = [sys.executable, "-m", "s1rt", "serve", str(link), "--backend", backend, "--port", "0"]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             try:
-                yield Server(process, link)
+                yield (server := Server(process, link))
+                server.stop()
             finally:
-                process.terminate()
+                process.kill()

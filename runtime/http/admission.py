@@ -13,6 +13,9 @@ SMALL_BYTES = 2**16
 """A body or reply of up to this size always has room. A connection's own buffer is as large."""
 SLOW_SECONDS = 1.0
 """A transfer that needs this long for `SMALL_BYTES` gives up its memory to any request that needs it."""
+_UNPACED_BYTES = 2**20
+_BYTES_PER_SECOND = 100 * 2**20
+"""For all transfers together, after the first MiB of each. Unpaced, a few would fill the event loop."""
 
 
 class Slots:
@@ -57,6 +60,7 @@ class ByteBudget:
     def __init__(self, limit: int) -> None:
         self.moved_at = 0.0
         """When a client last sent some of a body, or read some of a large reply."""
+        self._paced_until = 0.0
         self._limit = limit
         self._large: dict[Share, None] = {}  # oldest first
         self._lock = threading.Lock()
@@ -73,6 +77,11 @@ class ByteBudget:
                 self._make_room(share, size)
                 self._large[share] = None
             share.size = size
+
+    async def pace(self, size: int) -> None:
+        now = time.monotonic()
+        self._paced_until = max(now, self._paced_until) + size / _BYTES_PER_SECOND
+        await asyncio.sleep(self._paced_until - now)
 
     def release(self, share: "Share") -> None:
         with self._lock:
@@ -112,12 +121,14 @@ class Share:
     def slow(self) -> bool:
         return time.monotonic() - self._progress_at >= SLOW_SECONDS
 
-    def note_moved(self, size: int) -> None:
-        """Record that the client has sent or read some bytes."""
+    async def moved(self, size: int) -> None:
+        """Record that the client has sent or read some bytes, and wait for the turn to move more."""
         self._budget.moved_at = now = time.monotonic()
-        self._moved_bytes += size
-        if self._moved_bytes >= SMALL_BYTES:
-            self._moved_bytes, self._progress_at = 0, now
+        before, self._moved_bytes = self._moved_bytes, self._moved_bytes + size
+        if before // SMALL_BYTES < self._moved_bytes // SMALL_BYTES:
+            self._progress_at = now
+        if self._moved_bytes > _UNPACED_BYTES:
+            await self._budget.pace(size)
 
     def take(self, size: int) -> None:
         self._budget.grow(self, self.size + size)

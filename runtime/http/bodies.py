@@ -51,8 +51,8 @@ async def read(request: Request, limit: int, seconds: float, share: Share) -> li
                 if share.size + len(chunk) > limit:
                     raise too_large(limit)
                 share.take(len(chunk))
-                share.note_moved(len(chunk))
                 chunks.append(chunk)
+                await share.moved(len(chunk))
     except BaseException as error:
         chunks.clear()  # the traceback would keep them
         if not isinstance(error, TimeoutError):

@@ -52,7 +52,7 @@ class _LargeReply(Response):
                         {"type": "http.response.body", "body": chunk, "more_body": sent + len(chunk) < size}
                     )
                     sent += len(chunk)
-                    self._share.note_moved(len(chunk))
+                    await self._share.moved(len(chunk))
         if sent < size:
             _log.warning(
                 "Dropped the reply to request %s: it was read too slowly.", self.headers["x-request-id"]

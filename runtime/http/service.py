@@ -23,7 +23,7 @@ from s1rt.runtime.plan import Plan, Planner
 from s1rt.runtime.requests.json_checks import MAX_BODY_VALUES, holds_too_many_values
 from s1rt.scoring.arrays import Floats
 
-BUDGET_BYTES = 128 * 2**20
+BUDGET_BYTES = 96 * 2**20
 """For the large bodies and replies in memory, unless a model takes bodies of over a quarter of it."""
 
 

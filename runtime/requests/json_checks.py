@@ -143,9 +143,10 @@ def holds_too_many_values(raw: bytes, limit: int = MAX_BODY_VALUES) -> bool:
     slices = (raw[start : start + _SCANNED_BYTES] for start in range(0, len(raw), _SCANNED_BYTES))
     count, in_string, escape = 0, False, ""
     for piece in codecs.iterdecode(slices, json.detect_encoding(raw), "replace"):
-        text = (escape + piece).replace("\\\\", "").replace('\\"', "")
+        if "\\" in (text := escape + piece):
+            text = text.replace("\\\\", "").replace('\\"', "")
         escape = "\\" if text.endswith("\\") else ""
-        stretches = text.split('"')
+        stretches = text.split('"') if '"' in text else [text]  # looking is far quicker than splitting
         bare = "0".join(stretches[in_string::2])  # with a digit in place of each string
         count += sum(map(bare.count, ",[{")) - bare.count("[]") - bare.count("{}")
         if count > limit:
