@@ -219,7 +219,7 @@ def cases_from_cpu_graphs(
 ) -> list[PlannedCase]:
     """Make cases of requests that were not frozen, with the CPU graphs standing in for the reference.
 
-    The CPU graphs share neither their delta rule, their convolution nor their attention with the engines, and
+    The CPU graphs have their own forms of the delta rule, the convolution and attention, and
     those are what chunk edges and long passes put to the test.
     """
     manifest = bundle.manifest

@@ -63,7 +63,7 @@ def _inverse(lowering: Lowering, a: Value, blocks: int, size: int) -> Value:
     The shorter product (I - A)(I + A²)(I + A⁴)... loses every digit on a run of equal keys.
     """
     if size <= _SMALLEST_BLOCK:
-        return _small_inverse(lowering, a, size)
+        return small_inverse(lowering, lowering.op, a, size)
     op, half = lowering.op, size // 2
 
     def quarter(row: int, column: int) -> Value:
@@ -80,9 +80,8 @@ def _inverse(lowering: Lowering, a: Value, blocks: int, size: int) -> Value:
     return inverse
 
 
-def _small_inverse(lowering: Lowering, a: Value, size: int) -> Value:
-    """The same doubling in place, with masks, since smaller matrices would not fill a GPU's tiles."""
-    op = lowering.op
+def small_inverse(lowering: Lowering, op: OpBuilder, a: Value, size: int) -> Value:
+    """Invert as `_inverse` does, but in place, with masks, since smaller products would be inefficient."""
 
     def corners(block: int) -> Value:
         """Keeps the lower left block of each diagonal block of twice that size."""

@@ -21,9 +21,8 @@ from s1rt.export.lowering.base import (
     DeltaSizes,
     Lowering,
 )
+from s1rt.export.lowering.cpu_delta_rule import scan_delta_rule
 from s1rt.runtime.execution.tables import TILE, Resume
-
-_STATE_COLUMNS = 64
 
 _Step = Callable[[OpBuilder, Value, Sequence[Value]], tuple[Value, Sequence[Value]]]
 """From a loop's index and the carried values, to the result for some tokens and the new carried values."""
@@ -69,11 +68,7 @@ class CpuLowering(Lowering):
     ) -> Value:
         size = DeltaSizes(**sizes)
         previous = self.table("previous", "tokens", size.conv_width - 1)
-        # A state's columns evolve apart, so a head can run as several whose states each fit the L1 cache.
-        width = _STATE_COLUMNS if size.value_size % _STATE_COLUMNS == 0 else size.value_size
-        owners = [column // size.value_size for column in range(0, size.values, width)]
-        gates = [self.op.Unsqueeze(self.op.Gather(x, owners, axis=1), [0]) for x in (log_decay, beta)]
-        zero = self.zeros(1, len(owners), size.key_size, width)
+        zero = self.zeros(size.value_heads, size.key_size, size.value_size)
         kernels = {part: self.op.Slice(taps, [part[0]], [part[1]]) for part in pairwise(size.edges)}
         tiles = self.table("tiles", "tiles", 4)
 
@@ -95,20 +90,18 @@ class CpuLowering(Lowering):
                 for (first, stop), kernel in kernels.items()
             )
             resumed = self._either(op, op.Equal(resume, Resume.SAVED.value), saved, zero)
-            output, end = op.LinearAttention(
-                _l2_normalise(op, query, size),
-                _l2_normalise(op, key, size),
-                op.Reshape(value, [1, -1, size.values]),
+            output, end = scan_delta_rule(
+                self,
+                op,
+                size,
                 self._either(op, op.Equal(resume, Resume.RUNNING.value), running, resumed),
-                *(op.Slice(gate, start, stop, [1]) for gate in gates),
-                q_num_heads=size.key_heads,
-                kv_num_heads=len(owners),
-                scale=size.key_size**-0.5,
-                _domain=MICROSOFT,
-                _outputs=2,
+                query=_l2_normalise(op, query, size, size.key_size**-0.5),
+                key=_l2_normalise(op, key, size, 1),
+                value=op.Reshape(value, [-1, size.value_heads, size.value_size]),
+                log_decay=op.Slice(log_decay, start, stop),
+                beta=op.Slice(beta, start, stop),
             )
-            by_head = op.Reshape(output, [-1, size.value_heads, size.value_size])
-            return by_head, [end, self._either(op, op.Equal(save, 1), end, saved)]
+            return output, [end, self._either(op, op.Equal(save, 1), end, saved)]
 
         return self._loop(self.op.Shape(tiles, end=1), step, [zero, zero])
 
@@ -199,14 +192,17 @@ def silu(op: OpBuilder, x: Value) -> Value:
     return activated
 
 
-def _l2_normalise(op: OpBuilder, flat: Value, size: DeltaSizes) -> Value:
-    """[1, tokens, keys]. x / sqrt(sum(x²) + ε) is an RMS norm with another scale and ε."""
-    scale = [size.key_size**-0.5] * size.key_size
-    heads = op.RMSNormalization(
-        op.Reshape(flat, [-1, size.key_size]), scale, epsilon=L2_EPSILON / size.key_size
+def _l2_normalise(op: OpBuilder, flat: Value, size: DeltaSizes, length: float) -> Value:
+    """Give each head this length, as [tokens, key heads, key size].
+
+    x / sqrt(sum(x²) + ε) is an RMS norm with another scale and ε.
+    """
+    heads: Value = op.RMSNormalization(
+        op.Reshape(flat, [-1, size.key_heads, size.key_size]),
+        [length * size.key_size**-0.5] * size.key_size,
+        epsilon=L2_EPSILON / size.key_size,
     )
-    unit: Value = op.Reshape(heads, [1, -1, size.keys])
-    return unit
+    return heads
 
 
 def _convolve(op: OpBuilder, window: Value, taps: Value, channels: int) -> Value:
