@@ -23,9 +23,11 @@ ROTARY = "rotary"
 _FP32_SHARE = 1 / 200
 """FP32's part of the reference drift. Its rounding is 65,536 times finer, but it sums in other orders."""
 
-INT8_BUDGET = 4.0
-"""INT8's gates are this many times BF16's. No publisher runs INT8, and gates that followed from our own drift
-would be wider for a worse quantiser."""
+INT8_BUDGET = 6.0
+"""INT8's gates are this many times BF16's, as its rounding is: 0.017 of a product, against 0.003.
+
+No publisher runs INT8, and gates that followed from our own drift would be wider for a worse quantiser.
+"""
 
 SUMMED_PROBABILITIES = 10
 """A response's numbers are sums of at most this many probabilities, such as a score over its levels."""
@@ -108,6 +110,10 @@ Choose = Callable[[Sequence[float]], float]
 
 
 GateByPrecision = Mapping[Precision, Gate]
+
+_TABLE_BUDGET = Gate(0.2, mean=0.02)
+"""For INT8's embeddings, where normal values lose 0.005 in the mean. BF16 often holds a table exactly, so its
+drift says nothing here."""
 
 
 def gate_for_states(drift: Drift) -> GateByPrecision:
@@ -202,7 +208,8 @@ class Gates:
     cases: Mapping[str, "Gates"] = field(default_factory=dict)
     """The wider gates of those cases on which the reference itself drifts further, by name."""
     int8_budget: float = INT8_BUDGET
-    """It is not stored, so frozen tensors of any age gate INT8."""
+    int8_table: Gate = _TABLE_BUDGET
+    """Neither is stored, so frozen tensors of any age gate INT8."""
 
     @classmethod
     def combined(cls, several: Sequence["Gates"], choose: Choose) -> "Gates":
@@ -231,7 +238,8 @@ class Gates:
 
     def at(self, precision: Precision) -> PrecisionGates:
         if precision is Precision.INT8:
-            return replace(self, cases={}).scaled(self.int8_budget).at(Precision.BF16)
+            wider = replace(self, cases={}).scaled(self.int8_budget).at(Precision.BF16)
+            return replace(wider, tensors={**wider.tensors, "input": self.int8_table})
 
         def chosen(gates: Mapping[str, GateByPrecision]) -> dict[str, Gate]:
             return {name: each[precision] for name, each in gates.items() if precision in each}
@@ -255,11 +263,13 @@ class Gates:
             {precision: margin * factor for precision, margin in self.margins.items()},
             {name: gates.scaled(factor) for name, gates in self.cases.items()},
             self.int8_budget,
+            self.int8_table.scaled(factor),
         )
 
     def with_int8_scaled(self, factor: float) -> "Gates":
         cases = {name: gates.with_int8_scaled(factor) for name, gates in self.cases.items()}
-        return replace(self, cases=cases, int8_budget=self.int8_budget * factor)
+        budget, table = self.int8_budget * factor, self.int8_table.scaled(factor)
+        return replace(self, cases=cases, int8_budget=budget, int8_table=table)
 
 
 def coarsest(*precisions: Precision) -> Precision:

@@ -15,6 +15,7 @@ from s1rt.export.lowering.quantise import (
     BLOCK,
     LARGEST_CODE,
     LARGEST_WEIGHT_CODE,
+    in_blocks,
     padded,
     quantise,
     rotation,
@@ -72,13 +73,16 @@ class Int8Lowering(CpuLowering):
         return product
 
     def look_up(self, indices: Value, table: Value) -> Value:
-        """Rows are stored rotated, in all 8 bits, and are rotated back once they are gathered."""
+        """Rows are stored rotated, in all 8 bits and with a scale for each block, and are rotated back."""
         op, weight = self.op, self._weights[str(table.name)]
-        slabs = [quantise(slab.float().numpy(), LARGEST_CODE) for slab in weight.slabs()]
-        codes = self._stored(f"{table.name}.codes", np.concatenate([slab.codes for slab in slabs]))
-        scales = self._stored(f"{table.name}.scales", np.concatenate([s.scales[:, None] for s in slabs]))
-        rotated = op.Mul(op.Cast(op.Gather(codes, indices), to=FLOAT), op.Gather(scales, indices))
-        rows: Value = op.Slice(self._rotate(op, rotated, weight.shape[1]), [0], [weight.shape[1]], [1])
+        count, channels = weight.shape
+        slabs = [quantise(in_blocks(slab.float().numpy()), LARGEST_CODE) for slab in weight.slabs()]
+        codes, scales = (
+            op.Gather(self._stored(f"{table.name}.{name}", np.concatenate(parts).reshape(count, -1)), indices)
+            for name, parts in (("codes", [s.codes for s in slabs]), ("scales", [s.scales for s in slabs]))
+        )
+        blocks = op.Mul(op.Reshape(op.Cast(codes, to=FLOAT), [-1, BLOCK]), op.Reshape(scales, [-1, 1]))
+        rows: Value = op.Slice(self._rotate(op, blocks, channels), [0], [channels], [1])
         return rows
 
     def _quantise_rows(self, op: OpBuilder, rows: Value, name: str) -> _Codes:
