@@ -69,7 +69,7 @@ def int8_product(weight: Tensor, factors: Floats) -> Product:
 
 def as_q8_0(values: Tensor) -> Tensor:
     """Round to 8 bits, with one FP16 scale for each 32 channels. llama.cpp does so to both factors."""
-    blocks = values.unflatten(-1, (-1, _Q8_0_BLOCK))
+    blocks = values.reshape(*values.shape[:-1], -1, _Q8_0_BLOCK)
     scales = blocks.abs().amax(-1, keepdim=True) / 127
     return ((blocks / scales.clamp(min=1e-30)).round() * scales.half().float()).flatten(-2)
 

@@ -110,7 +110,7 @@ def benchmark(
         shortest = min(timings, key=lambda timing: timing.tokens)
         with timeline.activity(f"time {clients} clients"):
             throughput = _throughput(model, shortest, requests[shortest.name], clients, runs)
-    peak = _peak_host_bytes()
+    peak = peak_host_bytes()
 
     with (
         timeline.activity("time each graph"),
@@ -154,7 +154,7 @@ def _timing(model: Model[Planner], name: str, body: Json, runs: int, floor: Floo
             floor.probe()
         seconds.append(seconds_of(lambda: model.system_one_request(body)))
     p50, p95 = np.percentile(seconds[1:], [50, 95]).tolist()
-    return Timing(name, tokens, runs, p50, p95, tokens / p50, _peak_host_bytes())
+    return Timing(name, tokens, runs, p50, p95, tokens / p50, peak_host_bytes())
 
 
 def _throughput(model: Model[Planner], timing: Timing, body: Json, clients: int, runs: int) -> Throughput:
@@ -216,5 +216,5 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _peak_host_bytes() -> int:
+def peak_host_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
