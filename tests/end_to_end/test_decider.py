@@ -133,6 +133,8 @@ def test_the_server_gives_the_librarys_answer_whichever_model_is_named(model, cl
         assert reply.json() == model.system_one(STATE, QUESTIONS)
     refused = client.post("/v1/systemone", json={"state": STATE})
     assert (refused.status_code, refused.json()["detail"][0]["loc"]) == (422, ["body", "questions"])
+    repeated = client.post("/v1/systemone", content='{"state": "a", "state": "b", "questions": {}}')
+    assert repeated.status_code == 422 and "repeat" in repeated.text
     assert "level_fit" in client.get("/openapi.json").text
 
 

@@ -3,18 +3,19 @@
 import os
 from dataclasses import replace
 
-from s1rt.runtime.errors import RequestError, S1rtError
-from s1rt.runtime.families.api import Api, Schemas
+from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.families.api import Schemas
 from s1rt.runtime.families.decider import schemas
 from s1rt.runtime.families.decider.planner import DeciderPlanner
-from s1rt.runtime.families.schemas import Error, example
+from s1rt.runtime.families.fastapi_dialect import Error, FastApiDialect
+from s1rt.runtime.families.schemas import example
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Plan
 
 _OPTION_VARIABLES = {"DECIDER_TEMPERATURE": "temperature", "DECIDER_MAX_STATE_TOKENS": "max_state_tokens"}
 
 
-class DeciderApi(Api[DeciderPlanner]):
+class DeciderApi(FastApiDialect[DeciderPlanner]):
     def __init__(self, planner: DeciderPlanner, name: str | None) -> None:
         super().__init__(_as_the_environment_says(planner), name)
 
@@ -29,9 +30,6 @@ class DeciderApi(Api[DeciderPlanner]):
     def plan(self, raw: bytes) -> Plan:
         """Plan a request, whichever model it names. Its response gives the served name."""
         return replace(self.planner.plan(self.parse(raw)), model=self.name)
-
-    def error_body(self, error: RequestError) -> Json:
-        return {"detail": error.detail}
 
 
 def _as_the_environment_says(planner: DeciderPlanner) -> DeciderPlanner:
