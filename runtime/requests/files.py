@@ -1,6 +1,7 @@
 """Reads requests and questions from files."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeGuard
@@ -84,7 +85,7 @@ def parse_requests(text: str, source: object) -> dict[str, Json]:
     As in a batch, each may have an `id` and `expected` answers, which are dropped, and may lack its `model`.
     """
     # Not splitlines(), which also cuts at characters that may stand inside a JSON string.
-    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    lines = {number: line for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()}
     if not lines:
         raise S1rtError(f"{source} is empty. Give one request per line.")
     try:

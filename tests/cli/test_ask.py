@@ -51,9 +51,10 @@ def test_terminal_escapes_stay_text(ask, arguments):
     assert r"a\x1b[2J\x9b\u202e\rb" in out and out.replace("\n", "").isprintable()
 
 
-def test_the_lines_of_a_batch_get_a_line_each(ask, tmp_path):
+@pytest.mark.parametrize("line_end", ["\n", "\r"])
+def test_the_lines_of_a_batch_get_a_line_each(ask, tmp_path, line_end):
     lines = [{"id": name, "state": "Hi.", "questions": {name: {"type": "noul"}}} for name in "ab"]
-    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "in.jsonl").write_text(line_end.join(map(json.dumps, lines)))
     out = ask(tmp_path / "in.jsonl", "--threads", "1", "--precision", "fp32").out
     assert [list(json.loads(line)["answers"]) for line in out.splitlines()] == [["a"], ["b"]]
 
