@@ -13,7 +13,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 
+from s1rt.cli import app
 from tests.support import bundles, commands
 
 pytestmark = pytest.mark.slow
@@ -21,11 +23,8 @@ pytestmark = pytest.mark.slow
 ROOT = bundles.FIXTURES.parent
 BLOCK = re.compile(r"<!-- (tested|output) -->\n+```(\w*)\n(.*?)```", re.DOTALL)
 NUMBER = re.compile(r"(\d+\.\d+)")
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if BLOCK.search(page.read_text("utf-8"))
-]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in MANUAL if BLOCK.search(page.read_text("utf-8"))]
 
 
 @pytest.fixture
@@ -75,3 +74,12 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, workspace, capfd):
 def test_the_task_guides_are_among_the_pages_that_run():
     guides = {"README.md", "guard-a-service.md", "ship-a-fine-tune.md", "verification.md"}
     assert guides <= {page.name for page in PAGES}
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_commands_that_need_a_published_model_or_a_server_at_least_parse(page):
+    scripts = "".join(re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL)).replace("\\\n", " ")
+    group = typer.main.get_command(app)
+    for line in re.findall(r"^s1rt ([^|&;<>\n]*)", scripts, re.MULTILINE):
+        name, *arguments = shlex.split(line, comments=True)
+        group.commands[name].make_context(name, arguments).close()  # raises on an unknown or missing option
