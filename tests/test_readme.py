@@ -22,6 +22,7 @@ def test_make_demo_verifies_the_toy_routes_redacts_and_evaluates(toy_bundle, tmp
     monkeypatch.chdir(tmp_path)
     lines = [shlex.split(line) for line in re.findall(r"^\.venv/bin/s1rt (.*)", recipe, re.MULTILINE)]
     assert [line[0] for line in lines] == ["compile", "ask", "ask", "eval"]
+    assert {"team.accuracy=0.9", "injection.accuracy=0.9", "pii.f1=0.85"} <= set(lines[-1])
     outcomes = [commands.run(capfd, *line) for line in lines]
     for outcome in outcomes:  # so compile verified the bundle, and eval met its minimums
         assert outcome.status == 0, outcome.out + outcome.err
@@ -32,7 +33,9 @@ def test_make_demo_verifies_the_toy_routes_redacts_and_evaluates(toy_bundle, tmp
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda p: p.name
+    "page",
+    [ROOT / "README.md", bundles.TOY / "README.md", *sorted((ROOT / "docs").glob("*.md"))],
+    ids=lambda p: p.name,
 )
 def test_links_within_the_manual_lead_somewhere(page: Path):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):

@@ -56,8 +56,8 @@ def batch_of(trees: Sequence[Tree], taps: int) -> Batch:
         (graphs[index], {name: padded([call[name] for call in calls]) for name in calls[0]})
         for index, calls in enumerate(inputs)
     ]
-    tensors = [torch.from_numpy(array) for array in (ids, positions, sees, earlier)]
-    return Batch(tensors[0], tensors[1], tensors[2], tensors[3], heads)
+    tensor = torch.from_numpy
+    return Batch(tensor(ids), tensor(positions), tensor(sees), tensor(earlier), heads)
 
 
 def padded(arrays: Sequence[Array], value: float = 0) -> Tensor:

@@ -65,12 +65,11 @@ class Network(nn.Module):
             gated = F.silu(F.linear(h, mlp.gate_proj.weight)) * F.linear(h, mlp.up_proj.weight)
             x = x + F.linear(gated, mlp.down_proj.weight)
         hidden = self.norm(x)
-        return [
-            torch.vmap(lambda head_inputs, name=name: self.get_submodule(name)(**head_inputs))(
-                {"hidden": hidden, **inputs}
-            )
-            for name, inputs in batch.heads
-        ]
+        return [torch.vmap(self._head, (None, 0, 0))(name, hidden, inputs) for name, inputs in batch.heads]
+
+    def _head(self, name: str, hidden: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+        logits: Tensor = self.get_submodule(name)(hidden, **inputs)
+        return logits
 
     @torch.no_grad()
     def _initialise(self) -> None:
@@ -112,12 +111,13 @@ def _delta_net(net: DeltaNet, h: Tensor, batch: Batch) -> Tensor:
 
 def _attention(net: Attention, h: Tensor, sees: Tensor, angles: Tensor) -> Tensor:
     rows, cos, sin = h.flatten(0, 1), angles.cos(), angles.sin()
-    query, gate = F.linear(rows, net.q_proj.weight).unflatten(1, (net.heads, -1)).chunk(2, -1)
-    key, value = (
-        F.linear(rows, p.weight).unflatten(1, (net.key_heads, -1)) for p in (net.k_proj, net.v_proj)
-    )
+    query, gate = F.linear(rows, net.q_proj.weight).view(len(rows), net.heads, -1).chunk(2, -1)
+    key = F.linear(rows, net.k_proj.weight).view(len(rows), net.key_heads, -1)
+    value = F.linear(rows, net.v_proj.weight).view(len(rows), net.key_heads, -1)
     query, key = rotate(net.q_norm(query), cos, sin), rotate(net.k_norm(key), cos, sin)
-    query, key, value, gate = (x.unflatten(0, h.shape[:2]).transpose(1, 2) for x in (query, key, value, gate))
+    query, key, value, gate = (
+        x.view(*h.shape[:2], -1, net.size).transpose(1, 2) for x in (query, key, value, gate)
+    )
     output = F.scaled_dot_product_attention(query, key, value, sees[:, None], enable_gqa=True)
     return F.linear((output * gate.sigmoid()).transpose(1, 2).flatten(2), net.o_proj.weight)
 

@@ -103,7 +103,7 @@ def _expand(rng: Random, text: str) -> str:
 
 def _with_noise(rng: Random, text: str) -> str:
     """Add, drop and misspell words, so that the model cannot learn the templates by heart."""
-    words = []
+    words: list[str] = []
     for word in text.split():
         chance = rng.random()
         if chance < 0.05:
