@@ -13,7 +13,3 @@ VALIDATION = DEMO / "validation.jsonl"
 
 def lines(path=TEST):
     return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
-
-
-def request_of(line):
-    return {key: line[key] for key in ("model", "state", "questions")}
