@@ -63,9 +63,7 @@ async def read(request: Request, limit: int, seconds: float, share: Share) -> li
 
 
 def decode(body: bytes, encoding: str, limit: int) -> bytes:
-    """Decompress a body, stopping one byte over `limit` whatever it would expand to."""
-    if encoding == "identity":
-        return body
+    """Undo gzip or zstd, stopping one byte over `limit` whatever it would expand to."""
     frames, room = [], limit
     for _ in range(_MAX_FRAMES):
         frame = zstd.ZstdDecompressor() if encoding == "zstd" else zlib.decompressobj(zlib.MAX_WBITS | 16)

@@ -110,17 +110,19 @@ class Service:
 
     def _plan(self, upload: _Upload, lane: Lane, models: Sequence[Served], record: Record) -> _Planned | None:
         """Decompress, route and plan a body. Return None if it turns out too large for the lane."""
-        encoding = bodies.encoding_of(upload.headers)
-        try:
-            raw = bodies.decode(b"".join(upload.chunks), encoding, min(lane.max_bytes, upload.limit))
-        except RequestError as error:
-            if error.status == 413 and lane.max_bytes < upload.limit:
-                return None
-            raise
-        upload.chunks.clear()
-        upload.share.take(max(0, len(raw) - upload.share.size))  # the plan holds the text
-        if holds_too_many_values(raw):
+        chunks = upload.chunks
+        if (encoding := bodies.encoding_of(upload.headers)) != "identity":
+            try:
+                chunks[:] = [bodies.decode(b"".join(chunks), encoding, min(lane.max_bytes, upload.limit))]
+            except RequestError as error:
+                if error.status == 413 and lane.max_bytes < upload.limit:
+                    return None
+                raise
+            upload.share.take(max(0, len(chunks[0]) - upload.share.size))  # the plan will hold the text
+        if holds_too_many_values(*chunks):
             raise RequestError(413, f"A body may hold {MAX_BODY_VALUES:,} JSON values. Send fewer.")
+        raw = b"".join(chunks)
+        chunks.clear()
         served = record.served = route(models, raw)
         if upload.share.size > served.api.max_body_bytes:
             raise bodies.too_large(served.api.max_body_bytes)

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.files.text import Json
@@ -136,13 +137,14 @@ def _integer(digits: str) -> int:
     return int(digits)
 
 
-def holds_too_many_values(raw: bytes, limit: int = MAX_BODY_VALUES) -> bool:
-    """Tell whether a JSON text's objects and arrays have over `limit` items, without parsing it."""
-    if len(raw) <= limit:
+def holds_too_many_values(*chunks: bytes, limit: int = MAX_BODY_VALUES) -> bool:
+    """Tell whether JSON's objects and arrays have over `limit` items, before it is joined or parsed."""
+    if sum(map(len, chunks)) <= limit:
         return False
-    slices = (raw[start : start + _SCANNED_BYTES] for start in range(0, len(raw), _SCANNED_BYTES))
+    slices = (raw[at : at + _SCANNED_BYTES] for raw in chunks for at in range(0, len(raw), _SCANNED_BYTES))
+    encoding = json.detect_encoding(bytes(islice(chain(*chunks), 4)))
     count, in_string, escape = 0, False, ""
-    for piece in codecs.iterdecode(slices, json.detect_encoding(raw), "replace"):
+    for piece in codecs.iterdecode(slices, encoding, "replace"):
         if "\\" in (text := escape + piece):
             text = text.replace("\\\\", "").replace('\\"', "")
         escape = "\\" if text.endswith("\\") else ""

@@ -75,4 +75,4 @@ def test_values_are_counted_outside_strings_wherever_the_slices_end(encoding, mo
         monkeypatch.setattr(json_checks, "_SCANNED_BYTES", size)
         texts = ["".join(chance.choices('"\\,[]{}a\u2222\u225c', k=chance.randrange(9))) for _ in range(20)]
         raw = json.dumps([{text: [text]} for text in texts], ensure_ascii=False).encode(encoding)
-        assert holds_too_many_values(raw, 59) and not holds_too_many_values(raw, 60)
+        assert holds_too_many_values(raw[:1], raw[1:], limit=59) and not holds_too_many_values(raw, limit=60)
