@@ -12,6 +12,7 @@ from s1rt.runtime.bundle.identity import model_digest
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.execution.scheduler import Counters, Scheduler
 from s1rt.runtime.execution.steps import Steps, awaitable, blocking
+from s1rt.runtime.files.digests import digest_of
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.hidden_states import tree_from_token_ids
 from s1rt.runtime.plan import Plan, Planner
@@ -51,7 +52,8 @@ class Model(Generic[P]):
     @cached_property
     def digest(self) -> str:
         """The SHA-256 that identifies the weights, calibration and precision that answer."""
-        return model_digest(self._scheduler.manifest, self.precision)
+        own, overrides = model_digest(self._scheduler.manifest, self.precision), self._calibration_overrides()
+        return digest_of(own, overrides) if overrides else own
 
     @property
     def hardware(self) -> str:
@@ -130,6 +132,10 @@ class Model(Generic[P]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _calibration_overrides(self) -> Json:
+        """Return the options that make the model calibrate its answers otherwise than its bundle says."""
+        return {}
 
     def _respond(self, body: object) -> Steps[Response]:
         plan = self.planner.plan(body)

@@ -198,6 +198,10 @@ class VelaModel(Model[VelaPlanner]):
     score_relevance_async = awaitable(score_relevance)
     score_async = awaitable(score)
 
+    def _calibration_overrides(self) -> Json:
+        own, applied = self.planner.calibration.noul_calibration, self.planner.noul_calibration is not None
+        return {} if applied == bool(own and own.default) else {"noul_calibration": applied}
+
     def _are_pii(self, labels: Mapping[str, str | None]) -> bool:
         """Tell whether these are trained PII labels, with no descriptions of the caller's own."""
         pii = self.planner.calibration.pii_schema

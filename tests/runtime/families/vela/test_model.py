@@ -10,11 +10,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.identity import model_digest
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.model import VelaModel
 from s1rt.runtime.families.vela.rows import LayoutBuilder
+from s1rt.runtime.loading import open_planner
 from tests.support.mutations import VALUES, mutations_of
 from tests.support.vela_cases import (
+    FIXTURES,
     METHOD_CALLS,
     assert_same,
     blocks_of,
@@ -206,3 +211,12 @@ def test_the_async_form_gives_the_same_result_without_the_blocking_call(method):
     model = VelaModel(planner_for(), SimpleNamespace(submit=submit))
     result = asyncio.run(getattr(model, f"{method}_async")(**CALLS[method]))
     assert result == getattr(model_with(), method)(**CALLS[method])
+
+
+def test_an_option_that_changes_the_calibration_changes_the_digest():
+    bundle = Bundle.open(FIXTURES.parent / "format-1")
+    scheduler = SimpleNamespace(manifest=bundle.manifest, backend=SimpleNamespace(precision=Precision.FP32))
+    off, on = (
+        VelaModel(open_planner(bundle, noul_calibration=each), scheduler).digest for each in (False, True)
+    )
+    assert model_digest(bundle.manifest, Precision.FP32) == off != on
