@@ -36,6 +36,7 @@ class Forest:
     def __init__(self, max_tokens: int) -> None:
         self._trees: dict[bytes, tuple[Ints, list[Block]]] = {}
         self._names: set[str] = set()
+        self._last_pass: dict[bytes, int] = {}
         self._tokens = 0
         self._max_tokens = max_tokens
 
@@ -43,6 +44,14 @@ class Forest:
         self._tokens += tokens
         if self._tokens > self._max_tokens:
             raise too_many_tokens(self._max_tokens)
+
+    def charge_repeat(self, prefix: Ints, block: int, capacity: int) -> None:
+        """Charge a prefix again if a block of so many tokens would need another pass, which repeats it."""
+        taken = self._last_pass.get(key := prefix.tobytes(), 0)
+        if taken and len(prefix) + taken + block > capacity:
+            self.charge(len(prefix))
+            taken = 0
+        self._last_pass[key] = taken + block
 
     def add(self, prefix: Ints, name: str, ids: Ints, readout: Readout) -> str:
         """Add a block and return its name, which differs from `name` if that is taken."""

@@ -198,6 +198,8 @@ class LayoutBuilder:
             self._note_cuts([question], self._parts, seen)
             prefix = self._prompt.prefix(kept)
             self._input_tokens += len(prefix)
+            # The windows of a repetitive text share a prefix, but beside a long context each fills a pass.
+            self._forest.charge_repeat(prefix, len(tokens), self._budget.max_length)
             blocks.append(self._add_options(prefix, question, self._window_name(question, number), tokens))
         self._add_option_scorer(question, blocks)
 

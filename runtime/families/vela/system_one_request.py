@@ -20,7 +20,9 @@ from s1rt.runtime.families.vela.routing import is_hallucination_label
 from s1rt.runtime.families.vela.state import State, read_state
 from s1rt.runtime.families.vela.targets import span_reading, target_roles
 from s1rt.runtime.files.text import Json
+from s1rt.runtime.requests.json_checks import quoted
 from s1rt.runtime.requests.refusals import Location, invalid, require_json, requires_full_input
+from s1rt.runtime.requests.texts import TEXT_KEY
 
 BODY_KEYS = ("state", "model", "questions")
 _COMMON_KEYS = ("type", "instructions", "criteria", "over", "preset", "overflow", "require_full_input")
@@ -110,11 +112,10 @@ def _read_question(name: str, value: object, state: State, presets: Mapping[str,
     targets, reading = target_roles(over, state, (*location, "over")), Reading()
     where = (*location, "criteria")
     entries = _preset_entries(criteria, preset, where) if preset else _read_entries(criteria, kind, where)
+    about_answer = kind == "span" and (name == "halu" or is_hallucination_label(entries))
     if kind == "span":
-        targets, reading = span_reading(
-            over, targets, state, name == "halu" or is_hallucination_label(entries)
-        )
-    return Question(
+        targets, reading = span_reading(over, targets, state, about_answer)
+    question = Question(
         id=name,
         location=location,
         task="choice" if kind == "noul" else cast(Task, kind),
@@ -131,6 +132,22 @@ def _read_question(name: str, value: object, state: State, presets: Mapping[str,
         window=_read_window(value, kind, location),
         legend=tuple(entries if preset else value["criteria"]) if kind == "score" else (),
     )
+    if state.is_parsed:
+        _refuse_unread_text(question, state, chose_target=over is not None or about_answer)
+    return question
+
+
+def _refuse_unread_text(question: Question, state: State, *, chose_target: bool) -> None:
+    """Refuse a question that must read all of a string, if parsing that as JSON hides some of it."""
+    unread = state.repeated_keys if question.require_full_input or question.window else ()
+    if question.require_full_input and not chose_target and (coverage := question.reading.coverage):
+        unread = coverage.left
+    if unread:
+        message = (
+            f"the state is a string that holds a JSON object, and {quoted(unread[0])} in it would go unread; "
+            f'to have it read as text, send {{"{TEXT_KEY}": TEXT}}'
+        )
+        raise invalid(question.location, message)
 
 
 def _read_preset(question: Json, presets: Mapping[str, Preset], location: Location) -> Preset | None:
