@@ -71,7 +71,15 @@ class _Result(msgspec.Struct, frozen=True):
     sets: dict[str, Json] = {}
     spans: Json = {}
     x_truncated: Json = {}
+    x_span_inputs: dict[str, Json] = {}
     error: RowError | None = None
+
+    @property
+    def truncated(self) -> bool:
+        """Whether text was cut, or went unread because a request's string was parsed as JSON."""
+        return bool(self.x_truncated) or any(
+            each["parsed"] and each["left"] for each in self.x_span_inputs.values()
+        )
 
     def answer(self, question: str) -> object:
         if question in self.spans:
@@ -118,7 +126,7 @@ class CsvFormat:
                 cells.append(result.answers.get(question, {}).get("confidence"))
         if error := result.error:
             return _record([*cells, None, error.message, error.line])
-        return _record([*cells, bool(result.x_truncated), None, None])
+        return _record([*cells, result.truncated, None, None])
 
     def records(self, file: BinaryIO) -> Iterator[tuple[bytes, bool]]:
         lines: list[bytes] = []

@@ -24,6 +24,9 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3
 """Thai, Lao, Burmese, Khmer, Japanese and Chinese, in which a word is about two characters."""
 _SENTENCE_MARK = re.compile('[?!.\u3002\uff01\uff1f]$|^[{["]')
 _FLAG = re.compile(r"[-+]?[\d.,]{1,5}|true|false", re.IGNORECASE)
+_STRUCTURE = "{...}"
+_LONGEST_CATEGORY = 8
+"""Words, as in "Waiting for a reply from the customer"."""
 _LOOKED_AT = 400
 """The characters at the start of a cell that decide what it is."""
 
@@ -44,7 +47,8 @@ def require_text(columns: Columns, records: Iterable[Record], others: Sequence[s
     rivals = [name for name in others if _holds_prose(name, cells(name))]
     chosen = {name: found for name in columns.texts if (found := cells(name))}
     named = [name for name in rivals if _is_named_for_prose(name)]
-    if rivals and chosen and all(_holds_labels(name, found, bool(named)) for name, found in chosen.items()):
+    variety = max((len(set(cells(name))) for name in named), default=0)
+    if rivals and chosen and all(_holds_labels(name, found, variety) for name, found in chosen.items()):
         name, found = next(iter(chosen.items()))
         raise S1rtError(
             f"Cannot tell which column holds the text. By its name it is {name!r}, but that holds values "
@@ -56,7 +60,7 @@ def require_text(columns: Columns, records: Iterable[Record], others: Sequence[s
 def _start_of(value: object) -> str:
     """Return the start of a cell as text. All that matters about an object or an array is that it is one."""
     if isinstance(value, dict | list):
-        return "{"
+        return _STRUCTURE
     return "" if value is None else str(value).strip()[:_LOOKED_AT]
 
 
@@ -77,16 +81,22 @@ def _holds_prose(name: str, cells: Sequence[str]) -> bool:
     return fmean(0 if cell.istitle() else _words(cell) for cell in cells) >= 3  # not names or addresses
 
 
-def _holds_labels(name: str, cells: Sequence[str], beside_named_prose: bool) -> bool:
-    """Tell whether a column holds flags, numbers, categories or names, as opposed to short texts."""
+def _holds_labels(name: str, cells: Sequence[str], variety: int) -> bool:
+    """Tell whether a column holds flags, numbers, categories or names, as opposed to short texts.
+
+    `variety` is the number of different cells in an unread column that is named for prose, or 0.
+    """
     if folded(name) in _SURE_NAMES:
         return len(cells) > 1 and all(map(_FLAG.fullmatch, cells))
     counts = Counter(cells)
+    few_values = not _is_named_for_prose(name) and 3 * len(counts) <= min(len(cells), variety)
 
     def is_label(cell: str) -> bool:
         words = _words(cell)
-        if words > 3 or _SENTENCE_MARK.search(cell):
+        if cell == _STRUCTURE:
+            return folded(name) == "user" and variety > 0  # an account, as exports of posts give it
+        if words > (_LONGEST_CATEGORY if few_values else 3) or _SENTENCE_MARK.search(cell):
             return False
-        return words < 2 or counts[cell] > 1 or cell.istitle() or beside_named_prose
+        return words < 2 or counts[cell] > 1 or cell.istitle() or variety > 0
 
     return fmean(map(is_label, cells)) >= 0.75

@@ -18,7 +18,7 @@ from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Plan, Planner
 from s1rt.runtime.requests.files import EXPECTED, ID, folded, request_of, with_model
 from s1rt.runtime.requests.json_checks import json_fault
-from s1rt.runtime.requests.texts import as_text
+from s1rt.runtime.requests.texts import as_text, is_text
 
 _log = logging.getLogger("s1rt")
 
@@ -138,7 +138,7 @@ class InputRows:
             return {key: value for key, value in request.items() if folded(key) not in apart}
         if (state := self.columns.state(values)) is None:
             return f"The row has no text in {listed(self.columns.texts)}."
-        return {"state": as_text(state), "questions": self.questions}
+        return {"state": state if is_text(state) else as_text(state), "questions": self.questions}
 
 
 def _id_of(record: Record, key: str) -> str:

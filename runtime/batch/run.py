@@ -88,14 +88,18 @@ def _questions_of(rows: InputRows) -> dict[str, bool]:
     own = (row.request.get("questions") for row in rows if isinstance(row.request, dict))
     for questions in own if rows.questions is None else [rows.questions]:
         for name, question in questions.items() if isinstance(questions, dict) else ():
-            confident = isinstance(question, dict) and question.get("type") in ("choice", "score")
-            found[name] = found.get(name) or confident
+            found[name] = found.get(name) or (isinstance(question, dict) and _has_confidence(question))
         if len(found) > _MAX_CSV_QUESTIONS:
             raise S1rtError(
                 f"The rows ask more than {_MAX_CSV_QUESTIONS:,} different questions, which is too many "
                 "columns for CSV. Write JSON Lines."
             )
     return found
+
+
+def _has_confidence(question: Json) -> bool:
+    kind = question.get("type") or question.get("preset") or "choice"  # which is Decider's default
+    return kind in ("choice", "score", "relevance")
 
 
 def _try_questions(family: Family[Planner], planner: Planner, rows: InputRows) -> None:

@@ -1,10 +1,12 @@
 import csv
 import io
 import json
+from unittest.mock import MagicMock
 
 import pytest
 
 from s1rt.runtime.batch.formats import CsvFormat
+from s1rt.runtime.batch.run import _questions_of
 
 
 def table(format, *results):
@@ -67,3 +69,15 @@ def test_harmless_cells_stay_as_they_are(text):
 def test_no_two_columns_share_a_name():
     [header] = table(CsvFormat(["Team", "row"], {"team": False, "error": False}))
     assert header[:6] == ["row", "id", "input.Team", "input.row", "team", "answer.error"]
+
+
+@pytest.mark.parametrize(("parsed", "shown"), [(True, "true"), (False, "false")])
+def test_text_that_parsing_a_string_hid_counts_as_truncated(parsed, shown):
+    result = {"row": 1, "id": 1, "x_span_inputs": {"pii": {"left": ["user"], "parsed": parsed}}}
+    assert table(CsvFormat([], {}), result)[1][2] == shown
+
+
+def test_choices_and_scores_have_a_confidence_even_without_a_type():
+    questions = {"a": {"preset": "relevance"}, "b": {"criteria": ["x", "y"]}, "c": {"preset": "pii"}}
+    rows = MagicMock(questions=questions)
+    assert _questions_of(rows) == {"a": True, "b": True, "c": False}

@@ -180,6 +180,10 @@ def test_an_unusable_file_is_refused_with_its_cause(read, content, options, mess
         read(content, **options)
 
 
+def numbered(row):
+    return "".join(f"{number},{row.format(number)}\n" for number in range(3))
+
+
 @pytest.mark.parametrize(
     ("content", "guess", "prose"),
     [
@@ -192,8 +196,11 @@ def test_an_unusable_file_is_refused_with_its_cause(read, content, options, mess
         ("id,comment,remarks\n1,1,The parcel is late\n2,0,It came on time\n", "comment", "remarks"),
         ("id,state,remarks\n" + "1,,\n" * 150 + "2,CA,The parcel is late\n", "state", "remarks"),
         ('{"id": 1, "user": 77, "full_text": "The parcel is late"}', "user", "full_text"),
+        ('{"id": 1, "user": {"name": "Bob"}, "full_text": "The parcel is late"}', "user", "full_text"),
+        ("id,state,body\n" + numbered("Waiting for the customer,Parcel {} is late"), "state", "body"),
+        ("id,source,tweet\n" + numbered("<a href=x>Twitter for iPhone</a>,Off to {} now"), "source", "tweet"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_guess_that_is_plainly_not_the_text_is_refused(read, content, guess, prose):
     with pytest.raises(S1rtError, match=f"it is '{guess}'.* sentences in '{prose}'.*--text"):
@@ -221,8 +228,14 @@ def test_a_guess_that_is_plainly_not_the_text_is_refused(read, content, guess, p
         ('{"messages": [{"role": "user", "content": "Hi"}]}', [{"role": "user", "content": "Hi"}]),
         ('{"id": 0, "body": "Hi", "replies": [{"body": "Ho"}]}', "Hi"),
         ('{"body": "Hi", "tags": ["a"], "files": [{"size": 1}]}', "Hi"),
+        (
+            "id,state,comment\n" + numbered("My parcel {} is late,Checked by shift {{}}"),
+            "My parcel 0 is late",
+        ),
+        ("id,state,comment\n" + numbered("My parcel is late.,Checked by shift {}"), "My parcel is late."),
+        ('{"id": 1, "state": {"x_text": "Hi"}}', "Hi"),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_short_texts_and_single_rows_are_not_doubted(read, content, state):
     assert read(content)[0][2] == state
