@@ -100,6 +100,8 @@ def parse_requests(text: str, source: object) -> dict[str, Json]:
         values = {
             f"request {n}": value for n, value in enumerate(whole if isinstance(whole, list) else [whole], 1)
         }
+    if not values:
+        raise S1rtError(f"{source} is an empty array. Give at least one request.")
     requests = {name: request_of(value) for name, value in values.items() if isinstance(value, dict)}
     if others := [name for name in values if name not in requests]:
         raise S1rtError(f"In {source}, {others[0]} is not a JSON object. A request has state and questions.")

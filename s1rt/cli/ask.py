@@ -64,6 +64,7 @@ def ask(
     """Answer requests as JSON, or a question about --text in plain words."""
     from s1rt.runtime.bundle.bundle import Bundle
     from s1rt.runtime.execution.scheduler import MAX_QUEUE
+    from s1rt.runtime.families.decider.planner import DeciderPlanner
     from s1rt.runtime.families.vela.model import VelaModel
     from s1rt.runtime.families.vela.planner import VelaPlanner
     from s1rt.runtime.loading import open_planner, start_model
@@ -92,6 +93,8 @@ def ask(
             redaction = model.redact(text, threshold, own["criteria"] if own else None)
         result, shown = asdict(redaction), printable(redaction.text).removesuffix("\n")
     else:
+        if own and question is None and isinstance(planner, DeciderPlanner):  # it would be asked "null"
+            raise S1rtError("A Decider model needs the question in words. Give it with --question.")
         body = with_model(text_request(text, context, own, named, threshold), planner.name)
         with _refusal_of("The question"):
             planner.plan(body)  # a bad request should not have to wait for the weights

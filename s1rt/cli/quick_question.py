@@ -71,6 +71,8 @@ def text_request(
             completed[name].setdefault("over", key)
         if threshold is not None and (finds_spans or question.get("type") == "set"):
             completed[name]["threshold"] = threshold
+    if threshold is not None and not any("threshold" in each for each in completed.values()):
+        raise S1rtError("--threshold is for sets and spans, and no question is one. Leave it out.")
     if key == "answer" and context is None:
         raise S1rtError("The halu preset checks the text against a source. Give that with --context.")
     return {

@@ -3,9 +3,11 @@ import json
 import re
 import sys
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
+from s1rt.runtime.families.decider.planner import DeciderPlanner
 from tests.support import commands
 from tests.support.vela_cases import FIXTURES
 
@@ -76,3 +78,14 @@ def test_the_lines_of_a_batch_get_a_line_each(ask, tmp_path, line_end):
 def test_a_question_that_cannot_be_asked_says_why(ask, arguments, cause):
     outcome = ask(*arguments)
     assert outcome.status == 2 and cause in outcome.err
+
+
+def test_a_threshold_that_would_change_nothing_is_refused(ask):
+    outcome = ask("--text", CHAT, "-q", "Is it late?", "--threshold", "0.9")
+    assert outcome.status == 2 and "--threshold is for sets and spans" in outcome.err
+
+
+def test_decider_is_not_asked_a_question_without_words(ask, monkeypatch):
+    monkeypatch.setattr("s1rt.runtime.loading.open_planner", lambda _: Mock(DeciderPlanner))
+    outcome = ask("--text", CHAT, "--choice", "a,b")
+    assert outcome.status == 2 and "Give it with --question" in outcome.err

@@ -41,7 +41,12 @@ def test_a_labelled_line_of_a_batch_is_a_request(saved):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(" \n", "is empty"), (f"{LINE}\n{{", "Line 2 of"), ("[1]", "request 1 is not a JSON object")],
+    [
+        (" \n", "is empty"),
+        ("[]", "empty array"),
+        (f"{LINE}\n{{", "Line 2 of"),
+        ("[1]", "request 1 is not a JSON object"),
+    ],
 )
 def test_a_bad_request_is_located(saved, text, message):
     with pytest.raises(S1rtError, match=message):
