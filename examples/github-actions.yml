@@ -1,7 +1,8 @@
-# Builds a model's engines on a runner with no GPU, then qualifies them on an RTX 4090.
-# Copy it to .github/workflows/ and set two repository variables:
+# Builds a model's engines on a runner with no GPU. On an RTX 4090, it qualifies them, and compares the
+# model with the last release. Copy it to .github/workflows/ and set these repository variables:
 #   S1RT_GIT_URL     s1rt at a fixed commit, as https://HOST/OWNER/s1rt.git@COMMIT
 #   S1RT_CHECKPOINT  a Hub id such as vllm-sr/Vela-2.0-0.8B, or a folder of this repository
+#   S1RT_TRAFFIC     optional: the path of a JSON Lines file of requests on the GPU runner, to compare on
 name: Engines
 
 # Not on pull requests, which would let a fork's code reach the self-hosted runner.
@@ -19,6 +20,7 @@ concurrency: engines
 env:
   S1RT_GIT_URL: ${{ vars.S1RT_GIT_URL }}
   S1RT_CHECKPOINT: ${{ vars.S1RT_CHECKPOINT }}
+  S1RT_TRAFFIC: ${{ vars.S1RT_TRAFFIC }}
   S1RT_CACHE: .s1rt-cache
   # The bundle is too large for the artifact allowance, so it reaches the second job in GitHub's cache.
   CACHED_PATHS: |
@@ -94,7 +96,7 @@ jobs:
     timeout-minutes: 60
     steps:
       - name: Clear what an earlier job left on this runner
-        run: rm -rf "$S1RT_CACHE" bundle report
+        run: rm -rf "$S1RT_CACHE" bundle report comparison
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
@@ -105,7 +107,7 @@ jobs:
           cd "$RUNNER_TEMP/s1rt"
           git checkout --quiet "${S1RT_GIT_URL##*@}"
           python -m venv .venv
-          .venv/bin/pip install -c constraints.txt '.[cpu,rtx,verify]'
+          .venv/bin/pip install -c constraints.txt '.[cpu,rtx,verify,eval]'
           echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
       - uses: actions/cache/restore@v6
         with:
@@ -132,5 +134,24 @@ jobs:
       # It reads the record that the GPU run left in the bundle, so a later job can repeat it with no GPU.
       - name: Require that these exact engines passed on a GPU
         run: s1rt verify bundle --backend cpu --require-gpu
+
+      - name: Compare with the last release
+        if: ${{ env.S1RT_TRAFFIC != '' }}
+        run: |
+          release="$HOME/s1rt-releases/$GITHUB_REPOSITORY"
+          if [ ! -d "$release" ]; then echo "::notice::There is no release to compare with yet."; exit; fi
+          s1rt compare "$release" bundle "$S1RT_TRAFFIC" --backend tensorrt --max-changed 0.02 --report comparison
+      # These two show some of the traffic to all who can see the run.
+      - name: Publish the comparison
+        if: ${{ !cancelled() && hashFiles('comparison/summary.md') != '' }}
+        run: cat comparison/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v7
+        if: ${{ !cancelled() && hashFiles('comparison/summary.md') != '' }}
+        with:
+          name: comparison
+          path: comparison
+          overwrite: true
+          retention-days: 14
+
       - name: Keep what serving needs on this runner, in place of the last release
         run: s1rt slim bundle --backend tensorrt --output "$HOME/s1rt-releases/$GITHUB_REPOSITORY"

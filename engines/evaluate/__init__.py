@@ -8,7 +8,7 @@
 What they share:
 
     deciding    runs rows on a model
-    labels      reads a row's expected answers
+    labels      finds a row's labels, each of which `label_values` reads
     ledger      keeps one question's tallies, and resamples them
     intervals   confidence intervals
     scorecard   all that `evaluate` says of one question

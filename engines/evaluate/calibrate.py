@@ -1,12 +1,13 @@
 """Fits a model's temperatures and thresholds on some labelled rows, and judges them on the others."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from s1rt.engines.evaluate.deciding import Answer, Progress, Spool, outcome_of, planned, run_rows
-from s1rt.engines.evaluate.labels import Kinds, LabelledRows, Survey
+from s1rt.engines.evaluate.label_values import questions_of
+from s1rt.engines.evaluate.labels import LabelledRows, Survey
 from s1rt.engines.evaluate.ledger import Ledger, paired
 from s1rt.engines.evaluate.results import Calibration, Fit, Paired
 from s1rt.engines.evaluate.temperatures import TemperatureData
@@ -65,16 +66,23 @@ def calibrate(
         return planner_of(bundle, with_settings(bundle, files, settings), **choice.options)
 
     before, survey = planner_with(Settings()), Survey.of(input, needs_labels=True)
+    data: dict[str, TemperatureData] = {}
     with Spool[_Scored]() as rows:
 
         def keep(answer: Answer) -> None:
-            rows.add(
-                _Scored(answer.row, answer.logits if answer.plan else None, _is_held_out(answer.row, holdout))
+            scored = _Scored(
+                answer.row, answer.logits if answer.plan else None, _is_held_out(answer.row, holdout)
             )
+            rows.add(scored)
+            for decision, expected in _labelled(input, answer.row, answer.decisions()):
+                if scaling := decision.scaling:
+                    own = data.setdefault(scaling.setting, TemperatureData(scaling.temperature))
+                    if not scored.held_out:
+                        own.add(decision, expected)
 
         run = run_rows(choice, input.wanted(), survey.wanted, keep, progress)
         held_out = sum(each.held_out and each.logits is not None for each in rows)
-        temperatures = _if_testable(_fit_temperatures(input, rows, before), held_out)
+        temperatures = _if_testable({name: own.fit() for name, own in data.items()}, held_out)
         settings = Settings(_fitted(temperatures))
         thresholds = _if_testable(_fit_thresholds(input, rows, planner_with(settings), recall), held_out)
         settings = replace(settings, thresholds=_fitted(thresholds))
@@ -101,22 +109,11 @@ def _is_held_out(row: Row, share: float) -> bool:
     return int(digest_of(state)[:8], 16) < share * 16**8
 
 
-def _labelled(input: LabelledRows, scored: _Scored, planner: Planner) -> Iterator[tuple[Decision, Expected]]:
-    row, labels = scored.row, input.values(scored.row)
-    for name, decision in scored.decisions(planner).items():
-        if name in labels:
-            yield decision, input.expected(row, name, labels[name], input.question(row, name, decision))
-
-
-def _fit_temperatures(input: LabelledRows, rows: Iterable[_Scored], planner: Planner) -> dict[str, Fit]:
-    data: dict[str, TemperatureData] = {}
-    for scored in rows:
-        for decision, expected in _labelled(input, scored, planner):
-            if scaling := decision.scaling:
-                own = data.setdefault(scaling.setting, TemperatureData(scaling.temperature))
-                if not scored.held_out:
-                    own.add(decision, expected)
-    return {name: own.fit() for name, own in data.items()}
+def _labelled(
+    input: LabelledRows, row: Row, decisions: Mapping[str, Decision]
+) -> list[tuple[Decision, Expected]]:
+    labels = input.labels(row, questions_of(decisions))
+    return [(decision, labels[name].expected) for name, decision in decisions.items() if name in labels]
 
 
 def _fit_thresholds(
@@ -124,7 +121,7 @@ def _fit_thresholds(
 ) -> dict[str, Fit]:
     data: dict[str, ThresholdData] = {}
     for scored in rows:
-        for decision, expected in _labelled(input, scored, planner):
+        for decision, expected in _labelled(input, scored.row, scored.decisions(planner)):
             if decision.threshold is not None or decision.kind == "noul":
                 name = decision.threshold_setting or f"caller:{decision.question}"
                 if name not in data:
@@ -152,15 +149,9 @@ def _fitted(fits: Mapping[str, Fit]) -> dict[str, float]:
 def _judge(input: LabelledRows, rows: Iterable[_Scored], *planners: Planner) -> dict[str, Paired]:
     """Score the held-out rows with the planners of before and after."""
     ledgers: dict[str, tuple[Ledger, Ledger]] = defaultdict(lambda: (Ledger(), Ledger()))
-    kinds = Kinds()
     for scored in (each for each in rows if each.held_out):
-        row, sides = scored.row, [scored.decisions(planner) for planner in planners]
-        for name, value in input.values(row).items():
-            question = input.question(row, name, sides[0].get(name))
-            kind, expected = (
-                kinds.settle(input, row, name, question.kind),
-                input.expected(row, name, value, question),
-            )
+        sides = [scored.decisions(planner) for planner in planners]
+        for name, label in input.labels(scored.row, questions_of(sides[0])).items():
             for ledger, side in zip(ledgers[name], sides, strict=True):
-                ledger.add(tally(kind, expected, outcome_of(side[name]) if name in side else None))
-    return {name: paired(kinds[name], *pair) for name, pair in ledgers.items()}
+                ledger.add(tally(label.kind, label.expected, outcome_of(side[name]) if side else None))
+    return {name: paired(input.kind(name), *pair) for name, pair in ledgers.items()}

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,8 @@ import numpy as np
 from s1rt.engines.evaluate.deciding import Answer, Progress, Spool, outcome_of, run_rows
 from s1rt.engines.evaluate.examples import KEPT, Examples, described, example, named
 from s1rt.engines.evaluate.intervals import wilson
-from s1rt.engines.evaluate.labels import Kinds, LabelledRows, Question, Survey
+from s1rt.engines.evaluate.label_values import Question, questions_of
+from s1rt.engines.evaluate.labels import Label, LabelledRows, Survey
 from s1rt.engines.evaluate.ledger import Ledger, paired
 from s1rt.engines.evaluate.limits import limit_on
 from s1rt.engines.evaluate.results import Comparison, Limit, Movement, QuestionChanges, Run, Transition
@@ -20,19 +21,17 @@ from s1rt.runtime.batch.rows import Row
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.loading import open_planner
 from s1rt.scoring.differences import Difference, difference
-from s1rt.scoring.outcomes import Expected, Outcome
+from s1rt.scoring.outcomes import Outcome
 from s1rt.scoring.tallies import tally
 
 
 @dataclass(frozen=True, eq=False)
 class _Said:
-    """What one model said of one question."""
+    """What one model said of one row, by question. All are empty if it refused, but for the labels."""
 
-    question: Question
-    outcome: Outcome
-
-
-_Spooled = Spool[dict[str, _Said]]
+    questions: dict[str, Question]
+    outcomes: dict[str, Outcome]
+    labels: dict[str, Label]
 
 
 def compare(
@@ -48,24 +47,26 @@ def compare(
         open_planner(Bundle.open(choice.bundle), **choice.options)
     survey = Survey.of(input, needs_labels=max_accuracy_loss is not None)
 
-    def record(side: str, choice: ModelChoice, spool: _Spooled) -> Run:
+    def record(side: str, choice: ModelChoice, spool: Spool[_Said]) -> Run:
         with progress(side) as show:
-            return run_rows(choice, input.rows, survey.rows, lambda answer: spool.add(_said(answer)), show)
+            return run_rows(choice, input.rows, survey.rows, lambda each: spool.add(_said(input, each)), show)
 
-    changes = _Changes(input)
-    with _Spooled() as before, _Spooled() as after:
+    cards: dict[str, _Card] = defaultdict(_Card)
+    changed_rows = refused_by_both = 0
+    with Spool[_Said]() as before, Spool[_Said]() as after:
         new_run = record("New", new, after)  # first, as it is the one more likely to fail
         old_run = record("Old", old, before)
         for row, was, now in zip(input.rows, before, after, strict=True):
-            changes.add(row, was, now)
+            changed_rows += _add_row(cards, row, was, now)
+            refused_by_both += not (was.outcomes or now.outcomes)
 
-    questions = {name: card.changes(changes.kinds[name]) for name, card in changes.cards.items()}
+    questions = {name: card.changes() for name, card in cards.items()}
     decisions, changed = sum(q.rows for q in questions.values()), sum(q.changed for q in questions.values())
     comparison = Comparison(
         input=input.name,
         rows=survey.rows,
-        changed_rows=changes.changed_rows,
-        refused_by_both=changes.refused_by_both,
+        changed_rows=changed_rows,
+        refused_by_both=refused_by_both,
         decisions=decisions,
         changed=changed,
         changed_fraction=changed / decisions if decisions else None,
@@ -77,8 +78,20 @@ def compare(
     return replace(comparison, limits=tuple(_limits(comparison, max_changed, max_accuracy_loss)))
 
 
-def _said(answer: Answer) -> dict[str, _Said]:
-    return {name: _Said(Question.decided(d), outcome_of(d)) for name, d in answer.decisions().items()}
+def _said(input: LabelledRows, answer: Answer) -> _Said:
+    decisions = answer.decisions()
+    questions, outcomes = questions_of(decisions), {name: outcome_of(d) for name, d in decisions.items()}
+    return _Said(questions, outcomes, input.labels(answer.row, questions))
+
+
+def _add_row(cards: Mapping[str, "_Card"], row: Row, was: _Said, now: _Said) -> bool:
+    """Give each question's card its part of a row, and say whether any decision changed."""
+    changed = False
+    for name, question in (was.questions | now.questions).items():
+        changed |= cards[name].add(row, question, was.outcomes.get(name), now.outcomes.get(name))
+    for name, label in (was if was.outcomes else now).labels.items():
+        cards[name].score(label, was.outcomes.get(name), now.outcomes.get(name))
+    return changed
 
 
 def _limits(found: Comparison, max_changed: float | None, max_loss: float | None) -> Iterator[Limit]:
@@ -96,6 +109,8 @@ class _Card:
 
     def __init__(self) -> None:
         self._rows = self._changed = 0
+        self._kinds: set[str] = set()
+        self._labelled_kind = ""
         self._movements = array("d")
         self._transitions: Counter[tuple[str, str]] = Counter()
         self._lost: Counter[str] = Counter()
@@ -107,6 +122,7 @@ class _Card:
         """Say whether a decision changed. It did if one side refused the row."""
         found = difference(old, new) if old and new else Difference(changed=True, movement=None)
         self._rows += 1
+        self._kinds.add(question.kind)
         if found.movement is not None:
             self._movements.append(found.movement)
         if found.changed:
@@ -122,14 +138,15 @@ class _Card:
             )
         return found.changed
 
-    def score(self, kind: str, expected: Expected, old: Outcome | None, new: Outcome | None) -> None:
-        self._old.add(tally(kind, expected, old))
-        self._new.add(tally(kind, expected, new))
+    def score(self, label: Label, old: Outcome | None, new: Outcome | None) -> None:
+        self._labelled_kind = label.kind
+        self._old.add(tally(label.kind, label.expected, old))
+        self._new.add(tally(label.kind, label.expected, new))
 
-    def changes(self, kind: str) -> QuestionChanges:
+    def changes(self) -> QuestionChanges:
         moved = np.asarray(self._movements)
         return QuestionChanges(
-            kind=kind,
+            kind=" or ".join(sorted(self._kinds)) or self._labelled_kind,
             rows=self._rows,
             changed=self._changed,
             metrics={"changed_fraction": wilson(self._changed / max(self._rows, 1), self._rows)},
@@ -139,29 +156,6 @@ class _Card:
             transitions=tuple(Transition(*pair, rows) for pair, rows in self._transitions.most_common(KEPT)),
             spans_lost=dict(self._lost.most_common()),
             spans_gained=dict(self._gained.most_common()),
-            labelled=paired(kind, self._old, self._new) if len(self._old) else None,
+            labelled=paired(self._labelled_kind, self._old, self._new) if len(self._old) else None,
             changes=self._examples.heaviest(),
         )
-
-
-class _Changes:
-    """Collects the changes of all questions."""
-
-    def __init__(self, input: LabelledRows) -> None:
-        self._input = input
-        self.cards: dict[str, _Card] = defaultdict(_Card)
-        self.kinds = Kinds()
-        self.changed_rows = self.refused_by_both = 0
-
-    def add(self, row: Row, was: dict[str, _Said], now: dict[str, _Said]) -> None:
-        input, labels, said, changed = self._input, self._input.values(row), now | was, False
-        for name in dict.fromkeys([*said, *labels]):
-            question = said[name].question if name in said else input.question(row, name, None)
-            kind = self.kinds.settle(input, row, name, question.kind)
-            old, new = (side[name].outcome if name in side else None for side in (was, now))
-            if name in said:
-                changed |= self.cards[name].add(row, question, old, new)
-            if name in labels:
-                self.cards[name].score(kind, input.expected(row, name, labels[name], question), old, new)
-        self.changed_rows += changed
-        self.refused_by_both += not said

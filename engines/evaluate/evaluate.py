@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from s1rt.engines.evaluate.deciding import Answer, Progress, run_rows
-from s1rt.engines.evaluate.labels import Kinds, LabelledRows, Survey
+from s1rt.engines.evaluate.label_values import questions_of
+from s1rt.engines.evaluate.labels import LabelledRows, Survey
 from s1rt.engines.evaluate.limits import Rule, check_limits
 from s1rt.engines.evaluate.results import Evaluation
 from s1rt.engines.evaluate.scorecard import Scorecard
@@ -19,15 +20,11 @@ def evaluate(
     for rule in rules:
         rule.require_question(survey.labelled)
     cards: dict[str, Scorecard] = defaultdict(Scorecard)
-    kinds = Kinds()
 
     def score(answer: Answer) -> None:
         row, decisions = answer.row, answer.decisions()
-        for name, value in input.values(row).items():
-            question = input.question(row, name, decisions.get(name))
-            kind = kinds.settle(input, row, name, question.kind)
-            expected = input.expected(row, name, value, question)
-            cards[name].add(row, kind, expected, decisions.get(name), answer.truncated)
+        for name, label in input.labels(row, questions_of(decisions)).items():
+            cards[name].add(row, label.kind, label.expected, decisions.get(name), answer.truncated)
 
     run = run_rows(choice, input.wanted(), survey.wanted, score, progress)
     evaluation = Evaluation(
@@ -37,7 +34,7 @@ def evaluate(
         refused=run.refused,
         truncated=run.truncated,
         run=run,
-        questions={name: card.scores(kinds[name]) for name, card in cards.items()},
+        questions={name: card.scores(input.kind(name)) for name, card in cards.items()},
         notes=survey.notes,
     )
     return replace(evaluation, limits=check_limits(rules, evaluation))

@@ -18,7 +18,7 @@ from s1rt.scoring.tallies import Tally
 RESAMPLES = 1000
 MOST_LABELS = 255
 """Those that are scored one by one, most frequent first. Only options that differ by row come to more."""
-_AT_ONCE = 10
+_VALUES_AT_ONCE = 2**17
 
 
 class Ledger:
@@ -51,8 +51,10 @@ class Ledger:
     def _resamples(self) -> Iterator[Totals]:
         """Sum rows that are drawn with replacement. Ledgers of one length draw the same rows."""
         random, rows = np.random.default_rng(0), len(self)
-        for _ in range(RESAMPLES // _AT_ONCE):
-            draws = [np.bincount(random.integers(rows, size=rows), minlength=rows) for _ in range(_AT_ONCE)]
+        step = max(1, _VALUES_AT_ONCE // max(self._matrix.shape))
+        for start in range(0, RESAMPLES, step):
+            count = min(step, RESAMPLES - start)
+            draws = [np.bincount(random.integers(rows, size=rows), minlength=rows) for _ in range(count)]
             yield Totals((self._matrix.T @ np.transpose(draws)).T)
 
     def resampled(self, kind: str) -> dict[str, Doubles]:

@@ -51,10 +51,9 @@ class TemperatureData:
         if not (truth := truth_of(expected, outcome)).size:
             return
         form = _Form(decision.scaling.link, logits.shape, truth.shape, decision.kind in INDEPENDENT)
-        for stack, values in zip(
-            self._stacks.setdefault(form, (array("d"), array("b"))), (logits, truth), strict=True
-        ):
-            stack.extend(values.ravel().tolist())
+        kept_logits, kept_truth = self._stacks.setdefault(form, (array("d"), array("b")))
+        kept_logits.extend(logits.ravel().tolist())
+        kept_truth.extend(truth.ravel().tolist())
         self.questions[decision.question] = None
         self.answers += 1
         if form.independent:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from s1rt.engines.evaluate.deciding import outcome_of
+from s1rt.engines.evaluate.intervals import Z
 from s1rt.engines.evaluate.results import Fit
 from s1rt.engines.evaluate.temperatures import FEWEST_ANSWERS
 from s1rt.runtime.plan import Decision, SpanDecision
@@ -81,10 +82,11 @@ class ThresholdData:
             return replace(
                 declined, reason=f"The best recall at any threshold is {found['recall'].max():.3f}."
             )
-        if merits[-1] == merits.max():
-            return replace(declined, status="kept", reason="No other does better.")
         ties = np.flatnonzero(merits == merits.max())
         best = ties[len(ties) // 2]  # which has the most room on both sides
+        chance = _f1_noise(self._counts[0, :, -1], self._counts[0, :, best]) if recall is None else 0
+        if merits[best] - merits[-1] <= chance:
+            return replace(declined, status="kept", reason="No other does clearly better.")
         held_out = shares(*self._counts[1][:, [-1, best]])
         figures = ", ".join(f"{name} {old:.3f} to {new:.3f}" for name, (old, new) in held_out.items())
         return replace(
@@ -93,3 +95,11 @@ class ThresholdData:
             status="fitted" if self.stored else "advised",
             reason=f"Held out: {figures.replace('nan', 'undefined')}.",
         )
+
+
+def _f1_noise(old: Array, new: Array) -> float:
+    """Estimate how far chance moves F1 between two thresholds, from the hits and misses between them."""
+    (expected, answered, hits), (_, more_answered, more_hits) = old.tolist(), (new - old).tolist()
+    f1 = 2 * hits / (expected + answered)
+    variance = (2 - f1) ** 2 * abs(more_hits) + f1**2 * abs(more_answered - more_hits)
+    return float(Z * variance**0.5 / (expected + answered + more_answered))

@@ -44,10 +44,23 @@ def test_actionlint_accepts_the_workflow(tmp_path):
 
 def test_the_workflows_commands_parse():
     lines = [shlex.split(line)[1:] for line in commands("s1rt")]
-    assert [name for name, *_ in lines] == ["compile", "verify", "verify", "slim"]
+    assert [name for name, *_ in lines] == ["compile", "verify", "verify", "compare", "slim"]
     parsed = [get_command(app).commands[name].make_context(name, rest).params for name, *rest in lines]
-    assert parsed[1]["backend"] == parsed[3]["backend"] == "tensorrt"
+    assert parsed[1]["backend"] == parsed[3]["backend"] == parsed[4]["backend"] == "tensorrt"
     assert parsed[2]["require_gpu"]
+    assert parsed[3]["max_changed"] == 0.02
+
+
+def test_the_comparison_is_with_the_release_that_the_last_run_kept(tmp_path):
+    [comparing], [keeping] = steps("qualify", "name", "Compare"), steps("qualify", "name", "Keep")
+    stand_in = 's1rt() { if [ "$1" = slim ]; then mkdir -p "$6"; else ls -d "$2"; fi; }\n'
+
+    def printed(step):
+        return shell(stand_in + step["run"], tmp_path, HOME=str(tmp_path), GITHUB_REPOSITORY="a/b")
+
+    assert printed(comparing).startswith("::notice::")
+    printed(keeping)
+    assert printed(comparing) == f"{tmp_path}/s1rt-releases/a/b\n"
 
 
 def test_the_workflow_installs_extras_that_exist():
@@ -81,7 +94,9 @@ def test_every_install_takes_the_constraints_of_the_named_commit(job, tmp_path):
 
 def test_the_bundle_travels_in_the_cache_and_only_reports_are_artifacts():
     uploads = [step["with"] for job in JOBS for step in steps(job, "uses", "actions/upload-artifact")]
-    assert [upload["path"].split() for upload in uploads] == [["report", "!report/polygraphy"]] * 2
+    assert [upload["path"].split() for upload in uploads] == [["report", "!report/polygraphy"]] * 2 + [
+        ["comparison"]
+    ]
     [saved] = steps("compile", "uses", "actions/cache/save")
     [restored] = steps("qualify", "uses", "actions/cache/restore")
     assert saved["with"]["path"] == restored["with"]["path"]

@@ -82,7 +82,14 @@ class Document:
         rows = [
             [
                 Cell(limit.name),
-                *map(Cell, (limit.bound, f"{limit.limit:g}", figure(limit.value, 4))),
+                *map(
+                    Cell,
+                    (
+                        limit.bound,
+                        f"{limit.limit:g}",
+                        figure(None) if limit.value is None else f"{limit.value:g}",
+                    ),
+                ),
                 _result(limit),
             ]
             for limit in self.limits
@@ -107,8 +114,8 @@ def gated(document: Document) -> Document:
     return replace(document, headline=headline, passed=not missed, verdict=f"{verdict} {document.verdict}")
 
 
-def figure(value: float | None, digits: int = 3, sign: str = "") -> str:
-    return "\u2013" if value is None else f"{value:{sign}.{digits}f}"
+def figure(value: float | None, sign: str = "") -> str:
+    return "\u2013" if value is None else f"{value:{sign}.3f}"
 
 
 def estimated(estimate: Estimate | None, sign: str = "") -> Cell:

@@ -29,9 +29,10 @@ def calibration_report(found: Calibration) -> Document:
     ]
     held_out = found.held_out if found.output else {}
     notes += [
-        f"On the held-out rows, the log loss of {name} has risen."
+        f"On the held-out rows, the {title} of {name} has become worse."
         for name, pair in held_out.items()
-        if (interval := pair.difference["log_loss"].interval) and interval[0] > 0
+        for metric, title, worse in (("log_loss", "log loss", 1), ("f1", "F1", -1))
+        if (interval := pair.difference[metric].interval) and all(end * worse > 0 for end in interval)
     ]
     rows = (
         f"{counted(found.fitting_rows, 'row')} of {found.input}, with {found.held_out_rows:,} more held out"

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.cells import cell_len
 
 from s1rt.engines.evaluate.results import Example
-from s1rt.engines.reports.evaluation.document import INTERVALS, Cell, Document, Quotes, Table, figure
+from s1rt.engines.reports.evaluation.document import INTERVALS, Cell, Document, Quotes, Table
 from s1rt.engines.reports.parts import junit
 from s1rt.engines.reports.parts.files import write_files
 from s1rt.engines.reports.parts.markdown import code, listed_spans, prose, section, summary, table
@@ -82,11 +82,8 @@ def as_junit(document: Document) -> str:
         name = f"{limit.name}: {limit.bound} {limit.limit:g}"
         test = junit.add(suite, "testcase", classname=f"s1rt.{document.command}", name=name)
         if not limit.passed:
-            junit.add(
-                test,
-                "failure",
-                message=f"It is {'undefined' if limit.value is None else figure(limit.value, 6)}.",
-            )
+            value = "undefined" if limit.value is None else f"{limit.value:g}"
+            junit.add(test, "failure", message=f"It is {value}.")
     return junit.finish(root)
 
 

@@ -123,10 +123,11 @@ def _move_thresholds(blocks: Json, old: Calibration, task: str, factor: float) -
             move(blocks["thresholds"], key, value)
     if task != "span":
         return
-    steps = old.pii_length_rule.anchors if old.pii_length_rule else old.pii_buckets
-    stored = blocks["pii_length_rule"]["anchors"] if old.pii_length_rule else blocks.get("pii_buckets")
-    for holder, step in zip(stored or (), steps, strict=True):
-        move(holder, "threshold", step.threshold)
+    if rule := old.pii_length_rule:
+        for holder, anchor in zip(blocks["pii_length_rule"]["anchors"], rule.anchors, strict=True):
+            move(holder, "threshold", anchor.threshold)
+    for index, bucket in enumerate(old.pii_buckets):
+        move(blocks["pii_buckets"][index], "threshold", bucket.threshold)
     if sparse := old.pii_sparse_gate:
         move(blocks["pii_sparse_gate"], "t_sparse", sparse.t_sparse)
         move(blocks["pii_sparse_gate"], "probe_threshold", sparse.probe_threshold)

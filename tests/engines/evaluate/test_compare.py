@@ -1,6 +1,7 @@
 import pytest
 
 import s1rt
+from s1rt.engines.evaluate import deciding
 from s1rt.engines.recalibration import write_recalibrated
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import RequestError
@@ -18,10 +19,11 @@ def few(answered, tmp_path):
     return write_lines(tmp_path / "few.jsonl", [line for line, _ in answered[:8]])
 
 
-def test_a_bundle_does_not_differ_from_itself_in_any_digit(capfd, answered, tmp_path):
-    path = write_lines(tmp_path / "l.jsonl", [*(line for line, _ in answered[:36]), "{cut off"])
+def test_a_bundle_does_not_differ_from_itself_in_any_digit(capfd, answered, tmp_path, monkeypatch):
+    monkeypatch.setattr(deciding, "_GROUP", 4)
+    path = write_lines(tmp_path / "l.jsonl", [*(line for line, _ in answered[:10]), "{cut off"])
     result = found(capfd, "compare", VELA, VELA, path, "--max-changed", 0, "--max-accuracy-loss", 0)
-    assert [result[key] for key in ("rows", "decisions", "changed", "refused_by_both")] == [37, 180, 0, 1]
+    assert [result[key] for key in ("rows", "decisions", "changed", "refused_by_both")] == [11, 50, 0, 1]
     for question in result["questions"].values():
         assert (question["movement"]["largest"], question["labelled"]["verdict"]) == (0, "same")
     assert result["old"]["digest"] == result["new"]["digest"]
@@ -77,3 +79,10 @@ def test_each_side_takes_its_own_precision(capfd, few):
     result = run(capfd, "compare", VELA, VELA, few, "--backend", "cpu", "--new-precision", "bf16")
     assert (result.status, result.out) == (2, "")
     assert "bf16" in result.err
+
+
+def test_traffic_may_use_one_name_for_questions_of_several_kinds(capfd, answered, tmp_path):
+    questions = answered[0][0]["questions"]
+    lines = [{"state": "x", "questions": {"q": questions[name]}} for name in ("team", "pii")]
+    result = found(capfd, "compare", VELA, VELA, write_lines(tmp_path / "l.jsonl", lines))
+    assert (result["questions"]["q"]["kind"], result["decisions"]) == ("choice or span", 2)

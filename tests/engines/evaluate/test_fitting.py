@@ -80,5 +80,6 @@ def test_a_threshold_has_the_best_f1_or_the_best_precision_at_a_recall(recall, l
 def test_a_threshold_changes_only_if_the_model_holds_it_and_the_data_ask_for_it():
     assert threshold(GROUPS, stored=False).status == "advised"
     assert threshold([(0.9, 20, 0), (0.1, 0, 20)]).status == "kept"
+    assert threshold([(0.9, 20, 0), (0.6, 1, 3), (0.1, 0, 20)]).status == "kept"  # which may be chance
     assert "positives: 49 and 9" in threshold([(0.9, 9, 40)]).reason
     assert "best recall at any threshold is 0.500" in threshold([(0.9, 20, 0), (0.0, 20, 0)], 0.9).reason

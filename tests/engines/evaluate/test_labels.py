@@ -1,8 +1,11 @@
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from s1rt.engines.evaluate.labels import LabelledRows, Question, Survey, label_columns
+from s1rt.engines.evaluate.label_values import Question
+from s1rt.engines.evaluate.labels import LabelledRows, Survey, label_columns
 from s1rt.runtime.batch.rows import InputRows
 from s1rt.runtime.errors import S1rtError
 from s1rt.scoring.outcomes import Expected, MarkedSpan
@@ -18,7 +21,11 @@ QUESTIONS = {"team": {"type": "choice", "criteria": {"a": None, "b": None}}, "ur
 
 
 def read(question, value):
-    return LabelledRows(None, "labels.csv").expected(row(6), "q", value, question)
+    return (
+        LabelledRows(SimpleNamespace(questions=None), "labels.csv")
+        .labels(replace(row(6), expected={"q": value}), {"q": question})["q"]
+        .expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -30,7 +37,7 @@ def read(question, value):
         (CHOICE, [True, "TRUE"], ("true",)),
         (NOUL, [True, "TRUE", "Yes ", "y", 1, "1", "1.0"], ("yes",)),
         (NOUL, [False, "False", "NO", 0, "0", 0.0], ("no",)),
-        (SCORE, [2, "2", 2.0, "2,0", "High"], ("2",)),
+        (SCORE, [2, "2", 2.0, "2,0", "2E+00", "High"], ("2",)),
         (SET, [["a", "b", "a"], '["a", "b"]', "a; b", "A,b", "a|b", "['a', 'b']"], ("a", "b")),
         (SET, ["c, d", "c, d;"], ("c, d",)),
         (SET, [[], "[]"], ()),
@@ -41,7 +48,11 @@ def test_labels_are_read_as_people_type_them(question, values, picked):
 
 
 def test_a_span_counts_in_its_input_and_may_be_copied_from_a_response():
-    values = [ASA], json.dumps([ASA, ASA]), [ASA | {"text": "Åsa", "probability": 0.9}]
+    values = (
+        [ASA],
+        json.dumps([ASA, ASA | {"start": 5.0, "end": "8"}]),
+        [ASA | {"text": "Åsa", "probability": 0.9}],
+    )
     assert {read(SPAN, value) for value in values} == {Expected(spans=(MarkedSpan(9, 12, "PERSON"),))}
     named = read(TWO_INPUTS, [{"input": "body", "start": 0, "end": 2, "label": "PERSON"}])
     assert named.spans == (MarkedSpan(5, 7, "PERSON"),)
@@ -60,11 +71,12 @@ def test_a_span_counts_in_its_input_and_may_be_copied_from_a_response():
         (SCORE, True, "names no option"),
         (SET, "a; e", '"e" is not one of'),
         (SPAN, "Åsa", "must be a list"),
-        (SPAN, [ASA | {"start": "5"}], "must be a list"),
+        (SPAN, [ASA | {"start": -1}], "must be a list"),
         (SPAN, [ASA | {"label": "CITY"}], "names no option"),
         (SPAN, [ASA | {"end": 5}], "after its start"),
         (SPAN, [ASA | {"end": 9}], "in a text of 8 characters"),
         (SPAN, [ASA | {"start": 4, "end": 7, "text": "Åsa"}], "count code points"),
+        (replace(SPAN, inputs={"body": (4, 12)}), [ASA | {"input": "title"}], "one of 'body'"),
         (TWO_INPUTS, [ASA], '"input", one of'),
     ],
 )
