@@ -4,7 +4,7 @@ import shlex
 import shutil
 import subprocess
 import time
-from importlib import metadata
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -65,7 +65,9 @@ def test_the_comparison_is_with_the_release_that_the_last_run_kept(tmp_path):
 
 def test_the_workflow_installs_extras_that_exist():
     extras = ",".join(re.findall(r"'\.\[(.*?)\]'", WORKFLOW.read_text())).split(",")
-    assert set(extras) <= set(metadata.metadata("s1rt").get_all("Provides-Extra"))
+    assert set(extras) <= set(
+        tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    )
 
 
 @pytest.mark.parametrize("job", JOBS)
