@@ -55,8 +55,12 @@ def check_int8(setup: Setup, backend: Backend, case: PlannedCase) -> Iterator[Fi
     """Check every product on the rows of one case, and say what no check of INT8 can show."""
     packed = PackedCase.of(case, setup.bundle.manifest, backend).passes[0]
     budget = PRODUCT_BUDGET * setup.tighten * setup.gates.int8_budget / INT8_BUDGET
-    with setup.timeline.activity("verify int8 products"):
-        yield from _check_products(setup.bundle, packed, Gate(EMULATION_GATE * setup.tighten), Gate(budget))
+    if setup.bundle.holds("cpu"):
+        with setup.timeline.activity("verify int8 products"):
+            gate = Gate(EMULATION_GATE * setup.tighten)
+            yield from _check_products(setup.bundle, packed, gate, Gate(budget))
+    else:
+        yield Note("The bundle was slimmed, and has no FP32 weights to check its INT8 products against.")
     yield Note(
         "INT8 changes some answers, and these cases cannot say how many. Count them on your own traffic: "
         "`s1rt compare BUNDLE BUNDLE TRAFFIC --new-precision int8`."

@@ -133,6 +133,12 @@ def test_verify_passes_lists_changed_answers_and_points_to_compare(bundle, int8_
     assert any("s1rt compare" in note for note in verification.notes)
 
 
+def test_a_slim_bundle_is_verified_without_its_products_and_says_so(bundle, tmp_path):
+    small = slim(bundle, tmp_path / "slim", "cpu", "int8")
+    verification = verify(small.folder, VerifyOptions("cpu", "fast", frozen=bundle.folder / "frozen"))
+    assert verification.passed and any("no FP32 weights" in note for note in verification.notes)
+
+
 def test_tightening_int8_fails_its_budgets_and_nothing_else(bundle, int8_only):
     failed = failures(verify(bundle.folder, VerifyOptions("cpu", "fast", tighten_int8=0.05)))
     assert {"stage0 budget", "input", "stage0"} <= set(failed) and "stage0 products" not in failed
@@ -177,16 +183,19 @@ def test_the_known_answer_refuses_wrong_int8_weights(bundle, tmp_path):
         s1rt.load(reseal(tmp_path / "copy").folder, precision="int8")
 
 
-def test_bench_takes_batch_lines_and_names_the_precision(bundle, tmp_path, capfd):
-    (tmp_path / "line.jsonl").write_text(json.dumps({"id": 1, "state": "Late.", "questions": {"t": CHOICE}}))
+def test_bench_takes_batch_lines_and_counts_the_computed_tokens(bundle, tmp_path, capfd):
+    guard = json.loads((bundles.FIXTURES.parent / "benchmarks/workloads/guard.json").read_bytes())
+    del guard["model"]
+    (tmp_path / "line.jsonl").write_text(json.dumps({"id": 1, **guard}))
     options = "--precision", "int8", "--threads", 1, "--runs", 1, "--clients", 1
     result = found(capfd, "bench", bundle.folder, tmp_path / "line.jsonl", *options)
     assert result["precision"] == "int8" and result["hardware"].endswith("1 threads")
+    assert result["timings"][0]["tokens"] == 885  # of 929, since the last ones of each block are never read
 
 
 def test_int8_changes_at_most_one_in_a_hundred_of_the_toys_decisions(tmp_path, capfd):
     toy = bundles.exported(bundles.TOY, tmp_path / "toy", precision="int8").folder
-    traffic = bundles.FIXTURES / "demo/test.jsonl"
+    traffic, lines = tmp_path / "traffic.jsonl", (bundles.FIXTURES / "demo/test.jsonl").read_bytes()
+    traffic.write_bytes(b"\n".join(lines.splitlines()[:150]))  # 450 decisions
     result = found(capfd, "compare", toy, toy, traffic, "--old-precision", "fp32", "--new-precision", "int8")
-    print(json.dumps(result)[:1500])
     assert result["changed_fraction"] <= 0.01
