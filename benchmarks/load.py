@@ -20,6 +20,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -117,10 +118,10 @@ async def costly(server: Server, short: bytes, seconds: float) -> bool:
         beside, statuses, enough = Latencies(), Counter[int | None](), after(seconds)
         with ThreadPoolExecutor(volley.count) as pool:
             while not enough():
-                sends = pool.map(
-                    server.send_from_thread, [volley.request] * volley.count, [volley.patience] * volley.count
+                send = partial(server.send_from_thread, volley.request, volley.patience)
+                answered = asyncio.gather(
+                    *(asyncio.wrap_future(pool.submit(send)) for _ in range(volley.count))
                 )
-                answered = asyncio.ensure_future(asyncio.to_thread(list[int | None], sends))
                 await trickle(server, short, gap, answered.done, beside)
                 statuses.update(await answered)
         ratios, peak = beside.usual / idle.usual, server.megabytes("VmHWM")
