@@ -12,6 +12,7 @@ from s1rt.runtime.families.decider.planner import DeciderPlanner
 from s1rt.runtime.families.decider.request import read_plain
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import OptionDecision, require_finite
+from s1rt.runtime.requests.json_checks import MAX_DEPTH, MAX_VALUES
 from s1rt.runtime.requests.refusals import invalid
 from s1rt.runtime.requests.types import Questions, Response
 
@@ -56,7 +57,9 @@ class DeciderModel(Model[DeciderPlanner]):
         if unknown := options.keys() - CallOptions.__optional_keys__:
             raise TypeError(f"system_one() got an unexpected keyword argument {min(unknown)!r}")
         adjusted = Model(self.planner.with_options(**options), self.scheduler)
-        steps: Steps[Response] = unwrap(Model.system_one)(adjusted, state, _with_text_keys(questions), model)
+        steps: Steps[Response] = unwrap(Model.system_one)(
+            adjusted, _with_text_keys(state), _with_text_keys(questions), model
+        )
         return (yield from steps)
 
     @blocking
@@ -105,17 +108,26 @@ class DeciderModel(Model[DeciderPlanner]):
         }
 
 
-def _with_text_keys(questions: object) -> object:
-    """Spell criteria such as {True: ...} and {0: ...} as JSON does, since the package takes those too."""
+def _with_text_keys(value: object) -> object:
+    """Spell keys such as 0 and True as JSON does, since the package takes those too.
 
-    def spelled(question: object) -> object:
-        if not (isinstance(question, dict) and isinstance(criteria := question.get("criteria"), dict)):
-            return question
-        keys = (json.dumps(key) if isinstance(key, int | float) else key for key in criteria)
-        return question | {"criteria": dict(zip(keys, criteria.values(), strict=True))}
+    What is too deep or too large, or would lose a key, is left as it is for the planner to refuse.
+    """
+    remaining = MAX_VALUES
 
-    return (
-        {name: spelled(each) for name, each in questions.items()}
-        if isinstance(questions, Mapping)
-        else questions
-    )
+    def spelled(item: object, depth: int) -> object:
+        nonlocal remaining
+        if not isinstance(item, dict | list | tuple) or depth > MAX_DEPTH:
+            return item
+        if (remaining := remaining - len(item)) < 0:
+            return item
+        if not isinstance(item, dict):
+            items = [spelled(each, depth + 1) for each in item]
+            return items if isinstance(item, list) else tuple(items)  # only a list is shown with its indices
+        fields = {
+            json.dumps(key) if isinstance(key, int | float | None) else key: spelled(each, depth + 1)
+            for key, each in item.items()
+        }
+        return fields if len(fields) == len(item) else item
+
+    return spelled(dict(value) if isinstance(value, Mapping) else value, 0)
