@@ -43,12 +43,13 @@ class Tally:
     level_error: float = 0.0
     bins: Doubles = field(default_factory=lambda: np.zeros((3, BINS)))
     """For each bin: the forecasts, the sum of their probabilities, and how many came true."""
+    answered: bool = True
 
 
 def tally(kind: str, expected: Expected, outcome: Outcome | None) -> Tally:
     """Tally an answer. With no `outcome` the row was refused: it is wrong, and misses every label."""
     if outcome is None:
-        return Tally(False, _counts(kind, expected, (), ()))
+        return Tally(False, _counts(kind, expected, (), ()), answered=False)
     right = set(outcome.picked) == set(expected.picked) and set(outcome.spans) == set(expected.spans)
     probabilities, truth = outcome.probabilities, truth_of(expected, outcome)
     squares = np.square(probabilities - truth)

@@ -13,7 +13,7 @@ from s1rt.engines.evaluate.examples import KEPT, Examples, described, example, n
 from s1rt.engines.evaluate.intervals import wilson
 from s1rt.engines.evaluate.label_values import Question, questions_of
 from s1rt.engines.evaluate.labels import Label, LabelledRows, Survey
-from s1rt.engines.evaluate.ledger import Ledger, paired
+from s1rt.engines.evaluate.ledger import Ledger, judged_metrics, paired
 from s1rt.engines.evaluate.limits import limit_on
 from s1rt.engines.evaluate.results import Comparison, Limit, Movement, QuestionChanges, Run, Transition
 from s1rt.runtime.batch.model_choice import ModelChoice
@@ -75,7 +75,7 @@ def compare(
         questions=questions,
         notes=survey.notes,
     )
-    return replace(comparison, limits=tuple(_limits(comparison, max_changed, max_accuracy_loss)))
+    return replace(comparison, limits=tuple(_limits(comparison, input, max_changed, max_accuracy_loss)))
 
 
 def _said(input: LabelledRows, answer: Answer) -> _Said:
@@ -94,14 +94,20 @@ def _add_row(cards: Mapping[str, "_Card"], row: Row, was: _Said, now: _Said) -> 
     return changed
 
 
-def _limits(found: Comparison, max_changed: float | None, max_loss: float | None) -> Iterator[Limit]:
+def _limits(
+    found: Comparison, input: LabelledRows, max_changed: float | None, max_loss: float | None
+) -> Iterator[Limit]:
     if max_changed is not None:
         yield limit_on("changed_fraction", "maximum", max_changed, found.changed_fraction)
     for name, question in found.questions.items():
-        if max_loss is not None and (pair := question.labelled):
-            yield limit_on(
-                f"{name}.accuracy_loss", "maximum", max_loss, (pair.broken - pair.fixed) / pair.rows
-            )
+        if max_loss is None or not (pair := question.labelled):
+            continue
+        for metric in judged_metrics(input.kind(name)):
+            # F1 is undefined where nothing is expected or answered, and accuracy then says it all.
+            if (gain := pair.difference[metric].value) is not None:
+                # The rounding keeps a loss of exactly the limit from exceeding it in the last bit.
+                loss = round(0 - gain, 12) if pair.answered else None
+                yield limit_on(f"{name}.{metric}_loss", "maximum", max_loss, loss)
 
 
 class _Card:

@@ -75,6 +75,8 @@ class LabelledRows:
                 fault = f"{quoted(name)} is a {question.kind} here, but a {known} in earlier rows."
                 raise self._error(row, f"{fault} Give each a name of its own.")
             self._kinds[name] = question.kind if known == UNKNOWN else known
+            if question.kind == UNKNOWN:  # so that a refused row still misses its label
+                question = Question(known)
             try:
                 labels[name] = Label(self._kinds[name], expected_of(value, question))
             except LabelError as error:

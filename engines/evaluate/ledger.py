@@ -1,19 +1,19 @@
 """Keeps one question's tallies, row by row, and estimates its metrics by resampling the rows."""
 
+import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from s1rt.engines.evaluate.intervals import paired_shares, percentiles, wilson
-from s1rt.engines.evaluate.results import Estimate, LabelScores, Metrics, Paired
+from s1rt.engines.evaluate.results import Estimate, LabelScores, Metrics, Paired, Verdict
 from s1rt.scoring.arrays import Doubles
 from s1rt.scoring.metrics import LOSSES, Totals, as_columns, column_count, label_metrics, metrics
-from s1rt.scoring.tallies import Tally
+from s1rt.scoring.tallies import INDEPENDENT, Tally
 
 RESAMPLES = 1000
 MOST_LABELS = 255
@@ -26,7 +26,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.labels: dict[str, int] = {}
-        self.right = array("b")
+        self.right, self.answered = array("b"), array("b")
         self._values, self._columns, self._ends = array("d"), array("i"), array("q", [0])
 
     def __len__(self) -> int:
@@ -38,6 +38,7 @@ class Ledger:
         self._values.extend(values.tolist())
         self._ends.append(len(self._values))
         self.right.append(tally.right)
+        self.answered.append(tally.answered)
 
     @cached_property
     def _matrix(self) -> csr_array:
@@ -92,29 +93,44 @@ def paired(kind: str, old: Ledger, new: Ledger) -> Paired:
     before, after = old.resampled(kind), new.resampled(kind)
     was, now = metrics(kind, old.totals), metrics(kind, new.totals)
     difference = {name: percentiles(float(now[name] - was[name]), after[name] - before[name]) for name in was}
-    difference["accuracy"] = accuracy = paired_shares(fixed, broken, len(old))
-    assert accuracy.interval
-    low, high = accuracy.interval
-    verdict: Literal["better", "worse", "unclear", "same"] = (
-        "better" if low > 0 else "worse" if high < 0 else "unclear" if fixed or broken else "same"
-    )
-    return Paired(
-        len(old), fixed, broken, verdict, old.estimates(kind, before), new.estimates(kind, after), difference
-    )
+    difference["accuracy"] = paired_shares(fixed, broken, len(old))
+    verdict = _verdict([difference[name] for name in judged_metrics(kind)], bool(fixed or broken))
+    answered = int(np.logical_or(old.answered, new.answered).sum())
+    estimates = old.estimates(kind, before), new.estimates(kind, after)
+    return Paired(len(old), answered, fixed, broken, verdict, *estimates, difference)
+
+
+def judged_metrics(kind: str) -> tuple[str, ...]:
+    """Name the metrics that say which of two models is better.
+
+    Accuracy alone misses lost spans and options, since a row with many is seldom wholly right on either side.
+    """
+    return ("accuracy", "f1") if kind in INDEPENDENT else ("accuracy",)
+
+
+def _verdict(differences: Sequence[Estimate], rows_differ: bool) -> Verdict:
+    intervals = [each.interval for each in differences if each.interval]
+    better, worse = any(low > 0 for low, _ in intervals), any(high < 0 for _, high in intervals)
+    if better != worse:
+        return "better" if better else "worse"
+    return "unclear" if rows_differ or any(each.value for each in differences) else "same"
 
 
 def _estimate(name: str, value: float, resampled: Doubles, counts: Doubles, independent: bool) -> Estimate:
     """Choose a metric's interval. `independent` says that each row is one trial at most.
 
     Wilson's interval then fits precision and recall. It also stands in for any share that has no hit or no
-    miss, since all its resamples are the same.
+    miss, since all its resamples are the same. A loss whose resamples are all the same has no interval.
     """
     found = percentiles(value, resampled)
-    if found.interval is None or name in LOSSES:
+    if found.interval is None:
         return found
+    flat = math.isclose(*found.interval)
+    if name in LOSSES:
+        return Estimate(value) if flat else found
     expected, answered = counts[:2].tolist()
     trials = {"precision": answered, "recall": expected}.get(name.removeprefix("overlap_"))
-    if (independent and trials) or found.interval[0] == found.interval[1]:
+    if (independent and trials) or flat:
         return wilson(value, trials or max(expected, answered))
     return found
 

@@ -15,6 +15,7 @@ class Estimate:
 
 
 Metrics = dict[str, Estimate]
+Verdict = Literal["better", "worse", "unclear", "same"]
 
 
 @dataclass(frozen=True)
@@ -137,11 +138,13 @@ class Paired:
     """Two models' scores on the same labelled rows."""
 
     rows: int
+    answered: int
+    """The rows that at least one of the two did not refuse."""
     fixed: int
     """The rows that only the new model has right."""
     broken: int
-    verdict: Literal["better", "worse", "unclear", "same"]
-    """By the interval on the difference in accuracy."""
+    verdict: Verdict
+    """By the interval on the difference in accuracy; for spans and sets, in F1 too."""
     old: Metrics
     new: Metrics
     difference: Metrics

@@ -27,7 +27,10 @@ def compare(
     max_accuracy_loss: Annotated[
         float | None,
         Option(
-            min=0, max=1, metavar="FRACTION", help="Fail if a labelled question's accuracy falls by more."
+            min=0,
+            max=1,
+            metavar="FRACTION",
+            help="Fail if a labelled question's accuracy falls by more, or the F1 of spans or a set.",
         ),
     ] = None,
     questions: row_options.Questions = None,

@@ -27,7 +27,16 @@ def comparison_report(found: Comparison) -> Document:
             f"Both refused {counted(found.refused_by_both, 'row')}, where there is no decision to compare."
         )
     moved = ("Question", "Decisions", "Changed", "Share", "Mean move", "Largest move")
-    judged = ("Question", "Fixed", "Broken", "Old accuracy", "New accuracy", "Difference", "Verdict")
+    judged = (
+        "Question",
+        "Fixed",
+        "Broken",
+        "Old accuracy",
+        "New accuracy",
+        "Difference",
+        "F1 difference",
+        "Verdict",
+    )
     return gated(
         Document(
             command="compare",
@@ -66,7 +75,7 @@ def _judged(name: str, pair: Paired) -> list[Cell]:
         count(pair.fixed),
         count(pair.broken),
         *(Cell(figure(side["accuracy"].value)) for side in (pair.old, pair.new)),
-        estimated(pair.difference["accuracy"], "+"),
+        *(estimated(pair.difference[metric], "+") for metric in ("accuracy", "f1")),
         Cell(
             pair.verdict,
             tone="passed" if pair.verdict == "better" else "failed" if pair.verdict == "worse" else "",

@@ -1,5 +1,6 @@
 """A document as an HTML page, a Markdown summary, JUnit XML and plain text."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from s1rt.engines.reports.parts.text import printable
 
 # GitHub drops a summary of more than 1 MiB.
 _MOST_ROWS, _MOST_SECTIONS, _MOST_EXAMPLES = 50, 10, 3
+
+_RUNNER_COMMAND = re.compile(r"^:(?=:)|#(?=#\[)")
 
 
 def write_report(document: Document, folder: Path) -> None:
@@ -104,4 +107,6 @@ def _text_table(shown: Table) -> Iterator[str]:
 
 
 def _one_line(text: str) -> str:
-    return " ".join(printable(text).split())
+    """Fold text into one line, which an Actions runner does not take for one of its commands."""
+    line = " ".join(printable(text).split())
+    return _RUNNER_COMMAND.sub(lambda match: f"\\x{ord(match[0]):x}", line)

@@ -86,3 +86,37 @@ def test_traffic_may_use_one_name_for_questions_of_several_kinds(capfd, answered
     lines = [{"state": "x", "questions": {"q": questions[name]}} for name in ("team", "pii")]
     result = found(capfd, "compare", VELA, VELA, write_lines(tmp_path / "l.jsonl", lines))
     assert (result["questions"]["q"]["kind"], result["decisions"]) == ("choice or span", 2)
+
+
+def test_a_gate_on_labels_that_neither_side_answered_fails(capfd, tmp_path):
+    line = {"state": " ", "questions": {"q": {"type": "noul", "instructions": "?"}}, "expected": {"q": True}}
+    path = write_lines(tmp_path / "l.jsonl", [line, line | {"state": "x", "expected": None}])
+    (limit,) = found(capfd, "compare", VELA, VELA, path, "--max-accuracy-loss", 1, status=1)["limits"]
+    assert (limit["name"], limit["value"]) == ("q.accuracy_loss", None)
+
+
+def test_lost_spans_count_where_no_row_was_wholly_right(capfd, answered, tmp_path):
+    lines = [
+        {
+            "state": line["state"],
+            "questions": {"pii": line["questions"]["pii"]},
+            "expected": {"pii": [*response["spans"]["pii"], {"start": 1, "end": 2, "label": "GPE"}]},
+        }
+        for line, response in answered
+        if response["spans"]["pii"]
+    ]
+    path = write_lines(tmp_path / "l.jsonl", lines[:10])
+    new = write_recalibrated(Bundle.open(VELA), Settings({}, {"pii": 0.999}), tmp_path / "new").folder
+    result = found(capfd, "compare", VELA, new, path, "--max-accuracy-loss", 0.1, status=1)
+    pair = result["questions"]["pii"]["labelled"]
+    assert (pair["fixed"], pair["broken"], pair["verdict"]) == (0, 0, "worse")
+    losses = {limit["name"]: limit["value"] for limit in result["limits"]}
+    assert losses == {"pii.accuracy_loss": 0, "pii.f1_loss": pytest.approx(pair["old"]["f1"])}
+
+
+def test_a_question_of_the_traffic_gives_a_ci_runner_no_command(capfd, tmp_path):
+    questions = {name: {"type": "noul", "instructions": "?"} for name in ("::error::a", "b ##[error]c")}
+    path = write_lines(tmp_path / "l.jsonl", [{"state": "x", "questions": questions}])
+    out = run(capfd, "compare", VELA, VELA, path, "--backend", "cpu").out
+    assert r"  \x3a:error::a" in out
+    assert r"b \x23#[error]c" in out

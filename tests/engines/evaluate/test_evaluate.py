@@ -155,3 +155,10 @@ def test_the_commands_read_a_pipe_and_import_no_tool_of_the_compiler(labelled, t
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.endswith("0 of 5 decisions changed (0.00%), in 0 of 1 row of stdin.\n")
+
+
+def test_a_line_that_is_no_request_still_misses_its_label(capfd, tmp_path):
+    line = {"state": "x", "questions": {"q": {"type": "noul", "instructions": "?"}}, "expected": {"q": True}}
+    path = write_lines(tmp_path / "l.jsonl", [line | {"state": "\ud800"}, line])
+    scores = found(capfd, "eval", VELA, path)["questions"]["q"]
+    assert (scores["refused"], scores["labels"]["yes"]["expected"]) == (1, 2)

@@ -68,3 +68,7 @@ def test_pairing_shows_a_shift_that_is_far_smaller_than_the_spread():
     probabilities = np.random.default_rng(0).uniform(0.1, 0.9, 50)
     found = paired("noul", nouls(probabilities), nouls(probabilities * 1.001))
     assert found.difference["log_loss"].interval == pytest.approx([-np.log(1.001)] * 2)
+
+
+def test_the_loss_of_one_row_has_no_interval():
+    assert nouls([0.5]).estimates("noul")["brier"] == Estimate(0.25, None)
