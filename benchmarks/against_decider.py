@@ -8,72 +8,55 @@ request to the response. All three models are in memory at once: about 16 GB for
 """
 
 import argparse
-import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from rich.console import Console
 from rich.table import Table
 
 import s1rt
+from benchmarks.turns import Turns
 from s1rt.runtime.backends.host import thread_count
 from s1rt.runtime.benchmark.measuring import seconds_of
 from s1rt.runtime.files.text import Json, read_json
+from s1rt.scoring.arrays import Doubles
 
 PACKAGE, FP32, INT8 = "decider-ai", "s1rt FP32", "s1rt INT8"
 
-Response = Mapping[str, Any]
-SystemOne = Callable[[object, Json], Response]
+SystemOne = Callable[[object, Json], Mapping[str, Any]]
 
 
-@dataclass(frozen=True)
-class Timing:
-    seconds: list[float]
-    response: Response
-
-    @property
-    def probabilities(self) -> list[float]:
-        answers = self.response["answers"].values()
-        return [p for each in answers for p in each.get("probabilities", {"": each.get("noul")}).values()]
-
-
-def turn_about(rivals: Mapping[str, SystemOne], body: Json, runs: int) -> dict[str, Timing]:
-    seconds: dict[str, list[float]] = {name: [] for name in rivals}
-    responses = {}
+def compare(rivals: Mapping[str, SystemOne], body: Json, turns: int) -> list[tuple[str, ...]]:
+    """Time one request, and return each rival's row of the table."""
+    responses: dict[str, Mapping[str, Any]] = {}
 
     def ask(name: str) -> None:
         responses[name] = rivals[name](body["state"], body["questions"])
 
-    for _ in range(runs):
-        for name in rivals:
-            seconds[name].append(seconds_of(partial(ask, name)))
-    return {name: Timing(seconds[name], responses[name]) for name in rivals}
+    taken = Turns.take({name: partial(seconds_of, partial(ask, name)) for name in rivals}, turns)
+    theirs = _probabilities(responses[PACKAGE])
+    return [
+        (
+            name,
+            f"{responses[name]['usage']['input_tokens']:,}",
+            f"{taken.median(name) * 1e3:,.1f} ms",
+            taken.ratio(PACKAGE, name),
+            f"{np.abs(_probabilities(responses[name]) - theirs).max():.4f}",
+        )
+        for name in rivals
+    ]
 
 
-def table_of(results: Mapping[str, Mapping[str, Timing]]) -> Table:
-    columns = ("", "", "tokens", "median", "speed-up", "in each turn", "largest change in a probability")
-    table = Table(*columns, box=None)
-    for request, timings in results.items():
-        theirs = timings[PACKAGE]
-        for name, timing in timings.items():
-            median = statistics.median(timing.seconds)
-            ratios = [other / own for other, own in zip(theirs.seconds, timing.seconds, strict=True)]
-            changes = (abs(a - b) for a, b in zip(theirs.probabilities, timing.probabilities, strict=True))
-            table.add_row(
-                request,
-                name,
-                f"{timing.response['usage']['input_tokens']:,}",
-                f"{median * 1e3:,.1f} ms",
-                f"{statistics.median(theirs.seconds) / median:.2f}",
-                f"{min(ratios):.2f} to {max(ratios):.2f}",
-                f"{max(changes):.4f}",
-            )
-    return table
+def _probabilities(response: Mapping[str, Any]) -> Doubles:
+    answers = response["answers"].values()
+    return np.hstack(
+        [each["noul"] if "noul" in each else [*each["probabilities"].values()] for each in answers]
+    )
 
 
 def main() -> None:
@@ -93,6 +76,7 @@ def main() -> None:
         parser.error("The package is missing. Run `pip install --no-deps decider-ai`.")
     from decider.infer import Decider
 
+    table = Table("", "", "tokens", "median", "speed-up", "largest change in a probability", box=None)
     torch.set_num_threads(thread_count())
     try:
         bodies = {path.stem: read_json(path, Json) for path in arguments.requests}
@@ -106,11 +90,13 @@ def main() -> None:
                 FP32: fp32.system_one,
                 INT8: int8.system_one,
             }
-            turn_about(rivals, next(iter(bodies.values())), runs=1)  # to warm up
-            results = {name: turn_about(rivals, body, arguments.runs) for name, body in bodies.items()}
+            compare(rivals, next(iter(bodies.values())), turns=1)  # to warm up
+            for request, body in bodies.items():
+                for row in compare(rivals, body, arguments.runs):
+                    table.add_row(request, *row)
     except s1rt.S1rtError as error:
         parser.error(str(error))
-    Console(width=120).print(f"{fp32.name} on {fp32.hardware}", table_of(results), markup=False)
+    Console(width=120).print(f"{fp32.name} on {fp32.hardware}", table, markup=False)
 
 
 if __name__ == "__main__":

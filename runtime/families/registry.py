@@ -8,10 +8,10 @@ from s1rt.runtime.families.cua.api import CuaApi
 from s1rt.runtime.families.cua.planner import CuaPlanner
 from s1rt.runtime.families.cua.samples import samples as cua_samples
 from s1rt.runtime.families.cua.settings import write_settings as write_cua_settings
+from s1rt.runtime.families.decider import options as decider_options
 from s1rt.runtime.families.decider.api import DeciderApi
 from s1rt.runtime.families.decider.config import write_settings as write_decider_settings
 from s1rt.runtime.families.decider.model import DeciderModel
-from s1rt.runtime.families.decider.options import OPTIONS as DECIDER_OPTIONS
 from s1rt.runtime.families.decider.planner import DeciderPlanner
 from s1rt.runtime.families.decider.samples import samples as decider_samples
 from s1rt.runtime.families.vela.api import VelaApi
@@ -47,9 +47,9 @@ DECIDER = Family(
     samples=decider_samples,
     make_api=DeciderApi,
     make_model=DeciderModel,
-    options=DECIDER_OPTIONS,
-    # Rounding would turn the least error in a number into a whole step of its last digit.
-    frozen_options={"rounded": False},
+    options=decider_options.OPTIONS,
+    answer_variables=tuple(decider_options.VARIABLES),
+    frozen_options=decider_options.FROZEN_OPTIONS,
     write_settings=write_decider_settings,
 )
 FAMILIES: tuple[Family[Any], ...] = (VELA, CUA, DECIDER)

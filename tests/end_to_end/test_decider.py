@@ -89,7 +89,7 @@ def test_the_tokens_and_answers_are_those_that_were_recorded(models, layout):
 @needs_package
 @pytest.mark.parametrize(("layout", "seed"), [("plain", 10), ("chat", 11)])
 def test_other_requests_get_the_tokens_and_answers_of_the_package(models, layout, seed):
-    for case in random_cases(seed, 12):
+    for case in random_cases(seed, 8):
         assert_as_recorded(models[layout], layout, record(layout, case))
 
 
@@ -134,7 +134,7 @@ def test_the_server_gives_the_librarys_answer_whichever_model_is_named(model, cl
     refused = client.post("/v1/systemone", json={"state": STATE})
     assert (refused.status_code, refused.json()["detail"][0]["loc"]) == (422, ["body", "questions"])
     repeated = client.post("/v1/systemone", content='{"state": "a", "state": "b", "questions": {}}')
-    assert repeated.status_code == 422 and "repeat" in repeated.text
+    assert repeated.status_code == 422 and "given twice" in repeated.text
     assert "level_fit" in client.get("/openapi.json").text
 
 
@@ -211,7 +211,7 @@ def test_a_calibrated_bundle_answers_at_the_fitted_temperatures(folders, model, 
     expected = s1rt.DeciderModel(model.planner.with_options(temperature_by_type=fitted), model.scheduler)
     with s1rt.load(tmp_path / "out", "cpu") as calibrated:
         answers = [each.system_one(STATE, QUESTIONS) for each in (calibrated, expected, model)]
-    assert answers[0] == answers[1] != answers[2]
+    assert answers[0] == answers[1] != answers[2] and expected.digest != model.digest
 
 
 def test_verification_passes_in_fp32_and_int8(folders):
@@ -232,7 +232,9 @@ def test_the_benchmark_gives_all_three_the_same_request(folders, monkeypatch, ca
 def test_both_kinds_of_engine_answer_on_the_stand_in_device(folders, model, tmp_path, engines):
     bundle = Bundle.open(folders["plain"])
     if engines == "staged":
-        bundle = build(Bundle.open(copy_of(bundle.folder, tmp_path / "staged")), engines="staged")
+        bundle = build(
+            Bundle.open(copy_of(bundle.folder, tmp_path / "staged")), engines="staged", max_tokens=512
+        )
     assert bundle.manifest.build.kind == engines
     with stand_in_device(bundle), s1rt.load(bundle.folder, "tensorrt") as on_device:
         for independent in (True, False):

@@ -26,6 +26,8 @@ MAX_TOKENS = 2**20
 """Tokens to compute for one request. The state counts once for each pass that its questions need."""
 MAX_INSTRUCTION_CHARACTERS = 2**24
 """Of all questions together. Each isolated level repeats those of its score."""
+MAX_ID_CHARACTERS = 2**20
+"""Of all questions together. Each block's name repeats its question's id."""
 MAX_INDEXED = 2**18
 """Elements in the long arrays of a state. Each takes several tokens, so the model reads far fewer."""
 

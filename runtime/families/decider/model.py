@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from inspect import unwrap
 from itertools import islice
 from typing import TypeAlias, TypedDict, Unpack
@@ -10,6 +11,7 @@ from typing import TypeAlias, TypedDict, Unpack
 from s1rt.runtime.execution.steps import CALLER_LEVEL, Steps, awaitable, blocking
 from s1rt.runtime.families.decider.planner import DeciderPlanner
 from s1rt.runtime.families.decider.request import read_plain
+from s1rt.runtime.files.text import Json
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import OptionDecision, require_finite
 from s1rt.runtime.requests.json_checks import MAX_DEPTH, MAX_VALUES
@@ -84,6 +86,11 @@ class DeciderModel(Model[DeciderPlanner]):
     system_one_async = awaitable(system_one)  # type: ignore[arg-type]  # mypy 2 sees no override in it
     decide_async = awaitable(decide)
     decide_batch_async = awaitable(decide_batch)
+
+    def _calibration_overrides(self) -> Json:
+        own = self.planner.config.settings.temperatures
+        applied = self.planner.options.temperatures(own)
+        return {} if applied == own else {"temperatures": asdict(applied)}
 
     def _decide(self, given: Sequence[PlainRequest], max_tokens: int) -> Steps[list[list[PlainAnswer]]]:
         planner = self.planner.with_options(max_state_tokens=max_tokens)

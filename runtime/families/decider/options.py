@@ -1,7 +1,8 @@
 """The settings that Decider takes when it is loaded."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated, Literal, get_type_hints
 
 import msgspec
@@ -9,6 +10,12 @@ import msgspec
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.families.decider.config import MAX_STATE_TOKENS, Temperature, TemperatureByKind
 from s1rt.scoring.decider import Temperatures
+
+VARIABLES = {"DECIDER_TEMPERATURE": "temperature", "DECIDER_MAX_STATE_TOKENS": "max_state_tokens"}
+"""The published server's environment variables, and the options whose defaults they give."""
+
+_LEAST_STATE_TOKENS = 64
+"""Loading replays a known request, whose state must not be cut."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,19 @@ class Options:
     """What happens to a state of more tokens than that."""
     rounded: bool = True
     """Whether responses are rounded as the publisher's are."""
+
+    @classmethod
+    def at_load(cls, given: Mapping[str, object]) -> "Options":
+        """Read the options of `s1rt.load`, and take those that are left out from the environment."""
+        used = {name: option for name, option in VARIABLES.items() if os.getenv(name) and option not in given}
+        try:
+            options = cls.checked({option: os.environ[name] for name, option in used.items()} | dict(given))
+            if options.max_state_tokens < _LEAST_STATE_TOKENS:
+                raise S1rtError(f"max_state_tokens must be at least {_LEAST_STATE_TOKENS}.")
+        except S1rtError as error:
+            note = f" The environment sets {' and '.join(used)}." if used else ""
+            raise S1rtError(f"{error}{note}") from error
+        return options
 
     @classmethod
     def checked(cls, options: Mapping[str, object]) -> "Options":
@@ -53,3 +73,5 @@ class Options:
 
 
 OPTIONS = get_type_hints(Options)
+FROZEN_OPTIONS = asdict(Options(rounded=False))
+"""Rounding would turn the least error in a number into a whole step of its last digit."""

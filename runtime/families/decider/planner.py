@@ -19,12 +19,7 @@ from s1rt.runtime.families.decider.config import (
 from s1rt.runtime.families.decider.options import Options
 from s1rt.runtime.families.decider.plan import Asked, DeciderPlan
 from s1rt.runtime.families.decider.prompt import Prompt, PromptEncoder, isolated_levels, neutralized
-from s1rt.runtime.families.decider.request import (
-    Question,
-    Request,
-    limit_questions,
-    read_body,
-)
+from s1rt.runtime.families.decider.request import Question, Request, limit_questions, read_body
 from s1rt.runtime.families.letters import LETTERS_GRAPH, LetterReadout, common_prefix
 from s1rt.runtime.files.tokenizer import read_tokenizer
 from s1rt.runtime.plan import Block, ModelCard, Tree
@@ -44,7 +39,7 @@ class DeciderPlanner:
     @classmethod
     def open(cls, folder: Path, graphs: Collection[str], **options: object) -> Self:
         """Read the config and the tokenizer in `folder`."""
-        checked, config = Options.checked(options), DeciderConfig.read(folder)
+        checked, config = Options.at_load(options), DeciderConfig.read(folder)
         if LETTERS_GRAPH not in graphs:
             raise BundleError(f"The bundle of {folder} has no graph {LETTERS_GRAPH!r}. Compile it again.")
         return cls(config, PromptEncoder(read_tokenizer(folder / TOKENIZER, BundleError), config), checked)
@@ -85,19 +80,13 @@ class DeciderPlanner:
     def _as_put(self, asked: Sequence[Asked]) -> list[Question]:
         """List the questions as the model reads them, one for each block."""
         limit_questions(sum(len(each.block_names) for each in asked))
-        if (
-            sum(len(each.question.text) * len(each.block_names) for each in asked)
-            > MAX_INSTRUCTION_CHARACTERS
-        ):
-            message = (
-                f"the instructions may have {MAX_INSTRUCTION_CHARACTERS:,} characters in all; shorten them"
-            )
-            raise too_long(("questions",), message)
-        put = [
-            q
-            for each in asked
-            for q in (isolated_levels(each.question) if each.isolated else [each.question])
-        ]
+        characters = sum(len(each.question.text) * len(each.block_names) for each in asked)
+        if characters > MAX_INSTRUCTION_CHARACTERS:
+            message = f"the instructions may have {MAX_INSTRUCTION_CHARACTERS:,} characters in all"
+            raise too_long(("questions",), f"{message}; shorten them")
+        put: list[Question] = []
+        for each in asked:
+            put += isolated_levels(each.question) if each.isolated else [each.question]
         return list(map(neutralized, put)) if self.config.settings.neutralize_none else put
 
     def _state(self, request: Request) -> tuple[Ints, int]:
@@ -116,15 +105,12 @@ class DeciderPlanner:
         for group, prompt in zip(groups, self.encoder.prompts(groups, room), strict=True):
             if prompt is None:
                 where = ("questions", group[0].id) if len(group) == 1 else ("questions",)
-                message = (
-                    f"a prompt may have {MAX_PROMPT_TOKENS:,} tokens, and the state takes {state_tokens:,}"
-                )
-                raise too_long(where, f"{message}; shorten the state or the question")
+                message = f"a prompt may have {MAX_PROMPT_TOKENS:,} tokens; the state takes {state_tokens:,}"
+                raise too_long(where, f"{message}, so shorten it or the question")
             tokens += len(prompt.ids)
             if tokens + math.ceil(tokens / room) * state_tokens > MAX_TOKENS:
-                raise too_long(
-                    ("questions",), f"a request may take {MAX_TOKENS:,} tokens to compute; ask less"
-                )
+                message = f"a request may take {MAX_TOKENS:,} tokens to compute; ask less at once"
+                raise too_long(("questions",), message)
             yield prompt
 
 

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 import msgspec
 
-from s1rt.runtime.families.decider.config import MAX_INDEXED, MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, Kind
+from s1rt.runtime.families.decider.config import (
+    MAX_ID_CHARACTERS,
+    MAX_INDEXED,
+    MAX_LEVELS,
+    MAX_OPTIONS,
+    MAX_QUESTIONS,
+    Kind,
+)
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.requests.refusals import Location, invalid, require_json, requires_full_input, too_long
 from s1rt.runtime.requests.texts import unmarked
@@ -57,6 +64,10 @@ def read_body(body: object, independent: bool) -> Request:
     if not isinstance(given, dict) or not given:
         raise invalid(("questions",), "questions must be a non-empty object of named questions")
     limit_questions(len(given))
+    if sum(map(len, given)) > MAX_ID_CHARACTERS:
+        raise too_long(
+            ("questions",), f"the ids may have {MAX_ID_CHARACTERS:,} characters in all; shorten them"
+        )
     questions = tuple(_read_question(_text_of(name), fields) for name, fields in given.items())
     state = _state_text(unmarked(body["state"]))
     return Request(state, questions, _independent(body.get("independent", independent)))
@@ -106,6 +117,8 @@ def _read_question(name: str, fields: object) -> Question:
     where = ("questions", name)
     if not isinstance(fields, dict):
         raise invalid(where, "a question must be an object with type, instructions and criteria")
+    if "preset" in fields and not fields.keys() & {"type", "criteria", "options"}:
+        raise invalid((*where, "preset"), "Decider has no presets; give type, instructions and criteria")
     criteria, at = fields.get("criteria", fields.get("options")), (*where, "criteria")
     instructions = fields.get("instructions", fields.get("question", ""))
     kind: Kind

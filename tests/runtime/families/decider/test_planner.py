@@ -9,6 +9,7 @@ from s1rt.export.families.open import open_checkpoint, write_model_files
 from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.families.contract import Settings
 from s1rt.runtime.families.decider import planner as planner_module
+from s1rt.runtime.families.decider.options import Options
 from s1rt.runtime.families.decider.request import read_plain
 from s1rt.runtime.families.registry import DECIDER as FAMILY
 from s1rt.runtime.requests.texts import as_text
@@ -50,6 +51,7 @@ def refusal(planner, request):
         (body() | {"model": False}, "model"),
         (body() | {"independent": "perhaps"}, "independent"),
         (body() | {"assets": {"photo": {}}}, "assets"),
+        (body(q={"preset": "pii"}), "questions.q.preset"),
         (body(q="Late?"), "questions.q"),
         (body(q=NOUL | {"type": "span"}), "questions.q.type"),
         (body(q=NOUL | {"type": ["noul"]}), "questions.q.type"),
@@ -86,6 +88,7 @@ def test_a_request_that_is_too_large_is_refused(planner, monkeypatch):
     assert refusal(planner, body([0] * (2**18 + 1))) == (413, "state")
     assert refusal(planner, body(q=NOUL | {"instructions": "a " * 40_000})) == (413, "questions.q")
     assert refusal(planner, body(q=SCORE | {"instructions": "a" * 6_000_000})) == (413, "questions")
+    assert refusal(planner, body(**{"q" * 2**21: NOUL})) == (413, "questions")
     monkeypatch.setattr(planner_module, "MAX_TOKENS", 300)
     planner.plan(body("0" * 100, a=NOUL, b=NOUL, c=NOUL))  # the state counts once
     assert refusal(planner, body("0" * 100, **dict.fromkeys("abcdefghij", NOUL))) == (413, "questions")
@@ -146,16 +149,22 @@ def test_a_fitted_temperature_changes_only_the_questions_that_named_it(tmp_path,
     assert scalings(temperature=2) == [None] * 3
 
 
-def test_serving_obeys_or_refuses_the_published_servers_variables(planner, monkeypatch):
+def test_the_published_servers_variables_give_the_defaults_of_options(monkeypatch):
     monkeypatch.setenv("DECIDER_TEMPERATURE", "2.5")
-    monkeypatch.setenv("DECIDER_MAX_STATE_TOKENS", "4")
-    plan = FAMILY.make_api(planner, "served").plan(json.dumps(body() | {"model": "any"}).encode())
-    assert (plan.model, plan.temperatures.of("noul", 2), plan.truncated) == ("served", 2.5, True)
-    for variable, value in (
-        ("DECIDER_TEMPERATURE", "hot"),
-        ("DECIDER_SCHEMA_CACHE", "1"),
-        ("DECIDER_LAYOUT", "chat"),
-    ):
+    monkeypatch.setenv("DECIDER_MAX_STATE_TOKENS", "100")
+    assert Options.at_load({}) == Options(temperature=2.5, max_state_tokens=100)
+    assert Options.at_load({"temperature": 1}) == Options(temperature=1, max_state_tokens=100)
+    assert Options.at_load(FAMILY.frozen_options) == Options(rounded=False)
+    for value in ("many", "4"):
+        monkeypatch.setenv("DECIDER_MAX_STATE_TOKENS", value)
+        with pytest.raises(S1rtError, match="DECIDER_MAX_STATE_TOKENS"):
+            Options.at_load({})
+
+
+def test_serving_refuses_the_variables_that_would_change_the_prompt(planner, monkeypatch):
+    monkeypatch.setenv("DECIDER_LAYOUT", "plain")
+    assert FAMILY.make_api(planner, "served").plan(json.dumps(body()).encode()).model == "served"
+    for variable, value in (("DECIDER_SCHEMA_CACHE", "1"), ("DECIDER_LAYOUT", "chat")):
         monkeypatch.setenv(variable, value)
         with pytest.raises(S1rtError, match=variable):
             FAMILY.make_api(planner, None)
