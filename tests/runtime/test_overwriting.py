@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -47,3 +48,10 @@ def test_weights_that_change_after_they_were_hashed_stop_the_load(tmp_path, monk
     monkeypatch.setattr(CpuBackend, "warm_up", change_and_warm_up)
     with pytest.raises(s1rt.BundleError, match=r"span_broad\.bin changed while the bundle was loading"):
         s1rt.load(folder, "cpu")
+
+
+def test_with_no_temporary_folder_the_embeddings_are_held_in_memory(tmp_path, monkeypatch, s1rt_log):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with s1rt.load(FIXTURES / "format-1", "cpu") as model:  # which checks the known answer
+        assert model.healthy
+    assert "TMPDIR cannot take a copy" in s1rt_log.text

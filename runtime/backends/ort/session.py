@@ -1,7 +1,10 @@
 """The one way in which s1rt imports ONNX Runtime, gives it a graph, and hears of its errors."""
 
 import contextlib
+import logging
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -10,9 +13,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from s1rt.runtime.errors import BackendError, require
+from s1rt.scoring.arrays import Array
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
+
+_log = logging.getLogger("s1rt")
 
 
 def onnx_runtime(extra: str = "cpu") -> ModuleType:
@@ -34,19 +40,31 @@ def open_session(
     and writing over one would then change its answers, or end the process with SIGBUS.
     """
     with failing_as_backend_error(f"load {path}"):
-        contents = [np.fromfile(file, np.uint8) for file in weights]
-        options.add_external_initializers_from_files_in_memory(
-            [file.name for file in weights], contents, [len(content) for content in contents]
-        )
         # The input graph looks up rows of its table as it is, where the others repack their matrices. Using
         # the table in place saves a copy, which ONNX Runtime 1.32 refuses to make of more than 2 GiB.
         in_place = path.name.startswith("input.")
+        contents = [_mapped_copy(file) if in_place else np.fromfile(file, np.uint8) for file in weights]
+        options.add_external_initializers_from_files_in_memory(
+            [file.name for file in weights], contents, [len(content) for content in contents]
+        )
         if in_place:
             options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         graph = rewritten or path.read_bytes()
         session = onnx_runtime().InferenceSession(graph, options, providers=[provider], enable_fallback=0)
         session.weights = contents if in_place else None  # they must live as long as the session
         return session
+
+
+def _mapped_copy(path: Path) -> Array:
+    """Map a nameless copy of a file, of which only the pages in use need memory; or else read it whole."""
+    try:
+        with path.open("rb") as source, tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(source, copy, 2**20)
+            copy.flush()
+            return np.memmap(copy, mode="r")
+    except OSError as error:
+        _log.warning("Holding all of %s in memory, since TMPDIR cannot take a copy: %s", path, error.strerror)
+        return np.fromfile(path, np.uint8)
 
 
 @contextlib.contextmanager
