@@ -17,7 +17,7 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[$(EXTRAS)]'
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt --no-deps decider-ai
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|rllib|transformers/models)/' .venv/lib || true
 	touch $@
 
 demo: install

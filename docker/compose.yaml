@@ -8,6 +8,7 @@ x-server: &server
     - S1RT_API_KEY
     - S1RT_API_KEYS
     - S1RT_THREADS
+    - TMPDIR=/cache  # for the model's private copy of its embeddings, since /tmp is memory
     - VELA2_API_KEY
     - VELA2_MODEL_NAME
     - VELA2_NOUL_CALIBRATION

@@ -15,7 +15,7 @@ from s1rt.engines.qualification import qualified_files, read_qualification, writ
 from s1rt.export.storage.bundles import rewritten, write_manifest
 from s1rt.runtime.bundle.bundle import MODEL, Bundle
 from s1rt.runtime.errors import BundleError
-from s1rt.runtime.families.contract import Family, Settings
+from s1rt.runtime.families.contract import Family, FittedSettings
 from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.files.digests import records_of, refuse_escaping_paths
 from s1rt.runtime.files.text import decode_text, read_json, write_json
@@ -31,7 +31,7 @@ Files: TypeAlias = dict[str, bytes]
 class Recalibration:
     originals: dict[str, str]
     """The text of each changed file, as it was when the tensors were frozen."""
-    steps: tuple[Settings, ...]
+    steps: tuple[FittedSettings, ...]
     """What each calibration since then has set."""
 
     def restore(self, files: Files) -> Files:
@@ -51,11 +51,11 @@ def model_files(bundle: Bundle) -> Files:
     return {name: (bundle.folder / name).read_bytes() for name in names if name != RECORD}
 
 
-def with_settings(bundle: Bundle, files: Files, settings: Settings) -> Files:
+def with_settings(bundle: Bundle, files: Files, settings: FittedSettings) -> Files:
     """Return a model folder as its family edits it for these settings."""
     if not (write := family_named(bundle.manifest.family).write_settings):
         raise BundleError(f"A {bundle.manifest.family} model has no calibration that s1rt can write.")
-    if settings == Settings():
+    if settings == FittedSettings():
         return files
     with _scratch(files) as folder:
         write(folder / MODEL, settings)
@@ -71,7 +71,7 @@ def planner_of(bundle: Bundle, files: Files, **options: object) -> Planner:
         )
 
 
-def write_recalibrated(bundle: Bundle, settings: Settings, output: Path) -> Bundle:
+def write_recalibrated(bundle: Bundle, settings: FittedSettings, output: Path) -> Bundle:
     """Write a copy of a bundle with new settings. The other files keep their digests, and are not read."""
     old = model_files(bundle)
     changed = {name: new for name, new in with_settings(bundle, old, settings).items() if new != old[name]}

@@ -142,11 +142,13 @@ def _answer_of(case: FrozenCase, heads: set[str], gates: Gates) -> KnownAnswer:
 
 def _require_disk(graphs: tuple[GraphSource, ...], staging: Path, int8: bool) -> None:
     def size(source: GraphSource) -> int:
-        """At worst, an FP32 weight is stored a second time in BF16, and INT8 takes one more byte."""
-        weights = source.weights.values()
-        return sum(math.prod(weight.shape) * ((2 if weight.is_bf16 else 6) + int8) for weight in weights)
+        """At worst, an FP32 weight is stored a second time in BF16."""
+        return sum(
+            math.prod(weight.shape) * (2 if weight.is_bf16 else 6) for weight in source.weights.values()
+        )
 
-    missing = sum(size(source) for source in graphs if not is_cached(GRAPHS, graph_key(source)))
+    quantised = int8 * sum(math.prod(weight.shape) for source in graphs for weight in source.weights.values())
+    missing = quantised + sum(size(source) for source in graphs if not is_cached(GRAPHS, graph_key(source)))
     require_disk(cache_folder(), missing, "Exporting")
     beside = missing if same_disk(cache_folder(), staging) else 0
-    require_disk(staging, sum(map(size, graphs)) + beside, "Storing the bundle")
+    require_disk(staging, sum(map(size, graphs)) + quantised + beside, "Storing the bundle")

@@ -78,7 +78,7 @@ class Scaling:
     """How a temperature governs a decision, whose probabilities are `link(logits / temperature)`."""
 
     setting: str
-    """The temperature's name in the family's `Settings`. Questions that share it are fitted together."""
+    """The temperature's name in `FittedSettings`. Questions that share it are fitted together."""
     temperature: float
     logits: Doubles
     link: Callable[[Doubles], Doubles] = softmax
@@ -102,7 +102,7 @@ class OptionDecision:
     scaling: Scaling | None = None
     """None if the model has no temperature for this question."""
     threshold_setting: str | None = None
-    """The threshold's name in the family's `Settings`. None unless the model itself supplied it."""
+    """The threshold's name in the family's `FittedSettings`. None unless the model itself supplied it."""
 
     @property
     def scores(self) -> Doubles:

@@ -9,7 +9,7 @@ from s1rt.engines.evaluate.deciding import Answer, Progress, Spool, outcome_of, 
 from s1rt.engines.evaluate.label_values import questions_of
 from s1rt.engines.evaluate.labels import LabelledRows, Survey
 from s1rt.engines.evaluate.ledger import Ledger, paired
-from s1rt.engines.evaluate.results import Calibration, Fit, Paired
+from s1rt.engines.evaluate.results import CalibrationResult, Fit, Paired
 from s1rt.engines.evaluate.temperatures import TemperatureData
 from s1rt.engines.evaluate.thresholds import ThresholdData
 from s1rt.engines.recalibration import model_files, planner_of, with_settings, write_recalibrated
@@ -21,10 +21,9 @@ from s1rt.runtime.bundle.identity import model_digest
 from s1rt.runtime.bundle.manifest import FORMAT
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BundleError
-from s1rt.runtime.families.contract import Settings
+from s1rt.runtime.families.contract import FittedSettings
 from s1rt.runtime.files.digests import digest_of
 from s1rt.runtime.plan import Decision, Planner
-from s1rt.runtime.requests.texts import unmarked
 from s1rt.scoring.arrays import Floats
 from s1rt.scoring.outcomes import Expected
 from s1rt.scoring.tallies import tally
@@ -54,7 +53,7 @@ def calibrate(
     recall: float | None,
     holdout: float,
     progress: Progress,
-) -> Calibration:
+) -> CalibrationResult:
     """Write a bundle with the settings that the rows support. If they support none, write nothing."""
     bundle = Bundle.open(choice.bundle)
     if output.resolve().is_relative_to(bundle.folder.resolve()):
@@ -62,10 +61,10 @@ def calibrate(
     refuse_foreign(output, FORMAT)
     files = model_files(bundle)
 
-    def planner_with(settings: Settings) -> Planner:
+    def planner_with(settings: FittedSettings) -> Planner:
         return planner_of(bundle, with_settings(bundle, files, settings), **choice.options)
 
-    before, survey = planner_with(Settings()), Survey.of(input, needs_labels=True)
+    before, survey = planner_with(FittedSettings()), Survey.of(input, needs_labels=True)
     data: dict[str, TemperatureData] = {}
     with Spool[_Scored]() as rows:
 
@@ -83,13 +82,13 @@ def calibrate(
         run = run_rows(choice, input.wanted(), survey.wanted, keep, progress)
         held_out = sum(each.held_out and each.logits is not None for each in rows)
         temperatures = _if_testable({name: own.fit() for name, own in data.items()}, held_out)
-        settings = Settings(_fitted(temperatures))
+        settings = FittedSettings(_fitted(temperatures))
         thresholds = _if_testable(_fit_thresholds(input, rows, planner_with(settings), recall), held_out)
         settings = replace(settings, thresholds=_fitted(thresholds))
         judged = _judge(input, rows, before, planner_with(settings))
 
-    written = write_recalibrated(bundle, settings, output) if settings != Settings() else None
-    return Calibration(
+    written = write_recalibrated(bundle, settings, output) if settings != FittedSettings() else None
+    return CalibrationResult(
         input=input.name,
         output=str(output) if written else None,
         digest=model_digest(written.manifest, Precision(run.precision)) if written else None,
@@ -105,8 +104,7 @@ def calibrate(
 
 def _is_held_out(row: Row, share: float) -> bool:
     """Decide by the row's state, so that its order does not matter, and its duplicates go with it."""
-    state = unmarked(row.request.get("state")) if isinstance(row.request, dict) else None
-    return int(digest_of(state)[:8], 16) < share * 16**8
+    return int(digest_of(row.state)[:8], 16) < share * 16**8
 
 
 def _labelled(

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from s1rt.engines.evaluate.results import Example
 from s1rt.runtime.batch.rows import Row
-from s1rt.runtime.requests.texts import unmarked
 from s1rt.scoring.outcomes import MarkedSpan, Outcome
 
 KEPT = 10
@@ -40,7 +39,7 @@ def example(
 ) -> Example:
     """Make an example. `text` is what its spans count in; with no spans, the row's state is quoted."""
     if text is None or not (lost or gained):
-        state = unmarked(row.request.get("state")) if isinstance(row.request, dict) else ""
+        state = row.state
         whole = state if isinstance(state, str) else json.dumps(state, ensure_ascii=False)
         text, lost, gained = whole[:_CHARACTERS] + "…" * (len(whole) > _CHARACTERS), (), ()
     return Example(row.line, json.loads(row.id), text, before, after, lost, gained)

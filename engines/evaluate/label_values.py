@@ -1,5 +1,6 @@
 """Reads one label, as JSON gives it or as people type it into a table."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -44,7 +45,10 @@ class Question:
             return cls(UNKNOWN)
         criteria = question.get("criteria")
         if question["type"] == "score" and isinstance(criteria, dict):
-            criteria = list(criteria.values())
+            keys = list(criteria)
+            with contextlib.suppress(ValueError):  # levels that are named by numbers go in their order
+                keys = sorted(keys, key=float)
+            criteria = [criteria[key] for key in keys]
         return cls(question["type"], tuple(map(_text, criteria)) if isinstance(criteria, dict | list) else ())
 
     @classmethod

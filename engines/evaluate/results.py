@@ -217,7 +217,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Calibration:
+class CalibrationResult:
     input: str
     output: str | None
     """None if nothing was fitted, and so no bundle written."""

@@ -271,7 +271,8 @@ def missing_recordings(cases: Sequence[PlannedCase], frozen: Frozen, manifest: M
 
 def blind_spots(cases: Sequence[PlannedCase], gates: Gates, manifest: Manifest) -> Iterator[str]:
     """Say what a pass on these cases does not show."""
-    has_int8 = "int8" in manifest.graphs[0].variants
+    int8 = next(graph for graph in manifest.graphs if graph.role == "stage").variants.get("int8")
+    has_int8 = int8 is not None and int8.path in manifest.files
     for precision in (Precision.BF16, *([Precision.INT8] if has_int8 else [])):
         answers = gates.at(precision).answers
         if loose := [k for k, gate in answers.items() if k != SpanDecision.kind and gate.worst > _LOOSE]:

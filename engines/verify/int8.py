@@ -63,7 +63,7 @@ def check_int8(setup: Setup, backend: Backend, case: PlannedCase) -> Iterator[Fi
         yield Note("The bundle was slimmed, and has no FP32 weights to check its INT8 products against.")
     yield Note(
         "INT8 changes some answers, and these cases cannot say how many. Count them on your own traffic: "
-        "`s1rt compare BUNDLE BUNDLE TRAFFIC --new-precision int8`."
+        "`s1rt compare BUNDLE BUNDLE TRAFFIC --old-precision fp32 --new-precision int8`, on the full bundle."
     )
 
 

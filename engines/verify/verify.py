@@ -88,6 +88,10 @@ def verify(
     bundle = Bundle.open(folder)
     if options.tighten_int8 < 1:
         bundle.require_int8()
+        if not bundle.holds("int8"):
+            raise BundleError(
+                f"{folder} was slimmed, and has no INT8 graphs to tighten. Use the full bundle."
+            )
 
     findings: list[Finding] = []
     first_result = None

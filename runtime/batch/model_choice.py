@@ -30,7 +30,7 @@ class ModelIdentity:
 class ModelChoice:
     bundle: Path
     backend: BackendChoice = "auto"
-    options: dict[str, str] = field(default_factory=dict)
+    options: dict[str, object] = field(default_factory=dict)
     """Options of the model's family, as for `s1rt.load`."""
     device: int = 0
     precision: Precision | None = None

@@ -18,7 +18,7 @@ from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Plan, Planner
 from s1rt.runtime.requests.files import EXPECTED, ID, folded, request_of, with_model
 from s1rt.runtime.requests.json_checks import json_fault
-from s1rt.runtime.requests.texts import as_text, is_text
+from s1rt.runtime.requests.texts import as_text, is_text, unmarked
 
 _log = logging.getLogger("s1rt")
 
@@ -36,6 +36,11 @@ class Row:
     """The row's `expected` answers, unchecked."""
     cells: Json = field(default_factory=dict)
     """Those of the labels and carried columns that the row has, named as `InputRows.open` was given them."""
+
+    @property
+    def state(self) -> object:
+        """The request's state without its mark as text; empty if the row could not be read."""
+        return unmarked(self.request.get("state")) if isinstance(self.request, dict) else ""
 
     def plan(self, planner: Planner) -> Plan:
         """Check and tokenise the row's request, or raise `RequestError`: 400 if the row could not be read."""

@@ -17,7 +17,7 @@ P = TypeVar("P", bound=Planner)
 
 
 @dataclass(frozen=True)
-class Settings:
+class FittedSettings:
     """New values for a model's calibration, under the names that its decisions give them."""
 
     temperatures: dict[str, float] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Family(Generic[P]):
     """The environment variables that change answers. A batch resumes only if they are as they were."""
     frozen_options: Mapping[str, object] = field(default_factory=dict)
     """The planner's options for freezing and verifying, where it would otherwise ask the environment."""
-    write_settings: Callable[[Path, Settings], None] | None = None
+    write_settings: Callable[[Path, FittedSettings], None] | None = None
     """Edits a copy of a bundle's model folder so that it answers with these settings."""
 
     def open_planner(self, folder: Path, graphs: list[str], **options: object) -> P:

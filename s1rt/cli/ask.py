@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Argument, Option
 
-from s1rt.cli import options
+from s1rt.cli import options, row_options
 from s1rt.cli.console import print_json
 from s1rt.cli.quick_question import answer_lines, printable, question_of, text_request
 from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.files.text import decode_text, encode_json, read_text
 from s1rt.runtime.plan import Planner
-from s1rt.runtime.requests.files import parse_requests, read_questions, with_model, with_presets
+from s1rt.runtime.requests.files import parse_requests, with_model
 
 if TYPE_CHECKING:
     from s1rt.runtime.model import Model
@@ -70,7 +70,7 @@ def ask(
     from s1rt.runtime.loading import open_planner, start_model
 
     own = question_of(question, {"choice": choice, "score": score, "set": labels, "span": span}, window)
-    named = with_presets(read_questions(questions) if questions else {}, preset or ())
+    named = row_options.questions_of(questions, preset)
     if text is None and (own or named or redact or context or threshold is not None):
         raise S1rtError("These options ask about a text. Give it with --text.")
     if text is not None and file != "-":

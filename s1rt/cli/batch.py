@@ -9,7 +9,6 @@ from typer import Argument, Exit, Option
 from s1rt.cli import options, row_options
 from s1rt.cli.console import CHECK_FAILED, INTERRUPTED, row_progress, stderr
 from s1rt.runtime.errors import S1rtError, require
-from s1rt.runtime.families.vela.options import Overflow
 
 
 def batch(
@@ -39,13 +38,7 @@ def batch(
     device: options.Device = 0,
     precision: options.PrecisionOption = None,
     threads: options.Threads = None,
-    overflow: Annotated[
-        Overflow | None,
-        Option(
-            help="Vela: cut text that is over the context length, or make it a bad row.",
-            show_default="truncate",
-        ),
-    ] = None,
+    overflow: options.OverflowOption = None,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster: HOST:PORT, or auto.")
     ] = None,
@@ -72,13 +65,14 @@ def batch(
         raise S1rtError("--actors needs --ray. Without it, one model uses the whole machine.")
     opened = Bundle.open(bundle)
     _protect([input, questions, *(bundle / name for name in (MANIFEST, *opened.manifest.files))], output)
-    rows = row_options.open_rows(input, questions, text, id, encoding, presets=preset, carried=keep or ())
+    asked = row_options.questions_of(questions, preset)
+    rows = row_options.open_rows(input, asked, text, id, encoding, carried=keep or ())
     if format is None and output.suffix.lower() in (".csv", ".tsv", ".xls", ".xlsx"):
         stderr.print(
             f"warning: {output} will hold JSON Lines, whatever its name. For CSV, give --format csv."
         )
     choice = ModelChoice(
-        bundle, backend, {"overflow": overflow} if overflow else {}, device, precision, threads
+        bundle, backend, options.family_options(overflow=overflow), device, precision, threads
     )
     saved = ""
 

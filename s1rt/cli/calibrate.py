@@ -29,7 +29,7 @@ def calibrate(
     precision: options.PrecisionOption = None,
     device: options.Device = 0,
     threads: options.Threads = None,
-    overflow: judging.OverflowOption = None,
+    overflow: options.OverflowOption = None,
     report: judging.Report = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -40,7 +40,7 @@ def calibrate(
     from s1rt.runtime.batch.model_choice import ModelChoice
 
     choice = ModelChoice(
-        bundle, backend, {"overflow": overflow} if overflow else {}, device, precision, threads
+        bundle, backend, options.family_options(overflow=overflow), device, precision, threads
     )
     with (
         judging.labelled_rows(labelled, questions, preset, label, text, id, encoding) as rows,

@@ -47,7 +47,7 @@ def compare(
     new_precision: _SidePrecision = None,
     device: options.Device = 0,
     threads: options.Threads = None,
-    overflow: judging.OverflowOption = None,
+    overflow: options.OverflowOption = None,
     report: judging.Report = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -57,7 +57,7 @@ def compare(
     from s1rt.engines.reports.evaluation.changes import comparison_report
     from s1rt.runtime.batch.model_choice import ModelChoice
 
-    chosen: dict[str, str] = {"overflow": overflow} if overflow else {}
+    chosen = options.family_options(overflow=overflow)
     before = ModelChoice(old, old_backend or backend, chosen, device, old_precision or precision, threads)
     after = ModelChoice(new, new_backend or backend, chosen, device, new_precision or precision, threads)
     with judging.labelled_rows(traffic, questions, preset, label, text, id, encoding) as rows:

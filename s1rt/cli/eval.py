@@ -29,7 +29,7 @@ def eval(
     precision: options.PrecisionOption = None,
     device: options.Device = 0,
     threads: options.Threads = None,
-    overflow: judging.OverflowOption = None,
+    overflow: options.OverflowOption = None,
     report: judging.Report = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -43,7 +43,7 @@ def eval(
     rules = [Rule.parse(rule, "minimum") for rule in minimums or ()]
     rules += [Rule.parse(rule, "maximum") for rule in maximums or ()]
     choice = ModelChoice(
-        bundle, backend, {"overflow": overflow} if overflow else {}, device, precision, threads
+        bundle, backend, options.family_options(overflow=overflow), device, precision, threads
     )
     with (
         judging.labelled_rows(labelled, questions, preset, label, text, id, encoding) as rows,

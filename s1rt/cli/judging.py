@@ -13,7 +13,6 @@ from typer import Argument, Exit, Option
 from s1rt.cli import row_options
 from s1rt.cli.console import CHECK_FAILED, print_json, stderr, stdout
 from s1rt.runtime.errors import S1rtError, require
-from s1rt.runtime.families.vela.options import Overflow
 from s1rt.runtime.files.text import legible
 
 if TYPE_CHECKING:
@@ -31,12 +30,6 @@ Labels = Annotated[
     list[str] | None,
     Option(
         "--label", metavar="QUESTION=COLUMN", help="Where a question's labels are.", show_default="its name"
-    ),
-]
-OverflowOption = Annotated[
-    Overflow | None,
-    Option(
-        help="Vela: cut text that is over the context length, or refuse its row.", show_default="truncate"
     ),
 ]
 Report = Annotated[Path | None, Option(help="Write HTML, JSON, JUnit and Markdown files to this folder.")]
@@ -64,15 +57,15 @@ def labelled_rows(
 ) -> Iterator["LabelledRows"]:
     from s1rt.engines.evaluate.labels import LabelledRows, label_columns
     from s1rt.runtime.batch.columns import require_columns
-    from s1rt.runtime.requests.files import read_questions
 
     chosen = [legible(label) for label in labels or ()]
-    columns = label_columns([*(read_questions(questions) if questions else ()), *(presets or ())], chosen)
+    asked = row_options.questions_of(questions, presets)
+    columns = label_columns([*asked], chosen)
     name = "stdin" if input == Path("-") else str(input)
     with _as_file(input) as path:
         wanted = [column for own in columns.values() for column in own]
         try:
-            rows = row_options.open_rows(path, questions, text, id, encoding, presets=presets, labels=wanted)
+            rows = row_options.open_rows(path, asked, text, id, encoding, labels=wanted)
         except S1rtError as error:
             raise S1rtError(str(error).replace(str(path), name)) from error
         require_columns(rows.table.names, [label.partition("=")[2] or label for label in chosen])

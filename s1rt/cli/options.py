@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.families.vela.options import Overflow
 from s1rt.runtime.requests.samples import Mode
 
 Checkpoint = Annotated[str, Argument(help="A folder, or a Hub id such as owner/model.", show_default=False)]
@@ -60,6 +61,10 @@ Smoothing = Annotated[
 Threads = Annotated[
     int | None, Option(min=1, help="The CPU backend's threads.", show_default="S1RT_THREADS, or all cores")
 ]
+OverflowOption = Annotated[
+    Overflow | None,
+    Option(help="Cut or refuse text that is over the context length. Not Cua-S1.", show_default="truncate"),
+]
 ModeOption = Annotated[
     Mode,
     Option(help="fast: one request. standard: all question kinds. audit: also edges, windows, the longest."),
@@ -68,3 +73,8 @@ Report = Annotated[
     Path | None, Option(help="Write HTML, JSON, JUnit, Markdown and Polygraphy files to this folder.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def family_options(**given: object) -> dict[str, object]:
+    """Keep the options that were given, since a family refuses those that it does not have."""
+    return {name: value for name, value in given.items() if value is not None}

@@ -9,7 +9,9 @@ from s1rt.runtime.requests.texts import as_text
 from s1rt.runtime.requests.types import Response
 
 _OWN = "answer"
-_UNPRINTABLE = re.compile(r"\r(?!\n)|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_UNPRINTABLE = re.compile(
+    r"\r(?!\n)|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 """What a terminal would act on: control characters, and those that reorder a line."""
 
 

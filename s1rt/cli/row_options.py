@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from s1rt.runtime.files.text import legible
+from s1rt.runtime.files.text import Json, legible
 
 if TYPE_CHECKING:
     from s1rt.runtime.batch.rows import InputRows
@@ -26,24 +26,29 @@ Id = Annotated[str | None, Option("--id", help="The column that identifies a row
 Encoding = Annotated[str | None, Option("--encoding", help="The input's encoding.", show_default="detected")]
 
 
+def questions_of(file: Path | None, presets: Sequence[str] | None) -> Json:
+    """Gather the questions of --questions and --preset. The file may be a pipe, so call this once."""
+    from s1rt.runtime.requests.files import read_questions, with_presets
+
+    return with_presets(read_questions(file) if file else {}, presets or ())
+
+
 def open_rows(
     input: Path,
-    questions: Path | None,
+    questions: Json,
     text: Sequence[str] | None,
     id: str | None,
     encoding: str | None,
     *,
-    presets: Sequence[str] | None = None,
     labels: Sequence[str] = (),
     carried: Sequence[str] = (),
 ) -> "InputRows":
     """Open the input as the options describe it. `labels` and `carried` are those of `InputRows.open`."""
     from s1rt.runtime.batch.rows import InputRows
-    from s1rt.runtime.requests.files import read_questions, with_presets
 
     return InputRows.open(
         input,
-        with_presets(read_questions(questions) if questions else {}, presets or ()) or None,
+        questions or None,
         texts=[legible(name) for name in text or ()],
         id=id and legible(id),
         encoding=encoding,

@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 from s1rt.cli import options
 from s1rt.runtime.errors import require
-from s1rt.runtime.families.vela.options import Overflow
 from s1rt.runtime.files.text import legible
+from s1rt.runtime.http.settings import BODY_TIMEOUT, Settings
 
 
 def serve(
@@ -52,16 +52,11 @@ def serve(
     ] = None,
     body_timeout: Annotated[
         float, Option(help="The seconds that a body may take to arrive, and a large reply to be read.")
-    ] = 30.0,
+    ] = BODY_TIMEOUT,
     access_log: Annotated[
         bool, Option("--access-log", help="Print a line of JSON for each request, without its text.")
     ] = False,
-    overflow: Annotated[
-        Overflow | None,
-        Option(
-            help="What to do with text that is over the context length. Not Cua-S1.", show_default="truncate"
-        ),
-    ] = None,
+    overflow: options.OverflowOption = None,
     noul_calibration: Annotated[
         bool | None, Option(help="Calibrate Vela's yes-or-no answers.", show_default="as the model says")
     ] = None,
@@ -70,9 +65,7 @@ def serve(
     require("s1rt.runtime.http.server", "serve")
     from s1rt.runtime.http import server
     from s1rt.runtime.http.deployment import Deployment
-    from s1rt.runtime.http.settings import Settings
 
-    family_options = {"overflow": overflow, "noul_calibration": noul_calibration}
     deployment = Deployment(
         paths=[path.absolute() for path in (bundle, *(others or ()))],
         names=[legible(each) for each in name or ()],
@@ -81,7 +74,7 @@ def serve(
         precision=precision,
         threads=threads,
         max_queue=max_queue,
-        options={key: value for key, value in family_options.items() if value is not None},
+        options=options.family_options(overflow=overflow, noul_calibration=noul_calibration),
     )
     settings = Settings(api_key or (), api_key_file, body_timeout, deadline, max_request_tokens, access_log)
     server.serve(deployment, settings, host, port)

@@ -14,7 +14,7 @@ import s1rt
 from s1rt.engines.kernels.launches import launches_of
 from s1rt.export.frozen.read import read_frozen
 from s1rt.runtime.backends.contract import Program, Step
-from s1rt.runtime.families.cua.plan import LetterReadout
+from s1rt.runtime.families.letters import LetterReadout
 from s1rt.runtime.plan import Block, Tree
 from tests.support import bundles
 from tests.support.cua_cases import (

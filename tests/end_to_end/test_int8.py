@@ -60,6 +60,15 @@ def test_fp32_stays_the_default_and_int8_is_near_it(bundle, s1rt_log):
     assert 0 < abs(moved[0] - moved[1]) < 0.1
 
 
+def test_cua_with_its_adapter_and_an_image_verifies_and_slims(cua_image_bundle, int8_only, tmp_path):
+    """`cua_image_bundle` fills the cache."""
+    adapter = bundles.CUA_ADAPTERS / "multimodal"
+    full = bundles.exported(bundles.CUA_BASE, tmp_path / "full", adapter=adapter, precision="int8")
+    verification = verify(full.folder, VerifyOptions(mode="fast"))
+    assert verification.passed and "stage1 products" in {check.place for check in verification.checks}
+    assert answer(slim(full, tmp_path / "s", "cpu", "int8").folder) == answer(full.folder, precision="int8")
+
+
 def test_a_bundle_slimmed_to_int8_runs_int8_with_the_same_digest(bundle, tmp_path, capfd):
     assert commands.run(capfd, "slim", bundle.folder, "-o", tmp_path / "s", "--precision", "int8").status == 0
     assert answer(tmp_path / "s") == answer(tmp_path / "s", "cpu") == answer(bundle.folder, precision="int8")

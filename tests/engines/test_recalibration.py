@@ -11,7 +11,7 @@ from s1rt.engines.verify.results import Check
 from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.frozen.read import read_frozen
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.families.contract import Settings
+from s1rt.runtime.families.contract import FittedSettings
 from s1rt.runtime.families.vela import settings as vela_settings
 from s1rt.runtime.files.digests import records_of
 from tests.support.bundles import FIXTURES
@@ -20,7 +20,7 @@ from tests.support.tampering import edited_json, reseal
 pytestmark = pytest.mark.slow
 
 VELA = Bundle.open(FIXTURES / "format-1")
-COLDER = Settings({"choice": 0.1, "set": 0.3, "span": 0.2, "broad": 0.3}, {"pii": 0.4, "set:new": 0.6})
+COLDER = FittedSettings({"choice": 0.1, "set": 0.3, "span": 0.2, "broad": 0.3}, {"pii": 0.4, "set:new": 0.6})
 
 
 def failures(bundle):
@@ -29,11 +29,11 @@ def failures(bundle):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"), [("format-1", COLDER), ("format-1-cua", Settings({"choice": 0.1}))]
+    ("name", "settings"), [("format-1", COLDER), ("format-1-cua", FittedSettings({"choice": 0.1}))]
 )
 def test_it_verifies_on_the_frozen_tensors_and_gates_of_its_source(tmp_path, name, settings):
     once = write_recalibrated(Bundle.open(FIXTURES / name), settings, tmp_path / "once")
-    twice = write_recalibrated(once, Settings({"choice": 0.2}), tmp_path / "twice")
+    twice = write_recalibrated(once, FittedSettings({"choice": 0.2}), tmp_path / "twice")
     assert records_of(twice.folder / "frozen") == records_of(FIXTURES / name / "frozen")
     assert read_recalibration(twice).originals == read_recalibration(once).originals
     verification = verify(twice.folder, VerifyOptions("cpu", "fast"))
@@ -58,7 +58,7 @@ def test_calibrating_does_not_hide_an_earlier_edit(tmp_path):
 
 def test_a_family_that_writes_a_setting_to_no_effect_fails(tmp_path, monkeypatch):
     monkeypatch.setattr(vela_settings, "CALIBRATION", "config.json")
-    written = write_recalibrated(VELA, Settings({"choice": 0.1}), tmp_path / "out")
+    written = write_recalibrated(VELA, FittedSettings({"choice": 0.1}), tmp_path / "out")
     assert "not answered at the recorded temperature" in failures(written)[0]
 
 
@@ -84,7 +84,7 @@ def test_a_new_temperature_leaves_what_other_questions_select(tmp_path):
         "things": {"type": "span", "criteria": dict.fromkeys("ab")},
     }
     selected = []
-    for bundle in (VELA, write_recalibrated(VELA, Settings(COLDER.temperatures), tmp_path / "out")):
+    for bundle in (VELA, write_recalibrated(VELA, FittedSettings(COLDER.temperatures), tmp_path / "out")):
         with s1rt.load(bundle.folder, "cpu") as model:
             response = model.system_one(
                 "Nora Lind wrote from Oslo on a cold day in May, and then left.", questions

@@ -35,7 +35,11 @@ def url_of(client):
 @contextlib.contextmanager
 def serving(app):
     """Yield a client of the app."""
-    server = uvicorn.Server(uvicorn.Config(app, port=0, ws="none", log_config=None, access_log=False))
+    # With the default keep-alive, it would close an idle connection just as the client uses it again.
+    config = uvicorn.Config(
+        app, port=0, ws="none", log_config=None, access_log=False, timeout_keep_alive=PATIENCE
+    )
+    server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

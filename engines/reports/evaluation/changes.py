@@ -22,6 +22,8 @@ def comparison_report(found: Comparison) -> Document:
     runs, questions = {"Old": found.old, "New": found.new}, found.questions.items()
     share = "" if found.changed_fraction is None else f" ({found.changed_fraction:.2%})"
     notes = [*run_notes(found.old, "The old model"), *run_notes(found.new, "The new model"), *found.notes]
+    if (found.old.digest, found.old.backend) == (found.new.digest, found.new.backend):
+        notes.append("Both sides are the same model, in the same precision and on the same backend.")
     if found.refused_by_both:
         notes.append(
             f"Both refused {counted(found.refused_by_both, 'row')}, where there is no decision to compare."

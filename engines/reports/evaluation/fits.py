@@ -1,6 +1,6 @@
 """The report of `s1rt calibrate`."""
 
-from s1rt.engines.evaluate.results import Calibration, Estimate, Fit, Paired
+from s1rt.engines.evaluate.results import CalibrationResult, Estimate, Fit, Paired
 from s1rt.engines.reports.evaluation.document import (
     Cell,
     Document,
@@ -19,7 +19,7 @@ _SHOWN = ("log_loss", "calibration_error", "precision", "recall", "f1")
 _ADVICE = "The bundle does not hold it: apply it to the answer, or give it in the question. "
 
 
-def calibration_report(found: Calibration) -> Document:
+def calibration_report(found: CalibrationResult) -> Document:
     fits = {f"{name} temperature": fit for name, fit in found.temperatures.items()}
     fits |= {f"{name} threshold": fit for name, fit in found.thresholds.items()}
     notes = [

@@ -7,9 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from s1rt.runtime.families.cua.screenshot import Screenshot
-from s1rt.runtime.families.letters import LETTERS_GRAPH as LETTERS_GRAPH
-from s1rt.runtime.families.letters import LetterReadout as LetterReadout
-from s1rt.runtime.families.letters import common_prefix
+from s1rt.runtime.families.letters import LetterReadout, common_prefix
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.images.patches import Patches, rotary_positions
 from s1rt.runtime.plan import Block, GraphCall, Image, OptionDecision, Scaling, Tree, require_finite

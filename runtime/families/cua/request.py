@@ -113,7 +113,9 @@ def _question(name: str, fields: object) -> Question:
         for key, value in criteria.items()
     )
     escaped = tuple(json.dumps(label, ensure_ascii=False)[1:-1] for label in labels)
-    return Question(name, goal, tuple(criteria), escaped, fields.get("require_full_input") is True)
+    if not isinstance(require_full_input := fields.get("require_full_input"), bool | None):
+        raise RequestError(422, f"{where}: require_full_input must be true or false.")
+    return Question(name, goal, tuple(criteria), escaped, bool(require_full_input))
 
 
 def _multimodal_question(name: str, fields: Json) -> Question:

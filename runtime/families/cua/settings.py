@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from s1rt.runtime.errors import BundleError
-from s1rt.runtime.families.contract import Settings
+from s1rt.runtime.families.contract import FittedSettings
 from s1rt.runtime.families.cua.config import CONFIG
 from s1rt.runtime.files.text import Json, read_json, write_json
 
 
-def write_settings(folder: Path, settings: Settings) -> None:
+def write_settings(folder: Path, settings: FittedSettings) -> None:
     config = read_json(folder / CONFIG, Json, BundleError)
     write_json(folder / CONFIG, config | {"temperature": settings.temperatures["choice"]})

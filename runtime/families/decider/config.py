@@ -8,7 +8,7 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 
 from s1rt.runtime.errors import BundleError
-from s1rt.runtime.families import contract
+from s1rt.runtime.families.contract import FittedSettings
 from s1rt.runtime.files.text import read_json
 from s1rt.scoring.decider import Temperatures
 
@@ -79,7 +79,7 @@ class DeciderConfig:
         return msgspec.json.format(msgspec.json.encode(self), indent=1)
 
 
-def write_settings(folder: Path, fitted: contract.Settings) -> None:
+def write_settings(folder: Path, fitted: FittedSettings) -> None:
     config = DeciderConfig.read(folder)
     before = config.settings.temperatures
     after = replace(before, named={**before.named, **fitted.temperatures})

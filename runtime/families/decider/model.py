@@ -93,6 +93,8 @@ class DeciderModel(Model[DeciderPlanner]):
         return {} if applied == own else {"temperatures": asdict(applied)}
 
     def _decide(self, given: Sequence[PlainRequest], max_tokens: int) -> Steps[list[list[PlainAnswer]]]:
+        if not isinstance(max_tokens, int) or max_tokens < 1:
+            raise invalid(("max_ctx_tokens",), "max_ctx_tokens must be a whole number of at least 1")
         planner = self.planner.with_options(max_state_tokens=max_tokens)
         requests = [read_plain(context, questions) for context, questions in given]
         plans = [planner.plan_request(request) for request in requests if request.questions]

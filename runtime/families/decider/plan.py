@@ -99,7 +99,7 @@ class DeciderPlan:
         else:
             fits = softmax(scaling.logits / scaling.temperature)[:, 1] if asked.isolated else None
             answer = score_answer(question.names, probabilities, fits)
-        if question.needs_full_input:
+        if question.require_full_input:
             answer["input_coverage"] = "complete"
         return rounded(answer) if self.rounded else answer
 

@@ -94,7 +94,9 @@ class DeciderPlanner:
         limit = self.options.max_state_tokens
         context = self.encoder.context(request.state, min(limit, MAX_PROMPT_TOKENS))
         lost = max(0, context.count - limit)
-        if lost and (self.options.overflow == "error" or any(q.needs_full_input for q in request.questions)):
+        if lost and (
+            self.options.overflow == "error" or any(q.require_full_input for q in request.questions)
+        ):
             message = f"it would lose {lost:,} of its {context.count:,} tokens to the limit of {limit:,}"
             raise too_long((request.state_key,), f"{message}; shorten it")
         return np.concatenate([self.encoder.head, context.ids[:limit]]), lost

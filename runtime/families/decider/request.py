@@ -35,7 +35,7 @@ class Question:
     options: tuple[str, ...]
     """As the model reads them."""
     may_isolate: bool = True
-    needs_full_input: bool = False
+    require_full_input: bool = False
 
 
 @dataclass(frozen=True)
@@ -140,8 +140,8 @@ def _read_question(name: str, fields: object) -> Question:
         raise invalid((*where, "instructions"), f"a {kind} question needs {wanted}", "missing")
     if fields.get("overflow") == "window":
         raise invalid((*where, "overflow"), "Decider does not read a state in windows; leave overflow out")
-    needs_full_input = requires_full_input(fields, where)
-    return Question(name, kind, text, names, options, bool(fields.get("isolated", True)), needs_full_input)
+    require_full_input = requires_full_input(fields, where)
+    return Question(name, kind, text, names, options, bool(fields.get("isolated", True)), require_full_input)
 
 
 def _read_plain_question(number: int, fields: object) -> Question:

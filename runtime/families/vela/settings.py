@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from s1rt.runtime.families.contract import Settings
+from s1rt.runtime.families.contract import FittedSettings
 from s1rt.runtime.families.vela.answers import OptionAnswer, OptionScorer, SpanAnswer, SpanScorer
 from s1rt.runtime.families.vela.config import CALIBRATION, read_calibration
 from s1rt.runtime.families.vela.layout import RequestLayout
@@ -89,7 +89,7 @@ def _decode(scorer: SpanScorer, probabilities: Doubles, threshold: float) -> tup
     return tuple(MarkedSpan(span.start, span.end, names[span.label]) for span in spans)
 
 
-def write_settings(folder: Path, settings: Settings) -> None:
+def write_settings(folder: Path, settings: FittedSettings) -> None:
     """Edit `calibration.json`, in the form that the published runtime reads.
 
     A threshold that gets no new value moves with its temperature, so that it selects what it did before.

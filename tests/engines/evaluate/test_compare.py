@@ -6,7 +6,7 @@ from s1rt.engines.recalibration import write_recalibrated
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.execution import scheduler
-from s1rt.runtime.families.contract import Settings
+from s1rt.runtime.families.contract import FittedSettings
 from tests.support.bundles import FIXTURES
 from tests.support.commands import run
 from tests.support.labelled import found, write_lines
@@ -30,7 +30,7 @@ def test_a_bundle_does_not_differ_from_itself_in_any_digit(capfd, answered, tmp_
 
 
 def test_the_changes_are_those_of_the_responses(capfd, answered, few, tmp_path):
-    settings = Settings({"choice": 4.0}, {"pii": 0.999, "set:tags": 0.0})
+    settings = FittedSettings({"choice": 4.0}, {"pii": 0.999, "set:tags": 0.0})
     new = write_recalibrated(Bundle.open(VELA), settings, tmp_path / "new").folder
     with s1rt.load(new, "cpu") as model:
         pairs = [(old, model.system_one(line["state"], line["questions"])) for line, old in answered[:8]]
@@ -106,7 +106,7 @@ def test_lost_spans_count_where_no_row_was_wholly_right(capfd, answered, tmp_pat
         if response["spans"]["pii"]
     ]
     path = write_lines(tmp_path / "l.jsonl", lines[:10])
-    new = write_recalibrated(Bundle.open(VELA), Settings({}, {"pii": 0.999}), tmp_path / "new").folder
+    new = write_recalibrated(Bundle.open(VELA), FittedSettings({}, {"pii": 0.999}), tmp_path / "new").folder
     result = found(capfd, "compare", VELA, new, path, "--max-accuracy-loss", 0.1, status=1)
     pair = result["questions"]["pii"]["labelled"]
     assert (pair["fixed"], pair["broken"], pair["verdict"]) == (0, 0, "worse")

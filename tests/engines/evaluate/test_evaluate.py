@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import subprocess
 import sys
 
@@ -162,3 +163,13 @@ def test_a_line_that_is_no_request_still_misses_its_label(capfd, tmp_path):
     path = write_lines(tmp_path / "l.jsonl", [line | {"state": "\ud800"}, line])
     scores = found(capfd, "eval", VELA, path)["questions"]["q"]
     assert (scores["refused"], scores["labels"]["yes"]["expected"]) == (1, 2)
+
+
+def test_the_questions_may_come_through_a_pipe(capfd, tmp_path):
+    (tmp_path / "t.csv").write_text("text,label\nHelp me now!,yes\nNo hurry at all.,no\n")
+    reader, writer = os.pipe()
+    with os.fdopen(reader), os.fdopen(writer, "w") as pipe:
+        json.dump(NOUL, pipe)
+        pipe.close()
+        result = found(capfd, "eval", VELA, tmp_path / "t.csv", "--questions", f"/dev/fd/{reader}")
+    assert result["questions"]["urgent"]["rows"] == 2

@@ -136,3 +136,8 @@ def test_a_survey_finds_bad_labels_with_no_model(tmp_path, changes, cause):
     rows = InputRows.open(write_lines(tmp_path / "l.jsonl", [good, good | changes]))
     with pytest.raises(S1rtError, match=cause):
         Survey.of(LabelledRows(rows, "l.jsonl"), needs_labels=True)
+
+
+def test_levels_that_are_named_by_numbers_go_in_their_order():
+    asked = Question.asked({"type": "score", "criteria": {"10": "high", "2": "low"}})
+    assert asked.names == ("low", "high")

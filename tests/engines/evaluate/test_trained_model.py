@@ -5,7 +5,7 @@ import json
 import pytest
 
 from s1rt.engines.recalibration import write_recalibrated
-from s1rt.runtime.families.contract import Settings
+from s1rt.runtime.families.contract import FittedSettings
 from tests.support import toy
 from tests.support.bundles import TOY
 from tests.support.labelled import found, write_lines
@@ -23,7 +23,7 @@ def without_spans(path, count, folder):
 
 def test_a_tripled_temperature_shows_and_is_undone(capfd, toy_bundle, tmp_path):
     fitted = json.loads((TOY / "calibration.json").read_text())["temperature"]["choice"]
-    hot = write_recalibrated(toy_bundle, Settings({"choice": 3 * fitted}), tmp_path / "hot").folder
+    hot = write_recalibrated(toy_bundle, FittedSettings({"choice": 3 * fitted}), tmp_path / "hot").folder
     test = without_spans(toy.TEST, 60, tmp_path)
 
     error = found(capfd, "eval", hot, test, "--max", "team.calibration_error=0.15", status=1)

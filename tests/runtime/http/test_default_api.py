@@ -12,7 +12,7 @@ from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.execution.scheduler import Scheduler
 from s1rt.runtime.families import registry
 from s1rt.runtime.families.contract import Family
-from s1rt.runtime.families.cua.plan import LetterReadout
+from s1rt.runtime.families.letters import LetterReadout
 from s1rt.runtime.families.schemas import example
 from s1rt.runtime.plan import Block, ModelCard, Tree
 from s1rt.scoring.cua import answer_of, probabilities_of

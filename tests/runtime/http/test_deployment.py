@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -26,7 +27,7 @@ BODY = {"model": "jev-latest", "state": "My card was charged twice.", "questions
 @contextlib.contextmanager
 def deployed(deployment):
     opened = deployment.open()
-    service = Service(deployment.apis(opened), [8], Settings())
+    service = Service(deployment.apis(opened), [8], Settings(body_timeout=10 * PATIENCE))
     service.roster.start(deployment.start(opened))
     try:
         with serving(SystemOneApp(service)) as client:
@@ -48,11 +49,14 @@ def test_requests_finish_on_the_model_that_they_began_on(vela_bundle, vela_model
     deployment = Deployment([path], ["guard"], "cpu")
     with deployed(deployment) as (client, roster), ThreadPoolExecutor() as pool:
         [old] = roster.served
+        old_worker = old.model.scheduler._worker
         before, raw = client.post(ROUTE, json=BODY), json.dumps(BODY).encode()
         uploading = begin_post(client, raw[:5], length=len(raw))
         put(vela_bundle.folder, path, link=link)
         with held_passes() as passes:
-            passes.before = lambda _: passes.started > 1 or wait_until(lambda: swapped)
+            passes.before = lambda _: (
+                threading.current_thread() is not old_worker or wait_until(lambda: swapped)
+            )
             swapped = False
             passes.release()
             early = pool.submit(client.post, ROUTE, json=BODY)

@@ -110,6 +110,7 @@ server.STALL_SECONDS, encode = 0.1, replies.encode
 replies.encode = lambda value, large: encode(value, large=large).ljust(2**25 * ("huge" in value["answers"]))
 """
     options = ("--name", "a", "--name", "b", "--api-key-file", keys, "--access-log", "--threads", "1")
+    options += ("--body-timeout", "1200")
     with serve_command(vela_bundle, tmp_path, "current", *options, prelude=prelude) as server:
         server.wait_until_ready()
         current.unlink()

@@ -97,7 +97,8 @@ def test_stalled_uploads_give_way_to_smaller_bodies_and_in_time_to_any(vela_mode
         wait_until(lambda: metric(client, "s1rt_held_bytes") == held + 250 * KIB)
         return connection
 
-    with serving(s1rt.create_app(vela_model)) as client, contextlib.ExitStack() as uploads:
+    app = s1rt.create_app(vela_model, body_timeout=10 * PATIENCE)
+    with serving(app) as client, contextlib.ExitStack() as uploads:
         for _ in range(vela_model.max_queue + 1):
             uploads.enter_context(begin_post(client, b"{", length=1000))
         stalled = [stall() for _ in range(4)]
@@ -133,12 +134,20 @@ def test_a_request_over_the_cap_on_tokens_costs_no_pass(request, name):
         assert (reply.status_code, model.counters) == (413, before) and "600" in reply.text
 
 
-def test_a_request_that_misses_its_deadline_in_the_queue_costs_no_pass(vela_model):
+def test_a_request_that_misses_its_deadline_in_the_queue_costs_no_pass(vela_model, monkeypatch):
     with serving(s1rt.create_app(vela_model, deadline=0.05)) as client, held_passes() as passes:
         first = vela_model.submit(vela_model.planner.plan(request_for(vela_model)))
         passes.wait_for_one()
-        assert client.post(ROUTE, json=request_for(vela_model)).status_code == 504
-        wait_until(lambda: not metric(client, "s1rt_requests_admitted"))
+        queued, enqueue = [], vela_model.scheduler.enqueue
+        monkeypatch.setattr(
+            vela_model.scheduler, "enqueue", lambda job, **how: queued.append(job) or enqueue(job, **how)
+        )
+        for _ in range(200):  # on a slow machine, the deadline may pass before the request is queued
+            assert client.post(ROUTE, json=request_for(vela_model)).status_code == 504
+            wait_until(lambda: not metric(client, "s1rt_requests_admitted"))
+            if queued:
+                break
+        assert queued
         assert not vela_model.queued
         passes.release()
         assert first.result(PATIENCE) and passes.started == 1

@@ -188,3 +188,7 @@ def test_marked_text_is_the_same_prompt_and_full_input_is_confirmed():
     assert plan.prompts[0].text == planner_for("text").plan(body).prompts[0].text
     logits = np.zeros(len(question["criteria"]), np.float32)
     assert plan.respond([logits])["answers"]["q"]["input_coverage"] == "complete"
+
+
+def test_require_full_input_is_true_or_false():
+    assert "true or false" in str(refusal(request(q=choice() | {"require_full_input": "yes"})))

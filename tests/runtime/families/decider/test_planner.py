@@ -7,7 +7,7 @@ import pytest
 
 from s1rt.export.families.open import open_checkpoint, write_model_files
 from s1rt.runtime.errors import RequestError, S1rtError
-from s1rt.runtime.families.contract import Settings
+from s1rt.runtime.families.contract import FittedSettings
 from s1rt.runtime.families.decider import planner as planner_module
 from s1rt.runtime.families.decider.options import Options
 from s1rt.runtime.families.decider.request import read_plain
@@ -144,7 +144,7 @@ def test_a_fitted_temperature_changes_only_the_questions_that_named_it(tmp_path,
         return [decision.scaling for decision in plan.decisions(logits_for(plan))]
 
     score, *others = scalings()
-    FAMILY.write_settings(tmp_path / "model", Settings({score.setting: 9.0}))
+    FAMILY.write_settings(tmp_path / "model", FittedSettings({score.setting: 9.0}))
     assert [each.temperature for each in scalings()] == [9.0, *(each.temperature for each in others)]
     assert scalings(temperature=2) == [None] * 3
 
