@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass, RemoveUnusedNodesPass
 from onnxscript import GraphBuilder
 
 from s1rt.export.tracing.ops import DOMAIN, Traceable, ints
@@ -197,6 +197,8 @@ class Lowering(ABC):
             self.graph.opset_imports.setdefault(domain, 1)
         model = ir.Model(self.graph, ir_version=_IR_VERSION, producer_name="s1rt")
         RemoveUnusedNodesPass()(model)
+        # A node that a loop adds to the outer graph is numbered apart from the body, and may share a name.
+        NameFixPass()(model)
         ClearMetadataAndDocStringPass()(model)
         return model
 

@@ -168,7 +168,7 @@ def test_bench_accounts_for_every_graph_on_the_cpu_and_on_a_device(s1rt, vela_bu
         ("verify {bundle} --backend cuda", "CUDA"),
         ("ask {bundle} {tmp}/missing.json", "missing.json"),
         ("ask {bundle} {tmp}/bad.json", "(422)"),
-        ("bench {bundle} {tmp}/bad.json", "model: Field required"),
+        ("bench {bundle} {tmp}/bad.json", "questions: Field required"),
         ("batch {bundle} {tmp}/bad.json -o {tmp}/out --ray auto --device 1", "its own GPU"),
         ("slim {bundle} -o {bundle} --backend cpu", "elsewhere"),
     ],
