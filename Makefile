@@ -34,7 +34,7 @@ test: install
 	$(MAKE) --no-print-directory -j 2 lint pytest
 
 pytest: install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 quick: install
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"

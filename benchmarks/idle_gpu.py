@@ -79,6 +79,7 @@ def _cuda_runtime(calls: Counter[str], build: Build) -> Any:
         cudaGetDeviceCount=lambda: (0, 1),
         cudaGetDeviceProperties=lambda device: (0, properties),
         cudaHostAlloc=pin,
+        cudaMemGetInfo=lambda: (0, properties.totalGlobalMem, properties.totalGlobalMem),
         **dict.fromkeys(makers, lambda *_: (0, next(handles))),
     )
     constants = "cudaMemcpyKind", "cudaStreamCaptureMode", "cudaStreamNonBlocking", "cudaHostAllocDefault"

@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+from tests.support import parse_once
 from tests.support.shared_bundles import SharedBundles
 
 # Tests also import ONNX Runtime themselves, and start Polygraphy, which does.
@@ -13,6 +14,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 # With torch and transformers loaded, collecting at Python's default rate takes an eighth of an export.
 gc.set_threshold(50_000)
+parse_once.install()
 
 PARALLEL = "PYTEST_XDIST_WORKER" in os.environ
 if PARALLEL:  # thread pools that spin for each other's cores are many times slower
@@ -21,10 +23,12 @@ if PARALLEL:  # thread pools that spin for each other's cores are many times slo
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A quick run compiles only the tiny Vela."""
+    """A quick run compiles only the tiny Vela. Slow files go first, so that the workers end together."""
     for item in items:
         if {"cua_text_bundle", "cua_image_bundle"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
 
 
 @pytest.fixture(scope="session")

@@ -104,7 +104,10 @@ def test_an_audit_of_cases_that_are_not_frozen_says_so_and_still_finds_faults(sm
     assert all(check.passed for check in verification.checks if check.target == "fp32")
 
 
-def test_after_a_change_only_what_depends_on_it_is_computed_again(three_stages, tmp_path, monkeypatch):
+def test_after_a_change_only_what_depends_on_it_is_computed_again(three_stages, cache, tmp_path, monkeypatch):
+    (tmp_path / "cache").mkdir()
+    (cache / "interpreted").mkdir(exist_ok=True)
+    (tmp_path / "cache/interpreted").symlink_to(cache / "interpreted")  # the kernels are not in question
     monkeypatch.setenv("S1RT_CACHE", str(tmp_path / "cache"))
     bundle = copy_of(three_stages, tmp_path / "bundle")
 
