@@ -66,7 +66,10 @@ def test_cua_with_its_adapter_and_an_image_verifies_and_slims(cua_image_bundle, 
     full = bundles.exported(bundles.CUA_BASE, tmp_path / "full", adapter=adapter, precision="int8")
     verification = verify(full.folder, VerifyOptions(mode="fast"))
     assert verification.passed and "stage1 products" in {check.place for check in verification.checks}
-    assert answer(slim(full, tmp_path / "s", "cpu", "int8").folder) == answer(full.folder, precision="int8")
+    small = slim(full, tmp_path / "s", "cpu", "int8")
+    with s1rt.load(small.folder) as slimmed, s1rt.load(full.folder, precision="int8") as whole:
+        request = samples_for(whole)[0]
+        assert slimmed.system_one_request(request) == whole.system_one_request(request)
 
 
 def test_a_bundle_slimmed_to_int8_runs_int8_with_the_same_digest(bundle, tmp_path, capfd):
