@@ -29,7 +29,7 @@ from s1rt.runtime.backends.contract import Backend, Program
 from s1rt.runtime.backends.tensorrt.mixers import CHUNK_TABLE, as_kernels
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import EngineKind, Graph, Mixer
-from s1rt.runtime.bundle.shapes import axis_limits, bucketed, shape_at
+from s1rt.runtime.bundle.shapes import axis_limits, bucketed, pass_tokens, shape_at
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.passes import STATES
 from s1rt.runtime.execution.scheduler import Scheduler
@@ -76,7 +76,7 @@ class CountingBackend(Backend):
         }
         tokens = manifest.build.profiles[-1].limits["tokens"] if manifest.build else None
         self._profiles = [
-            axis_limits(manifest, n) for n in profile_tokens(manifest.backbone.max_tokens, tokens)
+            axis_limits(manifest, n) for n in profile_tokens(pass_tokens(manifest.backbone), tokens)
         ]
         self.limits = self._profiles[-1]
         self.cost = Cost()

@@ -19,13 +19,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from s1rt.export.backbones.qwen35.config import BackboneConfig
+from s1rt.export.backbones.qwen35.lora import OUTPUT_MATRIX
+from s1rt.export.backbones.qwen35.parts import backbone_graphs
+from s1rt.export.backbones.qwen35.saved_model import LANGUAGE, VISION
+from s1rt.export.backbones.qwen35.vision import VisionConfig, VisionTower
 from s1rt.export.checkpoint.tensors import Shape
 from s1rt.export.families.vela.heads import CandidateHead, SpanHead
-from s1rt.export.qwen35.config import BackboneConfig
-from s1rt.export.qwen35.lora import OUTPUT_MATRIX
-from s1rt.export.qwen35.parts import backbone_graphs
-from s1rt.export.qwen35.saved_model import LANGUAGE, VISION
-from s1rt.export.qwen35.vision import VisionConfig, VisionTower
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.families.vela.config import read_calibration
 from s1rt.runtime.files.text import Json, read_json, write_json

@@ -12,7 +12,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from s1rt.export.qwen35.config import BackboneConfig, backbone_config
+from s1rt.export.backbones.qwen35.config import BackboneConfig, backbone_config
 from s1rt.runtime.files.text import Json, read_json
 from s1rt.scoring.arrays import Array
 

@@ -68,7 +68,7 @@ def trials(bundle: Bundle, style: Style, cases: int = 2) -> Iterator[Trial]:
     """Pair each graph of the backbone with the limits that `verify` derives for it."""
     manifest, kind = bundle.manifest, bundle.manifest.engine_kind
     planned, _ = plan_cases(read_frozen(bundle.folder / FROZEN).cases[:cases], open_planner(bundle), manifest)
-    samples = samples_of(planned, axis_limits(manifest, 2048), probes=(37, _PROBE_TOKENS, 21))
+    samples = samples_of(planned, axis_limits(manifest, 2048), 2048, probes=(37, _PROBE_TOKENS, 21))
     passes = {s.piece: Pass([s.piece], manifest, bundle.graphs("bf16", kind)) for s in samples}
     for graph, runs in emulate_graphs(bundle, list(passes)):
         if graph.role in ("split", "mixer", "stage"):

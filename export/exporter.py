@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from s1rt.export.backbones.contract import TraceableBackbone
 from s1rt.export.checkpoint.graphs import GraphSource
 from s1rt.export.families.open import Checkpoint, write_model_files
 from s1rt.export.frozen.format import FrozenCase
@@ -15,7 +16,6 @@ from s1rt.export.frozen.gates import Gates
 from s1rt.export.frozen.read import read_frozen
 from s1rt.export.graphs import GRAPHS, graph_key, take_listing, write_graph
 from s1rt.export.int8_graphs import add_int8_graphs, choose_requests
-from s1rt.export.qwen35.config import BackboneConfig
 from s1rt.export.reference.freeze import frozen_entry
 from s1rt.export.split_graphs import write_split_graphs
 from s1rt.export.storage.bundles import write_manifest
@@ -68,7 +68,7 @@ def export(
             graphs.append(take_listing(staging, files, source.name, Graph))
         with timeline.activity("export the split graphs") as activity:
             stages = [source for source in model.graphs if source.role == "stage"]
-            write = partial(_write_split_graphs, model.config, stages, staging / GRAPHS)
+            write = partial(_write_split_graphs, model.backbone, stages, staging / GRAPHS)
             entry = cached(GRAPHS, [graph_key(stage) for stage in stages], write)
             activity.cached = entry.cached
             files |= entry.copy_into(staging, GRAPHS)
@@ -84,7 +84,7 @@ def export(
             family=checkpoint.family.name,
             source=checkpoint.source,
             tools=tool_versions(*TOOLS),
-            backbone=model.backbone,
+            backbone=model.backbone.record(),
             axis_limits=dict(model.axis_limits),
             graphs=tuple(graphs),
             split_graphs=split_graphs,
@@ -112,9 +112,9 @@ def wants_int8(precision: str, has_smoothing: bool) -> bool:
 
 
 def _write_split_graphs(
-    config: BackboneConfig, stages: list[GraphSource], staged: Path, folder: Path
+    backbone: TraceableBackbone, stages: list[GraphSource], staged: Path, folder: Path
 ) -> None:
-    write_json(folder / f"{_SPLIT_LISTING}.json", list(write_split_graphs(config, stages, staged, folder)))
+    write_json(folder / f"{_SPLIT_LISTING}.json", list(write_split_graphs(backbone, stages, staged, folder)))
 
 
 def _known_answer(checkpoint: Checkpoint, folder: Path) -> KnownAnswer:

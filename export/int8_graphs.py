@@ -27,7 +27,7 @@ from s1rt.runtime.backends.ort.cpu import cpu_session
 from s1rt.runtime.backends.ort.session import failing_as_backend_error
 from s1rt.runtime.bundle.bundle import MODEL, Bundle
 from s1rt.runtime.bundle.manifest import GraphFile, Manifest
-from s1rt.runtime.bundle.shapes import axis_limits
+from s1rt.runtime.bundle.shapes import axis_limits, pass_tokens
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.packing import Size, computed_tokens, split
 from s1rt.runtime.execution.passes import Pass
@@ -94,7 +94,7 @@ def _model_files(bundle: Bundle) -> list[str]:
 def _write_smoothing(sources: Sequence[GraphSource], bundle: Bundle, plans: list[Plan], folder: Path) -> None:
     """Run the plans through the FP32 graphs, one graph at a time, and write each stage's factors."""
     manifest, graphs = bundle.manifest, bundle.graphs("cpu")
-    capacity = Size.capacity(axis_limits(manifest, manifest.backbone.max_tokens))
+    capacity = Size.capacity(axis_limits(manifest, pass_tokens(manifest.backbone)))
     pieces = [piece for plan in plans for piece in split(plan.trees, capacity)]
     outputs: dict[Pass, dict[str, Array]] = {Pass([piece], manifest, graphs): {} for piece in pieces}
     for source in (source for source in sources if source.role != "head"):

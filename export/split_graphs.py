@@ -7,14 +7,12 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 
+from s1rt.export.backbones.contract import Place, TraceableBackbone, shift_layer
 from s1rt.export.checkpoint.graphs import GraphSource
 from s1rt.export.checkpoint.tensors import Weight
 from s1rt.export.graphs import append_weight, write_variant
 from s1rt.export.lowering.cpu import CpuLowering
 from s1rt.export.lowering.engine import EngineLowering
-from s1rt.export.qwen35.config import BackboneConfig
-from s1rt.export.qwen35.parts import shift_layer
-from s1rt.export.qwen35.split import MixerModule, Split, mixer_of
 from s1rt.export.tracing.trace import trace
 from s1rt.runtime.bundle.manifest import Graph, Variant
 
@@ -25,10 +23,10 @@ _Stored = Mapping[Variant, Mapping[str, ir.TensorProtocol]]
 
 
 def write_split_graphs(
-    config: BackboneConfig, stages: Sequence[GraphSource], staged: Path, folder: Path
+    backbone: TraceableBackbone, stages: Sequence[GraphSource], staged: Path, folder: Path
 ) -> Iterator[Graph]:
     """Write them to `folder`, for use beside the stages' graphs in `staged`. Yields their entries."""
-    layers = config.stages()
+    layers = backbone.stages()
     weights = {shift_layer(n, layers[s.name].start): w for s in stages for n, w in s.weights.items()}
     stored: _Stored = {
         variant: {
@@ -40,21 +38,18 @@ def write_split_graphs(
         for variant in _DTYPES
     }
     stage_before = {own.stop: name for name, own in layers.items()}
-    for index in range(config.num_hidden_layers + 1):
-        yield replace(_write_split(config, index, stored, folder), stage=stage_before.get(index))
-        if index < config.num_hidden_layers:
-            yield _write_mixer(
-                config, index, weights.get(f"layers.{index}.linear_attn.conv1d.weight"), folder
-            )
+    count = max(stage_before)
+    for index in range(count + 1):
+        yield replace(_write_split(backbone, index, count, stored, folder), stage=stage_before.get(index))
+        if index < count:
+            yield _write_mixer(backbone, index, weights, folder)
 
 
-def _write_split(config: BackboneConfig, index: int, stored: _Stored, folder: Path) -> Graph:
-    name, count = f"split{index}", config.num_hidden_layers
-    layers = range(max(index - 1, 0), min(index + 1, count))
+def _write_split(backbone: TraceableBackbone, index: int, count: int, stored: _Stored, folder: Path) -> Graph:
+    name, layers = f"split{index}", range(max(index - 1, 0), min(index + 1, count))
+    place: Place = "first" if index == 0 else "last" if index == count else "middle"
     with torch.device("meta"):
-        module = Split(
-            config.cut_to(layers), "first" if index == 0 else "last" if index == count else "middle"
-        )
+        module = backbone.split(layers, place)
     variants = {}
     for variant, dtype in _DTYPES.items():
         weights = {
@@ -64,28 +59,32 @@ def _write_split(config: BackboneConfig, index: int, stored: _Stored, folder: Pa
         variants[variant] = write_variant(
             name, variant, EngineLowering(dtype), trace(module), module, weights, folder
         )
-    earlier = {
-        "embedded": "input",
-        "hidden": f"split{index - 1}",
-        "mixed": f"mixer{index - 1}",
-        "mixed_z": f"split{index - 1}.z",
-    }
+    earlier = {"embedded": "input", "hidden": f"split{index - 1}", "mixed": f"mixer{index - 1}"}
+    handed_on = (spec.name for spec in module.inputs if spec.name.startswith("mixed_"))
+    earlier |= {own: f"split{index - 1}.{own.removeprefix('mixed_')}" for own in handed_on}
     sources = {spec.name: earlier[spec.name] for spec in module.inputs if spec.name in earlier}
     return Graph(name, "split", variants, sources)
 
 
-def _write_mixer(config: BackboneConfig, index: int, taps: Weight | None, folder: Path) -> Graph:
-    name, mixer = f"mixer{index}", mixer_of(config, config.layer_types[index], first=index == 0)
+def _write_mixer(
+    backbone: TraceableBackbone, index: int, tensors: Mapping[str, Weight], folder: Path
+) -> Graph:
+    name = f"mixer{index}"
     with torch.device("meta"):
-        module = MixerModule(mixer)
-    # The taps have a file to themselves, which the kernels read as it is.
-    weights = {"taps": append_weight(folder / f"{name}.bin", "taps", taps, torch.float32)} if taps else {}
+        module = backbone.mixer(index)
+    # A mixer's weight has a file to itself, which the kernels read as it is.
+    weights = {
+        own: append_weight(
+            folder / f"{name}.bin", own, tensors[f"layers.{index}.{module.stored_as}"], torch.float32
+        )
+        for own, _ in module.named_parameters()
+    }
     variants = {
         variant: write_variant(name, variant, CpuLowering(dtype), trace(module), module, weights, folder)
         for variant, dtype in _DTYPES.items()
     }
     sources = {spec.name: f"split{index}.{spec.name}" for spec in module.inputs}
-    return Graph(name, "mixer", variants, sources, mixer=mixer)
+    return Graph(name, "mixer", variants, sources, mixer=module.mixer)
 
 
 def _renamed(tensor: ir.TensorProtocol, name: str) -> ir.ExternalTensor:

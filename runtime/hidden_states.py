@@ -40,7 +40,7 @@ def tree_from_token_ids(
     if position_ids is None and image is not None:
         raise RequestError(422, "image_features need position_ids, since only you know each image's grid.")
     positions = None if position_ids is None else _positions(position_ids, len(ids))
-    return Tree(ids, (Block("token_ids", ids[:0], _EveryState(len(ids))),), image, positions, causal=True)
+    return Tree(ids, (Block("token_ids", ids[:0], _EveryState(len(ids))),), image, positions, trim=True)
 
 
 def _image(backbone: Backbone, ids: Ints, image_features: ArrayLike) -> Image | None:

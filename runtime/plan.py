@@ -25,7 +25,8 @@ class GraphCall:
     graph: str
     inputs: Mapping[str, Array] = field(default_factory=dict)
     rows: Mapping[str, Ints] = field(default_factory=dict)
-    """Further inputs, which name tokens by their index in prefix + block."""
+    """Further inputs, which name tokens by their index in prefix + block. The head's hidden states are those
+    of all the tokens named, in order, even by an entry that the graph does not take."""
     batchable: bool = False
     """Output row i depends on row i of each input alone, so the calls of one pass can run as one."""
 
@@ -62,15 +63,17 @@ class Image:
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """A prefix of at least one token, and the blocks that continue it."""
+    """A prefix of at least one token, and the blocks that continue it. An encoder's blocks are empty."""
 
     prefix: Ints
     blocks: tuple[Block, ...]
     image: Image | None = None
     positions: Ints | None = None
     """[3, prefix] rotary positions; by default 0, 1, 2, ... Blocks count on from the highest."""
-    causal: bool = False
-    """Whether no token depends on a later one. Only then are the tokens after the last one read dropped."""
+    trim: bool = False
+    """Whether to drop each block's tokens after the last one that is read, on which nothing then depends."""
+    token_types: Ints | None = None
+    """[prefix]: which text of a pair each token belongs to, for a backbone that embeds that. By default 0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +149,8 @@ class SpanDecision:
     scaling: Scaling | None = None
     threshold_setting: str | None = None
     decoder: SpanDecoder | None = None
+    span_probabilities: tuple[float, ...] = ()
+    """One for each of `spans`, if the shared writer is to report them."""
     kind: ClassVar[str] = "span"
 
     @property

@@ -24,8 +24,9 @@ if TYPE_CHECKING:
 
     from s1rt.compiler import compile
     from s1rt.runtime import loading
+    from s1rt.runtime.api.guard import Redaction
+    from s1rt.runtime.families.classifier.model import ClassifierModel
     from s1rt.runtime.families.decider.model import DeciderModel
-    from s1rt.runtime.families.vela.guard import Redaction
     from s1rt.runtime.families.vela.model import VelaModel
     from s1rt.runtime.http.app import create_app
     from s1rt.runtime.model import Model
@@ -47,6 +48,7 @@ __all__ = [
     "BuildError",
     "BundleError",
     "CheckpointError",
+    "ClassifierModel",
     "DeciderModel",
     "DeviceLostError",
     "Model",
@@ -66,9 +68,10 @@ __all__ = [
 
 _LAZY = {
     **dict.fromkeys(("Answer", "Question", "Request", "Response", "Span"), "s1rt.runtime.requests.types"),
-    "Redaction": "s1rt.runtime.families.vela.guard",
+    "Redaction": "s1rt.runtime.api.guard",
     "as_text": "s1rt.runtime.requests.texts",
     "Model": "s1rt.runtime.model",
+    "ClassifierModel": "s1rt.runtime.families.classifier.model",
     "DeciderModel": "s1rt.runtime.families.decider.model",
     "VelaModel": "s1rt.runtime.families.vela.model",
     "compile": "s1rt.compiler",

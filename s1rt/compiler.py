@@ -19,6 +19,7 @@ from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.bundle import FROZEN
 from s1rt.runtime.bundle.formats import FAILED
 from s1rt.runtime.bundle.manifest import FORMAT, EngineKind, TensorRtEdition
+from s1rt.runtime.bundle.shapes import pass_tokens
 from s1rt.runtime.families.cua.config import Modality
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.files import read_requests
@@ -74,7 +75,7 @@ def compile(
                 family=family,
                 modality=modality,
             )
-        profile_tokens(opened.model.backbone.max_tokens, max_tokens)
+        profile_tokens(pass_tokens(opened.model.backbone.record()), max_tokens)
         exported = export(
             opened, staging, mode=mode, precision=precision, smoothing=requests, timeline=timeline
         )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from s1rt.scoring.arrays import Doubles
-from s1rt.scoring.probabilities import softmax
+from s1rt.scoring.probabilities import confidence_near_mode, confidence_over_chance, softmax
 
 
 @dataclass(frozen=True)
@@ -56,25 +56,22 @@ def noul_answer(probabilities: Doubles) -> dict[str, Any]:
 
 
 def choice_answer(names: Sequence[str], probabilities: Doubles) -> dict[str, Any]:
-    """The confidence is 0 when all options are equally likely, and 1 when one is certain."""
-    count = len(names)
     return {
         "type": "choice",
         "choice": names[int(probabilities.argmax())],
-        "confidence": _clipped((count * probabilities.max() - 1) / (count - 1)),
+        "confidence": confidence_over_chance(probabilities),
         **_peakedness(probabilities),
         "probabilities": dict(zip(names, probabilities.tolist(), strict=True)),
     }
 
 
 def score_answer(legend: Sequence[str], probabilities: Doubles, fits: Doubles | None) -> dict[str, Any]:
-    """The confidence falls with the mean distance from the likeliest level. Isolated levels have `fits`."""
+    """Isolated levels have `fits`."""
     levels = np.arange(len(legend))
-    distance = probabilities @ np.abs(levels - probabilities.argmax())
     answer = {
         "type": "score",
         "score": float(probabilities @ levels),
-        "confidence": _clipped(1 - distance / np.abs(levels - levels.mean()).mean()),
+        "confidence": confidence_near_mode(probabilities),
         **_peakedness(probabilities),
         "legend": _by_level(legend),
         "probabilities": _by_level(probabilities.tolist()),

@@ -46,3 +46,16 @@ def score_confidence(probabilities: Sequence[float]) -> float:
     mean = expectation(levels, probabilities)
     variance = expectation(((level - mean) ** 2 for level in levels), probabilities)
     return max(0.0, 1 - variance / ((len(levels) ** 2 - 1) / 12))
+
+
+def confidence_over_chance(probabilities: Doubles) -> float:
+    """Return 0 when two or more options are equally likely, up to 1 when one is certain."""
+    count = len(probabilities)
+    return max(0.0, min(1.0, float((count * probabilities.max() - 1) / (count - 1))))
+
+
+def confidence_near_mode(probabilities: Doubles) -> float:
+    """Return 1 when one level is certain, falling with the mean distance from the likeliest one."""
+    levels = np.arange(len(probabilities))
+    distance = probabilities @ np.abs(levels - probabilities.argmax())
+    return max(0.0, float(1 - distance / np.abs(levels - levels.mean()).mean()))

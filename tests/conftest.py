@@ -73,6 +73,12 @@ def toy_bundle(shared):
     return shared.get("toy_bundle")
 
 
+@pytest.fixture(scope="session")
+def tiny_encoder(shared):
+    """Gives the checkpoint of one of `encoders.TINY`, and its bundle, with INT8 graphs but no engines."""
+    return shared.encoder
+
+
 @pytest.fixture(autouse=True)
 def own_logger(monkeypatch):
     """The command line takes s1rt's logger, and points it at a stream that closes with the test."""

@@ -18,7 +18,7 @@ import tempfile
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -31,8 +31,9 @@ from benchmarks.gpu.comparisons import Workload, against_peer, against_stock
 from benchmarks.gpu.runners import Card, Runner, open_runners
 from benchmarks.gpu.whole_pass import SplitModel
 from benchmarks.random_checkpoint import FIXTURES, write_vela
-from s1rt.export.qwen35.config import BackboneConfig
-from s1rt.export.qwen35.split import mixer_of
+from s1rt.engines.kernels.forests import Forest
+from s1rt.export.backbones.qwen35.config import BackboneConfig
+from s1rt.export.backbones.qwen35.split import mixer_of
 from s1rt.runtime.bundle.manifest import Mixer
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.families.vela.planner import VelaPlanner
@@ -40,6 +41,13 @@ from s1rt.runtime.files.text import Json, read_json
 
 _TINY = FIXTURES / "vela/tiny"
 _WORKLOADS = Path(__file__).resolve().parent.parent / "workloads"
+_BERT = Mixer("segment_attention", heads=12, key_heads=12, key_size=64, value_size=64)
+_ENCODERS = {
+    "BERT": _BERT,
+    "ModernBERT": replace(_BERT, window=64),
+    "DeBERTa": replace(_BERT, table_length=512),
+}
+_TEXTS = {"one text": [25], "mixed texts": [1, 63, 64, 65, 129, *range(6, 58)], "long texts": [512] * 4}
 _VERDICTS = {True: "passed", False: "FAILED", None: "skipped"}
 
 
@@ -59,6 +67,8 @@ class Suite:
             for mixer in _mixers(size):
                 title = f"{size} {mixer.name} on {forest}"
                 yield from check_kernels(self.runners, mixer, FORESTS[forest], title)
+        for title, mixer, texts in self._encoder_cases():
+            yield from check_kernels(self.runners, mixer, texts, title)
 
     def sanitizer(self) -> Iterator[Result]:
         for tool in SANITIZER_TOOLS:
@@ -69,7 +79,16 @@ class Suite:
     def peers(self) -> Iterator[Result]:
         mixers = {mixer.kind: mixer for mixer in _mixers(self._size)}  # not the first layer's
         for kind, runner, workload in itertools.product(sorted(mixers), self.runners, self._workloads):
-            yield from against_peer(runner, mixers[kind], workload, self.runs)
+            title = f"{mixers[kind].name} on {workload.name}"
+            yield from against_peer(runner, mixers[kind], title, workload.forest, self.runs)
+        for (title, mixer, forest), runner in itertools.product(self._encoder_cases(), self.runners):
+            yield from against_peer(runner, mixer, title, forest, self.runs)
+
+    def _encoder_cases(self) -> Iterator[tuple[str, Mixer, Forest]]:
+        for (model, mixer), (name, lengths) in itertools.product(_ENCODERS.items(), _TEXTS.items()):
+            if self.on_gpu or name == "one text":
+                own = mixer if self.on_gpu else replace(mixer, heads=1, key_heads=1)
+                yield f"{model}'s attention on {name}", own, [(length, (0,)) for length in lengths]
 
     def whole_pass(self) -> Iterator[Result]:
         with tempfile.TemporaryDirectory() as temporary:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.against_transformers import Stock
 from benchmarks.gpu.checks import Result, within
-from benchmarks.gpu.peers import flash_linear_attention, fused_attention
+from benchmarks.gpu.peers import flash_linear_attention, fused_attention, padded_attention
 from benchmarks.gpu.runners import Card, Runner, kernel_seconds
 from benchmarks.gpu.whole_pass import SplitModel
 from s1rt.engines.kernels.forests import Forest, index_tables, random_inputs
@@ -27,6 +27,12 @@ SAME_WORK = 0.1
 """The limit on `relative_error` between two BF16 programs. It shows that they did the same work, no more."""
 PASS_TARGETS = {"signals": 3.0}
 """How many times as fast as transformers a pass must be."""
+
+_PEERS = {
+    "attention": fused_attention,
+    "segment_attention": padded_attention,
+    "delta_rule": flash_linear_attention,
+}
 
 
 @dataclass(frozen=True)
@@ -51,11 +57,11 @@ class Workload:
         return replace(self, trees=[Tree(tree.prefix[:prefix], kept)])
 
 
-def against_peer(runner: Runner, mixer: Mixer, workload: Workload, runs: int) -> Iterator[Result]:
-    attention = mixer.kind == "attention"
+def against_peer(runner: Runner, mixer: Mixer, title: str, forest: Forest, runs: int) -> Iterator[Result]:
+    attention = mixer.kind != "delta_rule"
     rival = "PyTorch's attention" if attention else "flash-linear-attention"
-    name = f"{mixer.name} on {workload.name}, {runner.name}, against {rival}"
-    tensors = runner.tensors(mixer, random_inputs(mixer, workload.forest))
+    name = f"{title}, {runner.name}, against {rival}"
+    tensors = runner.tensors(mixer, random_inputs(mixer, forest))
     scratch = runner.scratch(mixer, len(tensors["chunk_table"]))
     work = runner.prepare(mixer, tensors, scratch)
     ours = kernel_seconds(work, runs) if isinstance(runner, Card) else {}
@@ -64,8 +70,8 @@ def against_peer(runner: Runner, mixer: Mixer, workload: Workload, runs: int) ->
         yield Result(name, None, f"{parts}; fla-core is not installed" if ours else "it needs a GPU")
         return
 
-    segments = [Segment(*row) for row in index_tables(workload.forest, mixer.conv_width).segments.tolist()]
-    peer = (fused_attention if attention else flash_linear_attention)(mixer, tensors, segments)
+    segments = [Segment(*row) for row in index_tables(forest, mixer.conv_width).segments.tolist()]
+    peer = _PEERS[mixer.kind](mixer, tensors, segments)
     work()
     yield within(name, _distance(tensors["output"], peer.gather(peer.run())), SAME_WORK)
     if ours:

@@ -53,6 +53,32 @@ def fused_attention(mixer: Mixer, tensors: Mapping[str, Tensor], segments: list[
     return Peer(run, gather)
 
 
+def padded_attention(mixer: Mixer, tensors: Mapping[str, Tensor], segments: list[Segment]) -> Peer:
+    """PyTorch's attention on one batch, padded to its longest text. Making a relative bias is timed too."""
+    device, longest = tensors["query"].device, max(s.stop - s.start for s in segments)
+    starts, stops = torch.tensor([(s.start, s.stop) for s in segments], device=device).T[..., None]
+    index = torch.arange(longest, device=device)
+    real, offsets = starts + index < stops, index - index[:, None]
+    query, key, value = (  # [texts, heads, tokens, size]
+        torch.unflatten(tensors[name][(starts + index) * real], 2, (mixer.heads, -1)).transpose(1, 2)
+        for name in ("query", "key", "value")
+    )
+    seen = real[:, None, None] & ((offsets.abs() <= (mixer.window or longest)) | ~real[:, None, :, None])
+    middle = slice(mixer.table_length - longest, mixer.table_length + longest)
+    table = tensors["position_table"][:, :, middle].bfloat16() if mixer.table_length else None
+    columns = (offsets + longest - 1).expand(*query.shape[:3], -1)
+    mask = None if seen.all() else seen
+
+    def run() -> list[Tensor]:
+        if table is None:
+            return [F.scaled_dot_product_attention(query, key, value, mask)]
+        bias = (query @ table[0].mT).gather(3, columns) + (key @ table[1].mT).gather(3, columns).mT
+        bias = (bias * mixer.key_size**-0.5).masked_fill(~seen, -torch.inf)
+        return [F.scaled_dot_product_attention(query, key, value, bias)]
+
+    return Peer(run, lambda outputs: outputs[0].transpose(1, 2)[real].float())
+
+
 def flash_linear_attention(mixer: Mixer, tensors: Mapping[str, Tensor], segments: list[Segment]) -> Peer:
     """Its convolution, and its chunked delta rule: one call for all prefixes, and one for all blocks."""
     delta_rule = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule

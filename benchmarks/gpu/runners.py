@@ -39,8 +39,7 @@ class Runner(ABC):
         """Put a mixer's inputs on the device, with an output of NaN, and `spare` more tokens and chunks."""
         table = np.pad(inputs[CHUNK_TABLE.name], ((0, spare), (0, 0)))
         tensors = {CHUNK_TABLE.name: torch.tensor(table, dtype=torch.int32)}
-        if "taps" in inputs:
-            tensors["taps"] = torch.tensor(inputs["taps"], dtype=torch.float32)
+        tensors |= {name: torch.tensor(inputs[name], dtype=torch.float32) for name in mixer.weights}
         buffers = {name: buffer for name, buffer in buffers_of(mixer).items() if not buffer.scratch}
         tokens = len(inputs[next(iter(buffers))])
         for name, buffer in buffers.items():

@@ -34,7 +34,7 @@ from s1rt.runtime.bundle.manifest import (
     Profile,
     TensorRtEdition,
 )
-from s1rt.runtime.bundle.shapes import CHUNK, SHORT_TOKENS, axis_limits, shape_at
+from s1rt.runtime.bundle.shapes import CHUNK, SHORT_TOKENS, axis_limits, pass_tokens, shape_at
 from s1rt.runtime.errors import BackendError, BuildError, BundleError
 from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import digest_of
@@ -80,7 +80,7 @@ def build(
     engines: EngineKind | None = None,
     timeline: Timeline | None = None,
 ) -> Bundle:
-    """Give a bundle engines for passes of up to `max_tokens` tokens, by default the model's window.
+    """Give a bundle engines for passes of up to `max_tokens` tokens, by default the largest.
 
     They are split by default, if the bundle has split graphs. `gpu` sets only the memory budget.
     A build that fails leaves the bundle as it was, and the finished engines in the cache.
@@ -88,7 +88,7 @@ def build(
     # The folder is replaced at the end, after which a relative path such as "." would lead nowhere.
     bundle, timeline = Bundle(bundle.folder.resolve(), bundle.manifest), timeline or Timeline()
     manifest, card, kind = bundle.manifest, card_named(gpu), _kind(bundle, engines)
-    limits = {n: axis_limits(manifest, n) for n in profile_tokens(manifest.backbone.max_tokens, max_tokens)}
+    limits = {n: axis_limits(manifest, n) for n in profile_tokens(pass_tokens(manifest.backbone), max_tokens)}
     builder = _builder(flavour, kind)
     _require_files(bundle, kind)
     _budget(bundle, kind, [CHUNK], {}, ()).require_fit(card)  # the weights alone
@@ -150,13 +150,14 @@ def builder_options(
     return BuilderOptions(flavour, targets, tuple(_ranges(graph, limits) for limits in profiles))
 
 
-def profile_tokens(window: int, max_tokens: int | None) -> list[int]:
+def profile_tokens(largest: int, max_tokens: int | None) -> list[int]:
     """The most tokens in a pass under each profile."""
     if max_tokens is None:
-        max_tokens = window
-    elif not CHUNK <= max_tokens <= window:
+        max_tokens = largest
+    elif not CHUNK <= max_tokens <= largest:
         raise BuildError(
-            f"--max-tokens must be between {CHUNK} and the model's window of {window}, not {max_tokens}."
+            f"--max-tokens must be between {CHUNK} and the model's largest pass of {largest}, "
+            f"not {max_tokens}."
         )
     return sorted({min(SHORT_TOKENS, max_tokens), max_tokens})
 

@@ -34,11 +34,13 @@ class MemoryBudget:
         """Add up what the backend allocates at load, for passes of up to `tokens` tokens."""
         order, limits = self.manifest.running_order(self.kind), axis_limits(self.manifest, tokens)
         mixers = [graph.variants["bf16"] for graph in order if graph.mixer]
-        taps = sum(self.manifest.files[name].size for mixer in mixers for name in mixer.weights)
+        mixer_bytes = sum(self.manifest.files[name].size for mixer in mixers for name in mixer.weights)
         scratch = max(ALIGNMENT, self._activations(tokens), scratch_bytes(self.kernels, limits["chunks"]))
         pixels = [spec for g in order if g.role == "encoder" for spec in g.variants["bf16"].inputs]
         transfers = 2 * USUAL_BYTES + sum(tensor_bytes(spec, shape_at(spec, limits)) for spec in pixels)
-        return self.weight_bytes + taps + Buffers.plan(order, limits).size + aligned(scratch) + transfers
+        return (
+            self.weight_bytes + mixer_bytes + Buffers.plan(order, limits).size + aligned(scratch) + transfers
+        )
 
     def require_fit(self, card: Card) -> None:
         room = max(0, card.memory_bytes - RESERVE_BYTES)

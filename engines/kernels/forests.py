@@ -40,6 +40,10 @@ def random_inputs(mixer: Mixer, forest: Forest, seed: int = 0) -> dict[str, Arra
     def normal(*shape: int) -> Floats:
         return rng.standard_normal((tables.length, *shape), np.float32)
 
+    if mixer.kind == "segment_attention":
+        heads = {name: bf16(normal(mixer.heads, mixer.key_size)) for name in ("query", "key", "value")}
+        weights = {name: bf16(rng.standard_normal(shape)) for name, shape in mixer.weights.items()}
+        return {**heads, **weights, "query": 2 * heads["query"], "chunk_table": tables.chunk_table}
     if mixer.kind == "attention":
         return {
             "query": bf16(2 * normal(mixer.heads, mixer.key_size)),  # so that a few keys stand out

@@ -1,5 +1,6 @@
 """Runs the kernels' own source on the CPU, in Triton's interpreter, and holds it to the reference."""
 
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from s1rt.engines.kernels.forests import Forest, random_inputs
 from s1rt.engines.kernels.launches import Element, buffers_of, launches_of
 from s1rt.engines.kernels.reference import emulate, error_limit, reference, relative_error
 from s1rt.runtime.bundle.manifest import Kernel, Mixer
+from s1rt.runtime.bundle.shapes import CHUNK
 from s1rt.runtime.errors import BundleError, require
 from s1rt.runtime.execution.tables import ChunkColumn
 from s1rt.scoring.arrays import Array, Floats
@@ -46,8 +48,17 @@ class MixerCheck:
         return self.error <= self.limit
 
 
-def check_mixer(mixer: Mixer, forest: Forest = SAMPLE, seed: int = 0) -> tuple[MixerCheck, ...]:
+def sample_for(mixer: Mixer) -> Forest:
+    """Choose a small forest that takes a mixer through all its branches."""
+    if mixer.kind != "segment_attention":
+        return SAMPLE
+    longest = min(2 * CHUNK + mixer.window + 2, mixer.table_length or sys.maxsize)
+    return [(length, (0,)) for length in (3, longest, 1)]
+
+
+def check_mixer(mixer: Mixer, forest: Forest | None = None, seed: int = 0) -> tuple[MixerCheck, ...]:
     """Interpret a mixer at its own sizes on seeded inputs, for the heads that share its last key head."""
+    forest = forest or sample_for(mixer)
     inputs = random_inputs(mixer, forest, seed)
     group = mixer.heads // mixer.key_heads
     expected = reference(mixer, forest, inputs)[:, -group:]
@@ -80,8 +91,7 @@ def interpret_mixer(
     table = np.pad(inputs["chunk_table"].astype(np.int32), ((0, _SPARE_CHUNKS), (0, 0)))
     chunks, tokens = len(table), int(table[:, ChunkColumn.STOP].max())
     arrays: dict[str, Array] = {"chunk_table": table}
-    if "taps" in inputs:
-        arrays["taps"] = np.ascontiguousarray(inputs["taps"], np.float32)
+    arrays |= {name: np.ascontiguousarray(inputs[name], np.float32) for name in mixer.weights}
     for name, buffer in buffers_of(mixer).items():
         shape = chunks if buffer.scratch else tokens + _SPARE_TOKENS, buffer.size
         poison = np.iinfo(np.int32).max if buffer.element == "i32" else np.nan

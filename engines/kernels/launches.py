@@ -94,12 +94,15 @@ class Usage:
 
 def launches_of(mixer: Mixer) -> tuple[Launch, ...]:
     """Return a mixer's launches, in order."""
-    return _attention(mixer) if mixer.kind == "attention" else _delta_rule(mixer)
+    kinds = {"delta_rule": _delta_rule, "attention": _attention, "segment_attention": _segment_attention}
+    return kinds[mixer.kind](mixer)
 
 
 def buffers_of(mixer: Mixer) -> dict[str, Buffer]:
     """Return the buffers that grow with a pass, apart from `chunk_table`."""
     output = Buffer("bf16", mixer.heads * mixer.value_size)
+    if mixer.kind == "segment_attention":
+        return dict.fromkeys(("query", "key", "value", "output"), output)
     if mixer.kind == "attention":
         return {
             "query": Buffer("bf16", mixer.heads * mixer.key_size),
@@ -194,8 +197,24 @@ def _attention(mixer: Mixer) -> tuple[Launch, ...]:
     return (Launch("attend", "attention", "attend", pointers, sizes, parts=mixer.heads, stages=3),)
 
 
+def _segment_attention(mixer: Mixer) -> tuple[Launch, ...]:
+    sizes = (
+        ("HEADS", mixer.heads),
+        ("SIZE", mixer.key_size),
+        ("TILE", _tile(mixer.key_size)),
+        ("WINDOW", mixer.window),
+        ("LENGTH", mixer.table_length),
+        *(() if mixer.weights else [("position_table", 0)]),  # a constant in place of the unused pointer
+    )
+    pointers = _pointers(mixer, f"query key value {' '.join(mixer.weights)} chunk_table output")
+    warps, stages = (8, 1) if mixer.weights else (4, 2)  # on fewer warps, a relative bias spills registers
+    return (
+        Launch("attend", "segment_attention", "attend_segment", pointers, sizes, mixer.heads, warps, stages),
+    )
+
+
 def _pointers(mixer: Mixer, names: str) -> tuple[tuple[str, Element], ...]:
-    elements: dict[str, Element] = {"taps": "fp32", "chunk_table": "i32"}
+    elements: dict[str, Element] = {"chunk_table": "i32", **dict.fromkeys(mixer.weights, "fp32")}
     elements |= {name: buffer.element for name, buffer in buffers_of(mixer).items()}
     return tuple((name, elements[name]) for name in names.split())
 

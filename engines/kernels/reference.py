@@ -4,7 +4,8 @@ Both follow a forest's lengths, and read neither `chunk_table` nor `previous`. B
 [tokens, heads, value_size].
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -22,13 +23,20 @@ _MARGIN = 2.0
 def reference(mixer: Mixer, forest: Forest, inputs: Mapping[str, Array]) -> Doubles:
     """Compute a mixer token by token, in f64."""
     wide = {name: values.astype(np.float64) for name, values in inputs.items()}
-    return _attention(mixer, forest, wide) if mixer.kind == "attention" else _delta_rule(mixer, forest, wide)
+    kinds: dict[str, Callable[[Mixer, Forest, Mapping[str, Array]], Array]] = {
+        "delta_rule": _delta_rule,
+        "attention": _attention,
+        "segment_attention": _segment_attention,
+    }
+    return kinds[mixer.kind](mixer, forest, wide)
 
 
 def emulate(mixer: Mixer, forest: Forest, inputs: Mapping[str, Array]) -> Array:
     """Compute a mixer by the kernels' method, rounding wherever they do."""
     if mixer.kind == "attention":
         return bf16(_attention(mixer, forest, inputs, rounded=True))
+    if mixer.kind == "segment_attention":
+        return bf16(_segment_attention(mixer, forest, inputs, rounded=True))
     return bf16(_chunked_delta_rule(mixer, forest, inputs))
 
 
@@ -68,6 +76,30 @@ def _attention(mixer: Mixer, forest: Forest, inputs: Mapping[str, Array], rounde
             output[token] = (mixed / weights.sum(-1, keepdims=True)).reshape(mixer.heads, -1)
     gated: Array = output * _sigmoid(inputs["gate"])
     return gated
+
+
+def _segment_attention(
+    mixer: Mixer, forest: Forest, inputs: Mapping[str, Array], rounded: bool = False
+) -> Array:
+    output = np.empty_like(inputs["value"])
+    for (_, own), head in product(_segments(forest), range(mixer.heads)):
+        if not own:
+            continue
+        query, key, value = (inputs[name][own, head] for name in ("query", "key", "value"))
+        offsets = np.subtract.outer(own, own).T  # of the column's token from the row's
+        scores = query @ key.T
+        if mixer.table_length:
+            table = inputs["position_table"][:, head]
+            by_query, by_key = (
+                np.take_along_axis(rows @ vectors.T, offsets + mixer.table_length - 1, 1)
+                for rows, vectors in zip((query, key), bf16(table) if rounded else table, strict=True)
+            )
+            scores += by_query + by_key.T
+        if mixer.window:
+            scores[abs(offsets) > mixer.window] = -np.inf
+        weights = np.exp((scores - scores.max(1, keepdims=True)) * mixer.key_size**-0.5)
+        output[own, head] = (bf16(weights) if rounded else weights) @ value / weights.sum(1, keepdims=True)
+    return output
 
 
 def _delta_rule(mixer: Mixer, forest: Forest, inputs: Mapping[str, Array]) -> Doubles:

@@ -182,7 +182,8 @@ def recorded_columns(graph: Graph, manifest: Manifest) -> dict[str, slice]:
     width = manifest.backbone.hidden_size
     if graph.role in ("split", "mixer"):
         return {graph.stage: slice(width)} if graph.stage else {}
-    return {graph.name: slice(width)} | ({ROTARY: slice(width, None)} if graph.role == "input" else {})
+    has_rotary = graph.role == "input" and next(iter(graph.variants.values())).outputs[0].shape[1] != width
+    return {graph.name: slice(width)} | ({ROTARY: slice(width, None)} if has_rotary else {})
 
 
 def shared_groups(cases: Sequence[PackedCase], capacity: Size) -> list[list[Piece]]:

@@ -88,7 +88,10 @@ def covering(cases: Sequence[PlannedCase]) -> list[PlannedCase]:
 
 
 def samples_of(
-    cases: Sequence[PlannedCase], limits: Mapping[str, int], probes: Sequence[int] = _PROBE_TOKENS
+    cases: Sequence[PlannedCase],
+    limits: Mapping[str, int],
+    context: int,
+    probes: Sequence[int] = _PROBE_TOKENS,
 ) -> list[Sample]:
     """Take the pieces of the covering cases, and of further short ones while there is room. Add probes."""
     chosen, capacity = covering(cases), Size.capacity(limits)
@@ -97,7 +100,7 @@ def samples_of(
         if case not in chosen and tokens[0] <= SHORT_TOKENS and sum(tokens) <= _EMULATED_TOKENS:
             chosen.append(case)
     samples = [Sample(case.name, piece, case) for case in chosen for piece in split(case.trees, capacity)]
-    return [*samples, *(_probe(samples[0], min(tokens, capacity.tokens)) for tokens in probes)]
+    return [*samples, *(_probe(samples[0], min(tokens, context, capacity.tokens)) for tokens in probes)]
 
 
 def fillings(samples: Sequence[Sample], build: Build, buckets: Sequence[range]) -> Iterator[Filling]:

@@ -33,9 +33,8 @@ class DeviceChecks:
         build = setup.bundle.manifest.build
         assert build is not None
         self._setup, self._target, self._backend, self._build = setup, target, backend, build
-        self._filled = list(
-            fillings(samples := samples_of(cases, backend.limits), build, _buckets(build, setup.mode))
-        )
+        samples = samples_of(cases, backend.limits, setup.bundle.manifest.backbone.max_tokens)
+        self._filled = list(fillings(samples, build, _buckets(build, setup.mode)))
         self._samples = list(dict.fromkeys([*samples, *(s for each in self._filled for s in each.samples)]))
         self._singles = [Filling([sample]) for sample in self._samples]
 

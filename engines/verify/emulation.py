@@ -94,9 +94,9 @@ def open_graph(bundle: Bundle, file: GraphFile, *edits: Edit) -> Compute:
 
 
 def add_output(graph: ir.Graph, value: ir.Value | None, name: str) -> None:
-    """Make an FP32 value inside a graph a further output."""
+    """Make a value inside a graph a further output, in FP32."""
     output = ir.val(name, ir.DataType.FLOAT)
-    graph.append(ir.node("Identity", [value], outputs=[output]))
+    graph.append(ir.node("Cast", [value], {"to": int(ir.DataType.FLOAT)}, outputs=[output]))
     graph.outputs.append(output)
 
 

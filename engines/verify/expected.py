@@ -16,7 +16,7 @@ from s1rt.runtime.execution.packing import Piece
 from s1rt.runtime.execution.passes import Pass
 from s1rt.scoring.arrays import Array, Floats
 
-_TERM, _UNNORMED = "term/", "unnormed"
+_NORMS = ("LayerNormalization", "RMSNormalization")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +51,10 @@ def emulate_graphs(bundle: Bundle, pieces: Sequence[Piece]) -> Iterator[tuple[Gr
         expected: dict[Piece, list[tuple[str, Expected]]] = {piece: [] for piece, _ in steps}
         later = {each.name for each in order[index + 1 :]}
         after = {piece: still_needed(passes[piece], tensors[piece], later) for piece in pieces}
-        for (piece, step), feed, twin, emulated in zip(steps, feeds, exact, rounded, strict=True):
+        for (piece, step), twin, emulated in zip(steps, exact, rounded, strict=True):
             for name, spec in step.outputs(graph.variants["bf16"]).items():
                 rows = _rows(twin[spec.name])
-                terms = _terms(twin, rows, feed) if name == step.output else []
+                terms = _terms(twin, rows) if name == step.output else []
                 expected[piece].append((name, Expected(rows, _rows(emulated[spec.name]), terms or [rows])))
                 after[piece][name] = emulated[spec.name]
         yield graph, {piece: Emulated(tensors[piece], dict(own)) for piece, own in expected.items()}
@@ -69,35 +69,52 @@ def as_kernels(bundle: Bundle, graph: Graph, piece: Piece, feed: Mapping[str, Ar
     """Compute a mixer with its kernels' rounding. Its BF16 graph rounds only the inputs and the output."""
     assert graph.mixer
     inputs = dict(feed)
-    for file in graph.variants["bf16"].weights:
-        inputs["taps"] = np.fromfile(bundle.folder / file, np.float32).reshape(-1, graph.mixer.conv_width)
+    for (name, shape), file in zip(graph.mixer.weights.items(), graph.variants["bf16"].weights, strict=True):
+        inputs[name] = np.fromfile(bundle.folder / file, np.float32).reshape(shape)
     forest = [(len(piece.tree.prefix), [len(branch.ids) for branch in piece.branches])]
     return {"output": emulate(graph.mixer, forest, inputs)}
 
 
 def _expose_terms(graph: ir.Graph) -> None:
-    """Also put out what is added to the residual stream, by following it back from the first output."""
+    """Also put out the operands of all that happens to the residual stream, found from the first output back.
+
+    They are named `OPERATOR/N`, and a norm's input `OPERATOR/N/input`.
+    """
     node = graph.outputs[0].producer()
-    while node and node.op_type in ("Add", "Concat", "Gather", "Identity", "RMSNormalization"):
-        residual, *others = node.inputs
-        if node.op_type == "Add":
-            add_output(graph, others[0], f"{_TERM}{len(graph.outputs)}")
-        elif node.op_type == "RMSNormalization":
-            add_output(graph, residual, _UNNORMED)
+    while node and node.op_type in ("Add", "Concat", "Gather", "Identity", *_NORMS):
+        (residual, *others), name = node.inputs, f"{node.op_type}/{len(graph.outputs)}"
+        if node.op_type in ("Add", "Gather", *_NORMS):
+            add_output(graph, others[0], name)
+        if node.op_type in _NORMS:
+            add_output(graph, residual, f"{name}/input")
         node = residual.producer() if residual else None
 
 
-def _terms(twin: Tensors, output: Floats, feed: Mapping[str, Array]) -> list[Floats]:
-    """Give each term in the form in which it shows in the output."""
-    terms = [term for name, term in twin.items() if name.startswith(_TERM)]
-    if (unnormed := twin.get(_UNNORMED)) is None:
-        # A stage's output also holds the rotary columns.
-        return [np.pad(term, ((0, 0), (0, output.shape[1] - term.shape[1]))) for term in terms]
-    # To first order, the final norm removes a term's part along the residual, and scales each channel.
-    gains = np.divide(output, unnormed, out=np.zeros_like(output), where=unnormed != 0)
-    unit = unnormed / np.linalg.norm(unnormed, axis=1, keepdims=True).clip(1e-30)
-    read = (term if len(term) == len(output) else term[feed["read_rows"]] for term in terms)
-    return [gains * (term - unit * (unit * term).sum(axis=1, keepdims=True)) for term in read]
+def _terms(twin: Tensors, output: Floats) -> list[Floats]:
+    """Give what each mixer and MLP added in the form in which it shows in the output, to first order."""
+    terms: list[Floats] = []
+    for name, operand in reversed([item for item in twin.items() if item[0].count("/") == 1]):
+        operator = name.partition("/")[0]
+        if operator == "Add":
+            terms.append(operand)
+        elif operator == "Gather":
+            terms = [term[operand.astype(np.intp)] for term in terms]
+        else:
+            centres = operator == "LayerNormalization"
+            terms = [operand * _normed_change(twin[f"{name}/input"], term, centres) for term in terms]
+    # A decoder's stage also puts out the rotary columns.
+    return [np.pad(term, ((0, 0), (0, output.shape[1] - term.shape[1]))) for term in reversed(terms)]
+
+
+def _normed_change(rows: Floats, change: Floats, centres: bool) -> Floats:
+    """Say how normed rows follow a small change: a norm removes its part along the row, and scales it."""
+    if centres:
+        rows, change = (each - each.mean(axis=1, keepdims=True) for each in (rows, change))
+    length = np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30)
+    unit = rows / length
+    across = change - unit * (unit * change).sum(axis=1, keepdims=True)
+    scaled: Floats = across * (rows.shape[1] ** 0.5 / length)
+    return scaled
 
 
 def _rows(values: Floats) -> Floats:

@@ -12,10 +12,10 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from examples.toy.batches import Batch
+from s1rt.export.backbones.qwen35.config import BackboneConfig
+from s1rt.export.backbones.qwen35.model import Attention, DeltaNet, Layer, RmsNorm
 from s1rt.export.families.vela.heads import CandidateHead, SpanHead
-from s1rt.export.qwen35.config import BackboneConfig
-from s1rt.export.qwen35.model import Attention, DeltaNet, Layer, RmsNorm, frequencies
-from s1rt.export.tracing.ops import rotate
+from s1rt.export.tracing.ops import frequencies, rotate
 from s1rt.runtime.families.vela.config import VelaConfig
 
 

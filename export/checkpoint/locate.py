@@ -18,7 +18,8 @@ from s1rt.runtime.files.text import legible
 _HUB_ID = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<subfolder>\w[\w./-]*?))?/?(?:@(?P<revision>\S+))?"
 )
-_CONFIGS = ("config.json", "adapter_config.json")
+ADAPTER_CONFIG = "adapter_config.json"
+_CONFIGS = ("config.json", ADAPTER_CONFIG)
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 

@@ -107,6 +107,25 @@ class SelectedRows(Weight):
         yield taken
 
 
+@dataclass(eq=False)
+class Computed(Weight):
+    """A function of some tensors, which it gets in f64. `settings` must hold all else that it depends on."""
+
+    parts: Mapping[str, Weight]
+    shape: Shape
+    function: Callable[[Mapping[str, Tensor]], Tensor]
+    settings: object
+    is_bf16 = False
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of([part.digest for part in self.parts.values()], self.shape, self.settings)
+
+    def slabs(self) -> Iterator[Tensor]:
+        given = {name: part.read().double() for name, part in self.parts.items()}
+        yield self.function(given).float().reshape(self.shape)
+
+
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     """safetensors 0.8 takes only paths that are valid UTF-8, so it gets the descriptor's."""

@@ -2,16 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from s1rt.export.backbones.contract import TraceableBackbone
+from s1rt.export.backbones.reference import Reference
 from s1rt.export.checkpoint.graphs import GraphSource
 from s1rt.export.checkpoint.locate import Location
-from s1rt.export.qwen35.config import BackboneConfig
-from s1rt.runtime.bundle.manifest import Backbone
 from s1rt.runtime.families.cua.config import Modality
-
-if TYPE_CHECKING:
-    from s1rt.export.qwen35.reference import Reference
 
 
 @dataclass(frozen=True)
@@ -25,12 +21,11 @@ class CheckpointOptions:
 
 @dataclass(frozen=True)
 class ExportableModel:
-    config: BackboneConfig
-    backbone: Backbone
+    backbone: TraceableBackbone
     graphs: tuple[GraphSource, ...]
     """In running order."""
     axis_limits: Mapping[str, int]
     model_files: Mapping[str, bytes]
     """What the family's planner reads."""
-    reference: Callable[[], "Reference"]
+    reference: Callable[[], Reference]
     """Called only when something must be frozen, since it imports transformers."""

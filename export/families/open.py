@@ -8,10 +8,9 @@ from os import PathLike, fspath
 from pathlib import Path
 
 from s1rt.export.checkpoint.graphs import weights_digest
-from s1rt.export.checkpoint.locate import Location, locate
+from s1rt.export.checkpoint.locate import ADAPTER_CONFIG, Location, locate
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.export.families.registry import choose_reader
-from s1rt.export.qwen35.lora import ADAPTER_CONFIG
 from s1rt.runtime.bundle.formats import MANIFEST, format_of
 from s1rt.runtime.bundle.manifest import FORMAT, Source
 from s1rt.runtime.errors import CheckpointError

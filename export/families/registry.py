@@ -4,7 +4,9 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from s1rt.export.backbones.encoder.saved_model import NAMES
 from s1rt.export.checkpoint.locate import Location
+from s1rt.export.families.classifier import checkpoint as classifier
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.export.families.cua import checkpoint as cua
 from s1rt.export.families.decider import checkpoint as decider
@@ -27,7 +29,8 @@ class Reader:
 VELA = Reader("vela", ("vela2-decoder",), vela.recognises, vela.read)
 CUA = Reader("cua-s1", ("qwen3_5", "qwen3_5_text"), cua.recognises, cua.read)
 DECIDER = Reader("decider", ("qwen3_5", "qwen3_5_text"), decider.recognises, decider.read)
-READERS = (VELA, CUA, DECIDER)
+CLASSIFIER = Reader("classifier", tuple(NAMES), classifier.recognises, classifier.read)
+READERS = (VELA, CUA, DECIDER, CLASSIFIER)
 
 
 def choose_reader(
@@ -41,7 +44,7 @@ def choose_reader(
         supported = ", ".join(dict.fromkeys(name for reader in READERS for name in reader.model_types))
         raise CheckpointError(
             f"{location.name} has the model type {model_type!r}. "
-            f"s1rt compiles decoders with a dense Qwen3.5 backbone ({supported}), "
+            f"s1rt compiles dense Qwen3.5 decoders and BERT-like encoders ({supported}), "
             "and no Gemma or mixture-of-experts model."
         )
     choices = " or ".join(f"--family {name}" for name in able)

@@ -19,6 +19,8 @@ from s1rt.scoring.arrays import Array
 FLOAT, INT32, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL
 MICROSOFT = "com.microsoft"
 L2_EPSILON = 1e-6
+UNSEEN = -1e30
+"""The bias of a key that a query must not see."""
 
 _IR_VERSION = 11
 _STORED_WEIGHTS = {"project": 1, "look_up": 1, "delta_rule": 1, "gated_mlp": 3}
@@ -50,6 +52,16 @@ class DeltaSizes:
     def group(self) -> int:
         """The value heads that share a key head."""
         return self.value_heads // self.key_heads
+
+
+@dataclass(frozen=True)
+class SegmentSizes:
+    heads: int
+    size: int
+    window: int
+    """How many tokens a token sees on each side; 0 for all."""
+    length: int
+    """The longest segment that the table of relative positions serves."""
 
 
 class Lowering(ABC):
@@ -107,6 +119,17 @@ class Lowering(ABC):
         self, query: Value, key: Value, value: Value, valid: Value, *, heads: int, size: int
     ) -> Value:
         """Each row of [rows, heads, size] attends to all those whose `valid` is not zero."""
+
+    @abstractmethod
+    def segment_attention(
+        self, query: Value, key: Value, value: Value, table: Value | None = None, **sizes: int
+    ) -> Value:
+        """Each token attends to its segment in both directions. `sizes` are those of `SegmentSizes`.
+
+        `table` [2, heads, 2 * length, size] holds a vector for each offset from 1 - length to length. Before
+        scaling, a pair's score gains query · table[0] at the key's offset from the query, and key · table[1]
+        at the query's offset from the key.
+        """
 
     @property
     def input_specs(self) -> tuple[TensorSpec, ...]:

@@ -7,6 +7,7 @@ of tokens that cannot see each other. The widest products loop too, so their res
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 from onnxscript import OpBuilder
@@ -18,11 +19,14 @@ from s1rt.export.lowering.base import (
     INT64,
     L2_EPSILON,
     MICROSOFT,
+    UNSEEN,
     DeltaSizes,
     Lowering,
+    SegmentSizes,
 )
 from s1rt.export.lowering.cpu_delta_rule import scan_delta_rule
-from s1rt.runtime.execution.tables import TILE, Resume
+from s1rt.runtime.execution.tables import QUERY_TILE, TILE, Resume
+from s1rt.scoring.arrays import Floats
 
 _Step = Callable[[OpBuilder, Value, Sequence[Value]], tuple[Value, Sequence[Value]]]
 """From a loop's index and the carried values, to the result for some tokens and the new carried values."""
@@ -144,6 +148,58 @@ class CpuLowering(Lowering):
         output: Value = self.op.Reshape(attended, [-1, heads, size])
         return output
 
+    def segment_attention(
+        self, query: Value, key: Value, value: Value, table: Value | None = None, **sizes: int
+    ) -> Value:
+        size = SegmentSizes(**sizes)
+        tiles = self.op.Cast(self.table("query_tiles", "query_tiles", 4), to=INT64)
+        flat = [self.op.Reshape(x, [1, -1, size.heads * size.size]) for x in (query, key, value)]
+
+        def step(op: OpBuilder, index: Value, _: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
+            start, stop, first, end = op.Split(op.Gather(tiles, index), num_outputs=4, _outputs=4)
+            bias = None
+            if size.window:
+                earliest = op.Sub(start, size.window)
+                first, end = op.Max(first, earliest), op.Min(end, op.Add(stop, size.window))
+                corners = [[0], op.Sub(first, earliest)], [op.Sub(stop, start), op.Sub(end, earliest)]
+                band = self.constant(_band(size.window))
+                bias = op.Slice(band, *(op.Concat(*corner, axis=0) for corner in corners), [2, 3])
+            if table is not None:
+                by_query = self._relative(op, size, table, 0, query, (start, stop), (first, end))
+                by_key = self._relative(op, size, table, 1, key, (first, end), (start, stop))
+                bias = op.Add(by_query, op.Transpose(by_key, perm=[0, 1, 3, 2]))
+            own = op.Slice(flat[0], start, stop, [1]), *(op.Slice(x, first, end, [1]) for x in flat[1:])
+            return op.MultiHeadAttention(*own, None, None, bias, num_heads=size.heads, _domain=MICROSOFT), []
+
+        joined = self._loop(self.op.Shape(tiles, end=1), step, [], axis=1)
+        output: Value = self.op.Reshape(joined, [-1, size.heads, size.size])
+        return output
+
+    def _relative(
+        self,
+        op: OpBuilder,
+        size: SegmentSizes,
+        table: Value,
+        side: int,
+        rows: Value,
+        own: tuple[Value, Value],
+        other: tuple[Value, Value],
+    ) -> Value:
+        """Multiply some rows by the vectors of the other tokens' offsets, as [1, heads, own, other].
+
+        Only the offsets that occur are multiplied. Each row needs them from one column earlier than the row
+        before, so reading the products as rows that are one shorter lines them up without a gather.
+        """
+        count, others = op.Sub(own[1], own[0]), op.Sub(other[1], other[0])
+        lowest = op.Add(op.Sub(other[0], own[1]), size.length)
+        vectors = op.Slice(self.op.Gather(table, side), lowest, op.Add(lowest, op.Add(count, others)), [1])
+        heads = op.Transpose(op.Slice(rows, *own), perm=[1, 0, 2])
+        products = op.FusedMatMul(heads, vectors, transB=1, alpha=size.size**-0.5, _domain=MICROSOFT)
+        shifted = op.Slice(op.Reshape(products, [size.heads, -1]), op.Sub(count, 1), [-1], [1])
+        lined_up = op.Reshape(shifted, op.Concat([1, size.heads], count, [-1], axis=0))
+        wanted: Value = op.Slice(lined_up, [0], others, [3])
+        return wanted
+
     def _either(self, op: OpBuilder, condition: Value, yes: Value, no: Value) -> Value:
         """One of two whole tensors. `Where` would choose element by element."""
         then, otherwise = (
@@ -152,8 +208,8 @@ class CpuLowering(Lowering):
         chosen: Value = op.If(condition, then_branch=then, else_branch=otherwise)
         return chosen
 
-    def _loop(self, count: Value, step: _Step, carried: Sequence[Value]) -> Value:
-        """Take `count` steps, and join their results along the first axis."""
+    def _loop(self, count: Value, step: _Step, carried: Sequence[Value], axis: int = 0) -> Value:
+        """Take `count` steps, and join their results along an axis."""
 
         def iteration(
             op: OpBuilder, index: Value, go_on: Value, results: Value, *states: Value
@@ -177,7 +233,7 @@ class CpuLowering(Lowering):
             body=body,
             _outputs=1 + len(carried),
         )
-        joined: Value = self.op.ConcatFromSequence(finals[0] if carried else finals, axis=0)
+        joined: Value = self.op.ConcatFromSequence(finals[0] if carried else finals, axis=axis)
         return joined
 
 
@@ -185,6 +241,12 @@ def _fields(op: OpBuilder, table: Value, index: Value) -> Sequence[Value]:
     """One row of a table of four columns."""
     fields: Sequence[Value] = op.Split(op.Cast(op.Gather(table, index), to=INT64), num_outputs=4, _outputs=4)
     return fields
+
+
+def _band(window: int) -> Floats:
+    """Make the bias of a tile of queries, for keys that start `window` tokens before them."""
+    queries, keys = np.indices((QUERY_TILE, QUERY_TILE + 2 * window))
+    return np.where(abs(keys - window - queries) <= window, 0, UNSEEN).astype(np.float32)[None, None]
 
 
 def silu(op: OpBuilder, x: Value) -> Value:

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from onnx_ir import Value
 
-from s1rt.export.lowering.base import INT32, L2_EPSILON, DeltaSizes, Lowering
+from s1rt.export.lowering.base import INT32, L2_EPSILON, UNSEEN, DeltaSizes, Lowering, SegmentSizes
 from s1rt.export.lowering.chunked import chunked_delta_rule
 from s1rt.runtime.bundle.shapes import CHUNK
 
@@ -77,12 +77,46 @@ class EngineLowering(Lowering):
         )
         return self._attend(query, key, value, mask)
 
+    def segment_attention(
+        self, query: Value, key: Value, value: Value, table: Value | None = None, **sizes: int
+    ) -> Value:
+        op, size = self.op, SegmentSizes(**sizes)
+        offsets, mask = self._segment_pairs
+        if size.window:
+            mask = op.And(mask, op.LessOrEqual(op.Abs(offsets), size.window))
+        if table is not None:
+            shape = op.Concat([1, size.heads], op.Shape(offsets, start=2), axis=0)
+            columns = op.Expand(op.Add(offsets, size.length - 1), shape)
+
+            def term(rows: Value, side: int) -> Value:
+                vectors = op.Transpose(op.Slice(table, [side], [side + 1]), perm=[0, 1, 3, 2])
+                products = op.MatMul(self._by_head(rows), self.to_compute_dtype(vectors))
+                chosen: Value = op.GatherElements(self.to_fp32(products), columns, axis=3)
+                return chosen
+
+            bias = op.Add(term(query, 0), op.Transpose(term(key, 1), perm=[0, 1, 3, 2]))
+            mask = self.to_compute_dtype(op.Where(mask, op.Mul(bias, size.size**-0.5), UNSEEN))
+        return self._attend(query, key, value, mask)
+
+    @cached_property
+    def _segment_pairs(self) -> tuple[Value, Value]:
+        """[1, 1, tokens, tokens]: token j's position less token i's, and whether they share a segment."""
+        op = self.op
+        positions = op.Gather(self.table("positions", "tokens", 3), 0, axis=1)
+        index = op.Cast(op.Range(0, op.Squeeze(op.Shape(positions)), 1), to=INT32)
+        offsets, apart = (
+            op.Sub(op.Reshape(x, [1, 1, 1, -1]), op.Reshape(x, [1, 1, -1, 1])) for x in (positions, index)
+        )
+        return offsets, op.Equal(offsets, apart)
+
+    def _by_head(self, rows: Value) -> Value:
+        """From [tokens, heads, size] to [1, heads, tokens, size], in the compute type."""
+        heads: Value = self.op.Unsqueeze(self.op.Transpose(self.to_compute_dtype(rows), perm=[1, 0, 2]), [0])
+        return heads
+
     def _attend(self, query: Value, key: Value, value: Value, mask: Value) -> Value:
         op = self.op
-        by_head = [
-            op.Unsqueeze(op.Transpose(self.to_compute_dtype(x), perm=[1, 0, 2]), [0])
-            for x in (query, key, value)
-        ]
+        by_head = map(self._by_head, (query, key, value))
         return self.to_fp32(op.Transpose(op.Squeeze(op.Attention(*by_head, mask), [0]), perm=[1, 0, 2]))
 
     @cached_property

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from s1rt.export.checkpoint.locate import ADAPTER_CONFIG
 from s1rt.export.checkpoint.processor import processor_file
 from s1rt.export.families.open import Checkpoint
 from s1rt.export.frozen.cua_boundary import (
@@ -14,7 +15,6 @@ from s1rt.export.frozen.cua_boundary import (
     Provenance,
     write_boundary,
 )
-from s1rt.export.qwen35.lora import ADAPTER_CONFIG
 from s1rt.export.reference.run import ReferenceRun, TokenPath, paths_of
 from s1rt.export.storage.cache import tool_versions
 from s1rt.export.storage.keys import TOOLS

@@ -63,7 +63,7 @@ def record(
     """Run the reference on some requests. For a user's own, give the gates of the `built_in` ones."""
     cases = [_Case(name, request, plan) for name, (request, plan) in planned.items()]
     logits: dict[TokenPath, States] = {}
-    groups = _groups(cases, _GROUP_VALUES // model.config.hidden_size)
+    groups = _groups(cases, _GROUP_VALUES // model.backbone.record().hidden_size)
     for group in groups:
         paths = [path for case in group for path in case.paths]
         logits |= _record(ReferenceRun(model, paths, timeline, keep=len(groups) == 1), group, len(cases))
@@ -107,7 +107,8 @@ def _record(run: ReferenceRun, group: Sequence[_Case], case_count: int) -> dict[
             elif by_tree := {path.tree: outputs[path] for path in case.paths if path in outputs}:
                 case.keep(graph.name, list(by_tree.values()), None)
     for case in group:
-        case.keep(ROTARY, [run.rotary(path) for path in case.paths], sample_tokens(case.tokens, case_count))
+        if angles := [States(each, each) for each in map(run.rotary, case.paths) if each is not None]:
+            case.keep(ROTARY, angles, sample_tokens(case.tokens, case_count))
     return {path: run.logits(path, states) for path, states in outputs.items()}
 
 

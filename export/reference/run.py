@@ -15,9 +15,9 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
+from s1rt.export.backbones.reference import Step, precision
 from s1rt.export.checkpoint.graphs import GraphSource
 from s1rt.export.families.contract import ExportableModel
-from s1rt.export.qwen35.reference import precision, to_bf16_and_back
 from s1rt.export.storage.cache import cached
 from s1rt.export.storage.keys import code_key
 from s1rt.export.storage.staging import require_disk
@@ -49,6 +49,11 @@ class TokenPath:
         return torch.from_numpy(np.concatenate([self.tree.prefix, self.branch.ids])).long()
 
     @cached_property
+    def token_types(self) -> Tensor:
+        given = self.tree.token_types
+        return torch.zeros_like(self.token_ids) if given is None else torch.from_numpy(given).long()
+
+    @cached_property
     def positions(self) -> Tensor:
         """[3, tokens]"""
         if self.tree.positions is None:
@@ -66,7 +71,7 @@ class ReferenceRun:
         self, model: ExportableModel, paths: Sequence[TokenPath], timeline: Timeline, keep: bool = True
     ) -> None:
         """Without `keep`, nothing is cached: for many requests, the states would fill the disk."""
-        *_, self.last_stage = model.config.stages()
+        *_, self.last_stage = model.backbone.stages()
         self._keep = keep
         torch.set_num_threads(thread_count())  # torch counts the host's cores, whatever the container may use
         self._reference = model.reference()
@@ -82,7 +87,7 @@ class ReferenceRun:
     @torch.inference_mode()
     def graphs(self) -> Iterator[tuple[GraphSource, dict[TokenPath, States]]]:
         """The output of each graph but the heads, by path. An encoder has none for a path of text."""
-        arrays = [a for p in self._paths for a in (p.token_ids.numpy(), p.positions.numpy())]
+        arrays = [a.numpy() for p in self._paths for a in (p.token_ids, p.token_types, p.positions)]
         arrays += [array for call in self._images.values() for array in call.inputs.values()]
         key = digest_of(code_key(), [array_digest(array) for array in arrays])
         features: dict[Tree, States] = {}
@@ -100,10 +105,8 @@ class ReferenceRun:
                 states = self._cached(graph, key, self._stage, graph.name, states)
             yield graph, dict(zip(self._paths, states, strict=True))
 
-    def rotary(self, path: TokenPath) -> States:
-        """The cosines, then the sines. transformers gives each twice, for the two channels that it turns."""
-        halves = torch.cat([twice[0].chunk(2, -1)[0] for twice in self._reference.rotary(path.positions)], -1)
-        return States(halves, halves)
+    def rotary(self, path: TokenPath) -> Tensor | None:
+        return self._reference.rotary(path)
 
     def logits(self, path: TokenPath, final: States) -> States:
         readout = path.branch.block.readout
@@ -133,32 +136,23 @@ class ReferenceRun:
         return [States(*pair) for pair in self._reference.encode(list(self._images.values()))]
 
     def _embed(self, features: dict[Tree, States]) -> list[States]:
-        ids = [path.token_ids for path in self._paths]
-        embedded = torch.split(self._reference.embed(torch.cat(ids)), list(map(len, ids)))
-        results = []
-        for path, words in zip(self._paths, embedded, strict=True):
-            result = States(words.clone(), to_bf16_and_back(words))
+        sides = (self._reference.embed(self._paths, bf16) for bf16 in (False, True))
+        results = [States(*pair) for pair in zip(*sides, strict=True)]
+        for path, result in zip(self._paths, results, strict=True):
             if image := path.tree.image:
                 for embeddings, rows in zip(result, features[path.tree], strict=True):
                     embeddings[torch.from_numpy(image.tokens).long()] = rows
-            results.append(result)
         return results
 
     def _stage(self, name: str, states: list[States]) -> list[States]:
-        config = self._model.config
-        rotary = [self._reference.rotary(path.positions) for path in self._paths]
-        for index in config.stages()[name]:
-            layer = self._reference.layer(index)
-            states = [self._both(layer, pair, angles) for pair, angles in zip(states, rotary, strict=True)]
-            del layer  # before the next one loads
-        if index == config.num_hidden_layers - 1:
-            norm = self._reference.final_norm()
-            states = [self._both(norm, pair) for pair in states]
+        for step in self._reference.steps(self._model.backbone.stages()[name]):
+            states = [self._both(step, pair, path) for pair, path in zip(states, self._paths, strict=True)]
+            del step  # before the next layer loads
         return states
 
-    def _both(self, module: torch.nn.Module, states: States, *arguments: object) -> States:
+    def _both(self, step: Step, states: States, path: TokenPath) -> States:
         def run(hidden: Tensor, bf16: bool) -> Tensor:
             with precision(bf16):
-                return self._reference.between_layers(module(hidden[None], *arguments)[0], bf16)
+                return self._reference.between_layers(step(hidden, path), bf16)
 
         return States(run(states.fp32, False), run(states.bf16, True))

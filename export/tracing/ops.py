@@ -92,6 +92,28 @@ def full_attention(query: Tensor, key: Tensor, value: Tensor, valid: Tensor) -> 
     return _node("full_attention", (query, key, value, valid), query.shape, sizes)
 
 
+def segment_attention(
+    query: Tensor, key: Tensor, value: Tensor, position_table: Tensor | None, window: int
+) -> Tensor:
+    length = 0 if position_table is None else position_table.shape[2] // 2
+    sizes = {"heads": query.shape[1], "size": query.shape[2], "window": window, "length": length}
+    return _node("segment_attention", (query, key, value, position_table), query.shape, sizes)
+
+
+def kept(x: Tensor, rows: Tensor | None) -> Tensor:
+    return x if rows is None else x.index_select(0, rows)
+
+
+def frequencies(theta: float, channels: int) -> list[float]:
+    """Exactly as in training: at position 16,000, the last bit of a frequency moves its angle by 0.001.
+
+    Call it outside `forward`, or the tracer would fold it with arithmetic of its own.
+    """
+    return (
+        1.0 / theta ** (torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels)
+    ).tolist()
+
+
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn channel j with channel j + n, for n angles. heads: [rows, heads, size]; cos: [rows, n]."""
     n = cos.shape[-1]

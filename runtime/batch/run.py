@@ -99,7 +99,7 @@ def _questions_of(rows: InputRows) -> dict[str, bool]:
 
 def _has_confidence(question: Json) -> bool:
     kind = question.get("type") or question.get("preset") or "choice"  # which is Decider's default
-    return kind in ("choice", "score", "relevance")
+    return kind in ("choice", "score", "relevance", "labels")
 
 
 def _try_questions(family: Family[Planner], planner: Planner, rows: InputRows) -> None:

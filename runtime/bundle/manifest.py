@@ -54,7 +54,8 @@ class GraphFile:
 class Mixer:
     """The one operator of a layer that looks at other tokens, and all that its kernels depend on."""
 
-    kind: Literal["delta_rule", "attention"]
+    kind: Literal["delta_rule", "attention", "segment_attention"]
+    """`attention` is causal and gated. In `segment_attention`, a token sees its segment, both ways."""
     heads: int
     """Value heads for the delta rule, query heads for attention."""
     key_heads: int
@@ -63,11 +64,25 @@ class Mixer:
     conv_width: int = 0
     fp32_input: bool = False
     """Whether the delta rule's `qkv` is FP32, as in the first layer, rather than BF16."""
+    window: int = 0
+    """How many tokens a token sees on each side in `segment_attention`; 0 for all."""
+    table_length: int = 0
+    """The longest segment that its `position_table` serves; 0 if it has no relative bias."""
 
     @property
     def name(self) -> str:
         """Mixers of one model that have the same name share their kernels."""
-        return f"{self.kind}_fp32" if self.fp32_input else self.kind
+        return self.kind + "_fp32" * self.fp32_input + f"_window{self.window}" * bool(self.window)
+
+    @property
+    def weights(self) -> dict[str, tuple[int, ...]]:
+        """The shape of its FP32 weight, if it has one, under the name that its kernels take it by."""
+        if self.kind == "delta_rule":
+            return {
+                "taps": (2 * self.key_heads * self.key_size + self.heads * self.value_size, self.conv_width)
+            }
+        table = 2, self.heads, 2 * self.table_length, self.key_size
+        return {"position_table": table} if self.table_length else {}
 
 
 @dataclass(frozen=True)
@@ -88,11 +103,13 @@ class Backbone:
     hidden_size: int
     vocab_size: int
     max_tokens: int
-    """The model's context length."""
+    """The model's context length. `shapes.pass_tokens` gives the size of a pass."""
     conv_width: int
     matrix_weights: int
     """The weights in the layers' matrices, which set the floor on running time."""
     image_token_id: int | None = None
+    causal: bool = True
+    """False for an encoder, whose tokens also see later ones, so that no block can continue a prefix."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +156,7 @@ class Kernel:
     threads: int
     shared_bytes: int
     parameters: tuple[str, ...]
-    """Each is a pointer: to a tensor of the mixer, to its `taps`, into `scratch`, or null for ""."""
+    """Each is a pointer: to a tensor of the mixer, to its weight, into `scratch`, or null for ""."""
     scratch: dict[str, int] = field(default_factory=dict)
     """Bytes for each chunk. A mixer's kernels share the buffers that have the same name."""
 

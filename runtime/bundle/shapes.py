@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from s1rt.runtime.bundle.manifest import Manifest, TensorSpec
+from s1rt.runtime.bundle.manifest import Backbone, Manifest, TensorSpec
 
 CHUNK = 64
 """Tokens per chunk of the delta rule."""
@@ -12,6 +12,14 @@ SHORT_TOKENS = 2048
 
 _SPARE_CHUNKS = (0, 4, 16, 64)
 """Each segment ends in a partly empty chunk, so a pass has more chunks than its tokens alone would fill."""
+
+_SHORT_TEXT = 8
+"""An encoder's passes have a chunk for every so many tokens, so that short texts can fill them."""
+
+
+def pass_tokens(backbone: Backbone) -> int:
+    """Return the most tokens in one pass. An encoder's context may be far shorter than a good pass."""
+    return backbone.max_tokens if backbone.causal else max(backbone.max_tokens, SHORT_TOKENS)
 
 
 def axis_limits(manifest: Manifest, max_tokens: int) -> dict[str, int]:
@@ -26,7 +34,8 @@ def axis_limits(manifest: Manifest, max_tokens: int) -> dict[str, int]:
     }
     spare = _SPARE_CHUNKS[-2] if max_tokens <= SHORT_TOKENS else _SPARE_CHUNKS[-1]
     limits = dict.fromkeys(sorted(names), max_tokens) | manifest.axis_limits
-    return limits | {"chunks": chunks_in(max_tokens) + spare}
+    texts = 0 if manifest.backbone.causal else max_tokens // _SHORT_TEXT
+    return limits | {"chunks": max(chunks_in(max_tokens) + spare, texts)}
 
 
 def shared_limits(manifest: Manifest, max_tokens: int) -> dict[str, int]:
@@ -62,9 +71,10 @@ def bucketed(sizes: Mapping[str, int], limits: Mapping[str, int]) -> dict[str, i
 def bucketed_for_kernels(sizes: Mapping[str, int], limits: Mapping[str, int]) -> dict[str, int]:
     """Round the axes of a split backbone. Kernels skip empty chunks, so each bucket has one usual count."""
     padded = bucketed(sizes, limits)
-    usual = min(chunks_in(padded["tokens"]) + _SPARE_CHUNKS[-2], limits["chunks"])
+    share = limits["chunks"] * padded["tokens"] // limits["tokens"]
+    usual = min(max(chunks_in(padded["tokens"]) + _SPARE_CHUNKS[-2], share), limits["chunks"])
     reads = min(padded["reads"], max(padded["tokens"], sizes["reads"]))
-    return padded | {"chunks": max(padded["chunks"], usual), "reads": reads}
+    return padded | {"chunks": usual if sizes["chunks"] <= usual else padded["chunks"], "reads": reads}
 
 
 def usual_sizes(limits: Mapping[str, int]) -> list[dict[str, int]]:

@@ -42,7 +42,7 @@ class Size:
 
 @dataclass(frozen=True, eq=False)
 class TrimmedBlock:
-    """A block as it is computed: in a causal tree, without the tokens after the last one that is read."""
+    """A block as it is computed: with `Tree.trim`, without the tokens after the last one that is read."""
 
     index: int
     """The block's place among all the blocks of its request."""
@@ -113,9 +113,18 @@ def split(trees: Sequence[Tree], capacity: Size) -> list[Piece]:
     return pieces
 
 
+def require_whole_texts(trees: Sequence[Tree], context: int) -> None:
+    """Refuse trees that an encoder would get wrong in silence."""
+    for tree in trees:
+        if tree.positions is not None or any(len(block.ids) for block in tree.blocks):
+            raise RequestError(422, "An encoder reads whole texts from position 0. Give the tokens alone.")
+        if len(tree.prefix) > context:
+            raise RequestError(413, f"The model reads at most {context:,} tokens, not {len(tree.prefix):,}.")
+
+
 def _trimmed(index: int, block: Block, tree: Tree) -> TrimmedBlock:
     calls = block.readout.calls()
-    if not tree.causal:
+    if not tree.trim:
         return TrimmedBlock(index, block, calls, block.ids)
     last_read = max(int(rows.max()) for call in calls for rows in call.rows.values())
     return TrimmedBlock(index, block, calls, block.ids[: max(0, last_read + 1 - len(tree.prefix))])

@@ -94,7 +94,9 @@ class Pass:
                 output, part = call.graph, slice(taken[call.graph], taken[call.graph] + row_count(call))
                 taken[call.graph] = part.stop
             self._sources[branch, number] = _Source(output, part)
-            groups[call.graph, output].append({**call.inputs, **reads})
+            given = {**call.inputs, **reads}
+            specs = self._graphs[call.graph].inputs
+            groups[call.graph, output].append({s.name: given[s.name] for s in specs if s.name in given})
         return [
             Step(graph, {"hidden": states, **_joined(inputs)}, output)
             for (graph, output), inputs in groups.items()

@@ -16,7 +16,7 @@ from s1rt.runtime.bundle.manifest import Manifest
 from s1rt.runtime.bundle.shapes import shared_limits
 from s1rt.runtime.errors import BackendError, DeviceLostError, RequestError
 from s1rt.runtime.execution.jobs import Batch, Job, JobQueue
-from s1rt.runtime.execution.packing import Piece, Size, split
+from s1rt.runtime.execution.packing import Piece, Size, require_whole_texts, split
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.plan import GraphCall, Image, Tree
 from s1rt.scoring.arrays import Floats
@@ -73,6 +73,8 @@ class Scheduler:
 
     def prepare(self, trees: Sequence[Tree]) -> Job:
         """Cut a request into passes, without queueing it."""
+        if not self.manifest.backbone.causal:
+            require_whole_texts(trees, self.manifest.backbone.max_tokens)
         pieces = deque(split(trees, self._capacity))
         tokens = sum(piece.size.tokens for piece in pieces)
         return Job(pieces, sum(len(tree.blocks) for tree in trees), tokens, long=tokens > self._shared.tokens)

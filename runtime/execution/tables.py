@@ -18,6 +18,9 @@ from s1rt.scoring.arrays import Ints
 TILE = 512
 """Tokens that the CPU graphs take through the convolution and the delta rule, or an MLP, at once."""
 
+QUERY_TILE = 256
+"""Queries that the CPU graphs take through an encoder's attention at once, which bounds its memory."""
+
 
 class Resume(IntEnum):
     """The recurrent state that a chunk or a tile starts from."""
@@ -96,6 +99,15 @@ class IndexTables:
         return table
 
     @cached_property
+    def token_types(self) -> Ints:
+        """[tokens]"""
+        table = np.zeros(self.length, np.int32)
+        for piece, prefix, _ in self.placed:
+            if piece.tree.token_types is not None:
+                table[prefix.start : prefix.stop] = piece.tree.token_types
+        return table
+
+    @cached_property
     def feature_row(self) -> Ints:
         """[tokens]: the image feature, from 1, that replaces a token's embedding."""
         table = np.zeros(self.length, np.int32)
@@ -169,6 +181,16 @@ class IndexTables:
     def segments(self) -> Ints:
         """[segments, 4]: the fields of `Segment`."""
         return np.array([(s.start, s.stop, s.past_start, s.past_stop) for s in self._segments], np.int32)
+
+    @cached_property
+    def query_tiles(self) -> Ints:
+        """[query_tiles, 4]: the start and stop of some queries, and those of their segment."""
+        rows = [
+            (start, min(start + QUERY_TILE, s.stop), s.start, s.stop)
+            for s in self._segments
+            for start in range(s.start, s.stop, QUERY_TILE)
+        ]
+        return np.array(rows, np.int32)
 
     @cached_property
     def _chunks(self) -> Ints:

@@ -2,7 +2,12 @@
 
 from typing import Any
 
+from s1rt.runtime.api.request import Overflow
 from s1rt.runtime.errors import BundleError
+from s1rt.runtime.families.classifier.config import write_settings as write_classifier_settings
+from s1rt.runtime.families.classifier.model import ClassifierApi, ClassifierModel
+from s1rt.runtime.families.classifier.planner import ClassifierPlanner
+from s1rt.runtime.families.classifier.samples import samples as classifier_samples
 from s1rt.runtime.families.contract import Family
 from s1rt.runtime.families.cua.api import CuaApi
 from s1rt.runtime.families.cua.planner import CuaPlanner
@@ -52,7 +57,16 @@ DECIDER = Family(
     frozen_options=decider_options.FROZEN_OPTIONS,
     write_settings=write_decider_settings,
 )
-FAMILIES: tuple[Family[Any], ...] = (VELA, CUA, DECIDER)
+CLASSIFIER = Family(
+    name="classifier",
+    planner=ClassifierPlanner,
+    samples=classifier_samples,
+    make_api=ClassifierApi,
+    make_model=ClassifierModel,
+    options={"overflow": Overflow},
+    write_settings=write_classifier_settings,
+)
+FAMILIES: tuple[Family[Any], ...] = (VELA, CUA, DECIDER, CLASSIFIER)
 
 
 def family_named(name: str) -> Family[Any]:

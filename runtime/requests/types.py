@@ -15,8 +15,10 @@ class Question(TypedDict, total=False):
     threshold: float | None
     head: Literal["router", "broad"] | None
     require_full_input: bool
-    overflow: Literal["truncate", "window"]
+    overflow: Literal["error", "truncate", "window"]
     x_window_tokens: int
+    x_hypothesis: str
+    x_split_words: bool
 
 
 class _AnyDict(Protocol):

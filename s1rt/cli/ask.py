@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from s1rt.cli import options, row_options
 from s1rt.cli.console import print_json
-from s1rt.cli.quick_question import answer_lines, printable, question_of, text_request
+from s1rt.cli.quick_question import answer_lines, in_windows, printable, question_of, text_request
 from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.files.text import decode_text, encode_json, read_text
 from s1rt.runtime.plan import Planner
@@ -46,7 +46,7 @@ def ask(
     labels: Annotated[list[str] | None, _about_text("--set", help="Labels, of which any may apply.")] = None,
     span: Annotated[list[str] | None, _about_text(help="Labels to find in the text.")] = None,
     preset: Annotated[
-        list[str] | None, _about_text(help="A question that comes with the model: pii, halu or relevance.")
+        list[str] | None, _about_text(help="A question that comes with the model, such as pii or labels.")
     ] = None,
     questions: Annotated[Path | None, _about_text(help="A JSON file of questions, by name.")] = None,
     redact: Annotated[
@@ -64,13 +64,17 @@ def ask(
     """Answer requests as JSON, or a question about --text in plain words."""
     from s1rt.runtime.bundle.bundle import Bundle
     from s1rt.runtime.execution.scheduler import MAX_QUEUE
+    from s1rt.runtime.families.classifier.config import LABELS
     from s1rt.runtime.families.decider.planner import DeciderPlanner
+    from s1rt.runtime.families.registry import family_named
     from s1rt.runtime.families.vela.model import VelaModel
-    from s1rt.runtime.families.vela.planner import VelaPlanner
     from s1rt.runtime.loading import open_planner, start_model
 
-    own = question_of(question, {"choice": choice, "score": score, "set": labels, "span": span}, window)
+    entries = {"choice": choice, "score": score, "set": labels, "span": span}
     named = row_options.questions_of(questions, preset)
+    own = question_of(question, entries, None if preset and question is None else window)
+    if preset and question is None:  # a classifier's label is its yes/no question
+        named |= {name: named[name] | in_windows(window) for name in preset}
     if text is None and (own or named or redact or context or threshold is not None):
         raise S1rtError("These options ask about a text. Give it with --text.")
     if text is not None and file != "-":
@@ -85,9 +89,9 @@ def ask(
         return
     text = _read(text) if text == "-" else text
     if redact:
-        if not isinstance(planner, VelaPlanner):
+        if not hasattr(family_named(opened.manifest.family).make_model, "redact"):
             raise S1rtError(
-                f"A {opened.manifest.family} model finds no spans, so it cannot redact. Use Vela."
+                f"A {opened.manifest.family} model finds no spans, so it cannot redact. Use Vela or a tagger."
             )
         with _refusal_of("The text"), cast(VelaModel, start()) as model:
             redaction = model.redact(text, threshold, own["criteria"] if own else None)
@@ -95,6 +99,8 @@ def ask(
     else:
         if own and question is None and isinstance(planner, DeciderPlanner):  # it would be asked "null"
             raise S1rtError("A Decider model needs the question in words. Give it with --question.")
+        if not (own or named) and LABELS in getattr(planner, "presets", ()):
+            named = {LABELS: {"preset": LABELS}}
         body = with_model(text_request(text, context, own, named, threshold), planner.name)
         with _refusal_of("The question"):
             planner.plan(body)  # a bad request should not have to wait for the weights

@@ -34,8 +34,12 @@ def question_of(
         }
     if instructions is None:
         return None
-    windows = {} if window is None else {"overflow": "window", "x_window_tokens": window}
-    return {"type": "noul", "instructions": instructions, **windows}
+    return {"type": "noul", "instructions": instructions, **in_windows(window)}
+
+
+def in_windows(tokens: int | None) -> Json:
+    """Give the keys that put a yes/no question to windows of so many tokens, if a number is given."""
+    return {} if tokens is None else {"overflow": "window", "x_window_tokens": tokens}
 
 
 def _described(kind: str, values: Sequence[str]) -> dict[str, str | None]:
@@ -71,7 +75,9 @@ def text_request(
         completed[name] = {"require_full_input": question.get("overflow") != "truncate", **question}
         if finds_spans and context is not None:
             completed[name].setdefault("over", key)
-        if threshold is not None and (finds_spans or question.get("type") == "set"):
+        if threshold is not None and (
+            finds_spans or question.get("type") == "set" or question.get("preset") == "labels"
+        ):
             completed[name]["threshold"] = threshold
     if threshold is not None and not any("threshold" in each for each in completed.values()):
         raise S1rtError("--threshold is for sets and spans, and no question is one. Leave it out.")

@@ -7,6 +7,7 @@ from filelock import FileLock, Timeout
 
 from s1rt.runtime.bundle.bundle import Bundle
 from tests.support.bundles import CUA_ADAPTERS, CUA_BASE, TOY, VELA, compiled, exported
+from tests.support.encoders import write_tiny
 
 RECIPES = {
     "vela_bundle": partial(compiled, VELA),
@@ -30,6 +31,13 @@ class SharedBundles:
             with contextlib.suppress(Timeout):
                 self._make(other, timeout=0)
         return self._make(name, timeout=-1)
+
+    def encoder(self, name):
+        checkpoint, output = self._folder / name, self._folder / f"{name}.bundle"
+        with FileLock(self._folder / f"{name}.lock"):
+            if not output.exists():
+                exported(write_tiny(name, checkpoint), output, precision="int8")
+        return checkpoint, Bundle.open(output)
 
     def _make(self, name, timeout):
         output = self._folder / name

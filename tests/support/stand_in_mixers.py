@@ -8,7 +8,7 @@ import numpy as np
 from s1rt.engines.kernels.interpret import interpret_kernel
 from s1rt.engines.kernels.launches import buffers_of, launches_of
 from s1rt.runtime.bundle.shapes import shape_at
-from s1rt.runtime.execution.tables import TILE, ChunkColumn, Resume
+from s1rt.runtime.execution.tables import QUERY_TILE, TILE, ChunkColumn, Resume
 from tests.support.stand_in_cuda import scribble
 from tests.support.stand_in_tensorrt import run_twin, twin_session
 
@@ -68,10 +68,8 @@ class MixerRuns:
         table = gpu.tensor(addresses["chunk_table"], "int32", (chunks, len(ChunkColumn)))
         tokens = int(table[:, ChunkColumn.STOP].max())
         tensors = {"chunk_table": table}
-        if "taps" in addresses:
-            tensors["taps"] = gpu.tensor(
-                addresses["taps"], "float32", (buffers["qkv"].size, mixer.conv_width)
-            )
+        for name, shape in mixer.weights.items():
+            tensors[name] = gpu.tensor(addresses[name], "float32", shape)
         for name in addresses.keys() & buffers.keys():
             buffer = buffers[name]
             shape = chunks if buffer.scratch else tokens, buffer.size
@@ -83,8 +81,8 @@ class MixerRuns:
         return tensors
 
     def _compute(self, mixer, tensors):
-        graph = next((g for g in self._graphs if g.mixer == mixer and self._has_taps(g, tensors)), None)
-        self._gpu.require(graph, f"the taps are those of no {mixer.name} layer")
+        graph = next((g for g in self._graphs if g.mixer == mixer and self._has_weights(g, tensors)), None)
+        self._gpu.require(graph, f"the weights are those of no {mixer.name} layer")
         sizes, inputs = {"tokens": len(tensors["output"])}, {"chunk_table": tensors["chunk_table"]}
         for spec in graph.variants["fp32"].inputs:
             if spec.name in tensors:
@@ -98,9 +96,11 @@ class MixerRuns:
             if buffer.scratch:
                 scribble(tensors[name].view(np.uint8).ravel())
 
-    def _has_taps(self, graph, tensors):
-        files = graph.variants["fp32"].weights
-        return all((self._bundle.folder / file).read_bytes() == tensors["taps"].tobytes() for file in files)
+    def _has_weights(self, graph, tensors):
+        files = zip(graph.mixer.weights, graph.variants["fp32"].weights, strict=True)
+        return all(
+            (self._bundle.folder / file).read_bytes() == tensors[name].tobytes() for name, file in files
+        )
 
 
 def _cpu_tables(chunk_table):
@@ -116,4 +116,6 @@ def _cpu_tables(chunk_table):
             saves = row[ChunkColumn.SAVE_SLOT] > 0 and first + TILE >= stop
             tiles.append((first, min(first + TILE, stop), resume, saves))
             resume = Resume.RUNNING
-    return {"segments": np.array(segments, np.int32), "tiles": np.array(tiles, np.int32)}
+    queries = [(at, min(at + QUERY_TILE, b), a, b) for a, b, *_ in segments for at in range(a, b, QUERY_TILE)]
+    tables = {"segments": segments, "tiles": tiles, "query_tiles": queries}
+    return {name: np.array(rows, np.int32) for name, rows in tables.items()}

@@ -37,7 +37,7 @@ def tree_of(prefix, *blocks, seed=0, **fields):
     generator = np.random.default_rng(seed)
     ids = [generator.integers(0, 1000, length, np.int32) for length in (prefix, *blocks)]
     made = (Block(f"block {n}", own, reading(range(prefix + len(own)))) for n, own in enumerate(ids[1:]))
-    return Tree(ids[0], tuple(made), causal=True, **fields)
+    return Tree(ids[0], tuple(made), trim=True, **fields)
 
 
 def pieces_of(*trees):

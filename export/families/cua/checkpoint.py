@@ -2,31 +2,28 @@
 
 import logging
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 import msgspec
 import torch
 
+from s1rt.export.backbones.qwen35.letters import letters_graph
+from s1rt.export.backbones.qwen35.lora import OUTPUT_MATRIX, Adapter, read_adapter_config
+from s1rt.export.backbones.qwen35.parts import Qwen35, backbone_graphs, tokenizer_file
+from s1rt.export.backbones.qwen35.saved_model import LANGUAGE, TEXT_NAMINGS, VISION, QwenModel
+from s1rt.export.backbones.qwen35.vision import VisionConfig, VisionTower
+from s1rt.export.backbones.reference import Reference
 from s1rt.export.checkpoint.graphs import UnboundGraph, weights_digest
 from s1rt.export.checkpoint.locate import Location
 from s1rt.export.checkpoint.processor import PROCESSOR_FILES
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.export.families.cua.config import read_cua_config
 from s1rt.export.families.cua.published import name_and_version, published_modality
-from s1rt.export.qwen35.letters import letters_graph
-from s1rt.export.qwen35.lora import OUTPUT_MATRIX, Adapter, read_adapter_config
-from s1rt.export.qwen35.parts import backbone_graphs, backbone_record, tokenizer_file
-from s1rt.export.qwen35.saved_model import LANGUAGE, TEXT_NAMINGS, VISION, QwenModel
-from s1rt.export.qwen35.vision import VisionConfig, VisionTower
 from s1rt.runtime.errors import BundleError, CheckpointError
 from s1rt.runtime.families.cua.config import CONFIG, Modality
 from s1rt.runtime.families.cua.plan import VISION_GRAPH
 from s1rt.runtime.families.cua.prompt import IMAGE_PAD, LETTERS
 from s1rt.runtime.families.cua.tokens import TOKENIZER_FILES, PromptTokenizer
 from s1rt.runtime.files.text import as_utf8, read_settings
-
-if TYPE_CHECKING:
-    from s1rt.export.qwen35.reference import Reference
 
 _log = logging.getLogger("s1rt")
 
@@ -65,15 +62,13 @@ def read(location: Location, options: CheckpointOptions) -> ExportableModel:
         msgspec.json.encode(replace(cua, name=name, version=version)), indent=1
     )
 
-    def reference() -> "Reference":
+    def reference() -> Reference:
         from s1rt.export.families.cua.reference import CuaReference
 
         return CuaReference(qwen, weights, adapter, letter_ids)
 
     limits = {"image_tokens": cua.max_image_tokens} if cua.vision else {}
-    return ExportableModel(
-        config, backbone_record(config, cua.max_tokens, placeholder), graphs, limits, files, reference
-    )
+    return ExportableModel(Qwen35(config, cua.max_tokens, placeholder), graphs, limits, files, reference)
 
 
 def _modality(qwen: QwenModel, adapter: Adapter | None) -> Modality:

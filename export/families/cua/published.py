@@ -2,8 +2,8 @@
 
 import re
 
+from s1rt.export.backbones.qwen35.lora import ADAPTER_WEIGHTS, Adapter, LoraConfig
 from s1rt.export.checkpoint.locate import Location
-from s1rt.export.qwen35.lora import ADAPTER_WEIGHTS, Adapter, LoraConfig
 from s1rt.runtime.families.cua.config import PUBLISHED_NAME, PUBLISHED_VERSION
 from s1rt.runtime.files.text import legible
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from transformers.models.qwen3_5 import Qwen3_5VisionConfig, Qwen3_5VisionModel
 
+from s1rt.export.backbones.qwen35.lora import Adapter
+from s1rt.export.backbones.qwen35.reference import LetterReference
+from s1rt.export.backbones.qwen35.saved_model import VISION, QwenModel
+from s1rt.export.backbones.reference import precision
 from s1rt.export.checkpoint.tensors import Weight
-from s1rt.export.qwen35.lora import Adapter
-from s1rt.export.qwen35.reference import LetterReference, precision
-from s1rt.export.qwen35.saved_model import VISION, QwenModel
 from s1rt.runtime.plan import GraphCall
 
 

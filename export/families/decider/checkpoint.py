@@ -1,22 +1,19 @@
 """Reads Decider: a Qwen3.5 text model with a decider_config.json."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from s1rt.export.backbones.qwen35.letters import letters_graph
+from s1rt.export.backbones.qwen35.lora import OUTPUT_MATRIX
+from s1rt.export.backbones.qwen35.parts import Qwen35, backbone_graphs
+from s1rt.export.backbones.qwen35.saved_model import LANGUAGE, QwenModel
+from s1rt.export.backbones.reference import Reference
 from s1rt.export.checkpoint.locate import Location
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.export.families.decider.settings import SETTINGS, read_decider_settings
 from s1rt.export.families.decider.tokenizer import read_vocabulary
-from s1rt.export.qwen35.letters import letters_graph
-from s1rt.export.qwen35.lora import OUTPUT_MATRIX
-from s1rt.export.qwen35.parts import backbone_graphs, backbone_record
-from s1rt.export.qwen35.saved_model import LANGUAGE, QwenModel
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.families.decider.config import CONFIG, MAX_PROMPT_TOKENS, TOKENIZER, DeciderConfig
 from s1rt.runtime.files.text import Json, read_settings
-
-if TYPE_CHECKING:
-    from s1rt.export.qwen35.reference import Reference
 
 _SOFTCAP = "final_logit_softcapping"
 
@@ -46,13 +43,12 @@ def read(location: Location, options: CheckpointOptions) -> ExportableModel:
     graphs = (*(part.bind(weights) for part in backbone), head)
     files = {TOKENIZER: vocabulary.tokenizer_file, CONFIG: config.encode()}
 
-    def reference() -> "Reference":
-        from s1rt.export.qwen35.reference import LetterReference
+    def reference() -> Reference:
+        from s1rt.export.backbones.qwen35.reference import LetterReference
 
         return LetterReference(qwen, weights, adapter, config.label_ids)
 
-    record = backbone_record(qwen.config, MAX_PROMPT_TOKENS)
-    return ExportableModel(qwen.config, record, graphs, {}, files, reference)
+    return ExportableModel(Qwen35(qwen.config, MAX_PROMPT_TOKENS), graphs, {}, files, reference)
 
 
 def _refuse_softcap(qwen: QwenModel) -> None:

@@ -4,10 +4,13 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
+from s1rt.export.backbones.qwen35.config import BackboneConfig, backbone_config
+from s1rt.export.backbones.qwen35.lora import read_adapter
+from s1rt.export.backbones.qwen35.parts import Qwen35, backbone_graphs, tokenizer_file
+from s1rt.export.backbones.reference import Reference
 from s1rt.export.checkpoint.graphs import UnboundGraph
 from s1rt.export.checkpoint.locate import Location
 from s1rt.export.checkpoint.tensors import (
@@ -23,16 +26,10 @@ from s1rt.export.checkpoint.tensors import (
 )
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.export.families.vela.heads import SPAN_HEADS, CandidateHead, SpanHead
-from s1rt.export.qwen35.config import BackboneConfig, backbone_config
-from s1rt.export.qwen35.lora import read_adapter
-from s1rt.export.qwen35.parts import backbone_graphs, backbone_record, tokenizer_file
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.families.vela.config import CALIBRATION, CONFIG, TOKENIZER, read_calibration, read_config
 from s1rt.runtime.families.vela.readouts import AXIS_LIMITS
 from s1rt.runtime.files.text import Json, as_utf8, read_settings
-
-if TYPE_CHECKING:
-    from s1rt.export.qwen35.reference import Reference
 
 BACKBONE = "backbone."
 
@@ -92,15 +89,13 @@ def read(location: Location, options: CheckpointOptions) -> ExportableModel:
         renamed = {"model_name": f"{vela.model_name}+{options.adapter.label}"}
         files[CONFIG] = json.dumps(read_settings(folder / CONFIG, Json) | renamed, indent=1).encode()
 
-    def reference() -> "Reference":
+    def reference() -> Reference:
         from s1rt.export.families.vela.reference import VelaReference
 
         return VelaReference(fields, tensors, BACKBONE, adapter.config if adapter else None)
 
     graphs = tuple(part.bind(tensors) for part in parts)
-    return ExportableModel(
-        config, backbone_record(config, vela.max_length), graphs, AXIS_LIMITS, files, reference
-    )
+    return ExportableModel(Qwen35(config, vela.max_length), graphs, AXIS_LIMITS, files, reference)
 
 
 def _span_head(graph: str, config: BackboneConfig, size: int, slots: int) -> UnboundGraph:

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from s1rt.export.backbones.qwen35.reference import QwenReference
 from s1rt.export.families.vela.heads import SPAN_HEADS
-from s1rt.export.qwen35.reference import Reference
 from s1rt.runtime.families.vela.readouts import OptionReadout, SpanReadout
 from s1rt.runtime.plan import Readout
 
 
-class VelaReference(Reference):
+class VelaReference(QwenReference):
     def logits(self, readout: Readout, states: Tensor, bf16: bool) -> Tensor:
         """The published heads leave autocast, so `bf16` changes nothing here."""
         if isinstance(readout, OptionReadout):

@@ -13,7 +13,7 @@ from s1rt.runtime.backends.ort.session import failing_as_backend_error, onnx_run
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Variant
 from s1rt.runtime.bundle.precision import Precision
-from s1rt.runtime.bundle.shapes import axis_limits
+from s1rt.runtime.bundle.shapes import axis_limits, pass_tokens
 from s1rt.scoring.arrays import Array, Floats
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class CpuBackend(Backend):
     def __init__(self, bundle: Bundle, device: int = 0, threads: int | None = None) -> None:
         self._threads = threads or thread_count()
         self.graphs = bundle.graphs(self.variant)
-        self.limits = axis_limits(bundle.manifest, bundle.manifest.backbone.max_tokens)
+        self.limits = axis_limits(bundle.manifest, pass_tokens(bundle.manifest.backbone))
         self.hardware = f"{processor_name()}, {self._threads} threads"
         self._folder = bundle.folder
         self._sessions: dict[str, InferenceSession] = {}

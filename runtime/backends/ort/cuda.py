@@ -16,7 +16,7 @@ from s1rt.runtime.backends.ort.session import failing_as_backend_error, onnx_run
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import GraphFile, Manifest
 from s1rt.runtime.bundle.precision import Precision
-from s1rt.runtime.bundle.shapes import CHUNK, axis_limits
+from s1rt.runtime.bundle.shapes import CHUNK, axis_limits, pass_tokens
 from s1rt.runtime.errors import BackendError, DeviceLostError
 from s1rt.scoring.arrays import Floats
 
@@ -113,7 +113,7 @@ class CudaBackend(Backend):
         FP32 attention takes memory that is quadratic in the tokens, and how much depends on the kernel that
         ONNX Runtime picks. So each size is tried, on the first stage: the others are alike.
         """
-        window = tokens = manifest.backbone.max_tokens
+        window = tokens = pass_tokens(manifest.backbone)
         while True:
             limits = axis_limits(manifest, tokens)
             steps = blank_pass(manifest.graphs, "fp32", limits).steps[:2]

@@ -45,11 +45,11 @@ class TensorRtBackend(Backend):
         """The files of a bundle that this backend reads."""
         build = _build_of(bundle)
         mixers = [graph for graph in bundle.manifest.running_order(build.kind) if graph.mixer]
-        taps = [file for graph in mixers for file in graph.variants["bf16"].weights]
+        weights = [file for graph in mixers for file in graph.variants["bf16"].weights]
         return [
             *(engine.path for engine in build.engines.values()),
             *{k.path: 0 for k in build.kernels},
-            *taps,
+            *weights,
         ]
 
     @staticmethod

@@ -15,7 +15,7 @@ from s1rt.runtime.errors import require
 
 CHUNK_TABLE = TensorSpec("chunk_table", "int32", ("chunks", 8))
 
-_CPU_TABLES = ("tiles", "segments")
+_CPU_TABLES = ("tiles", "segments", "query_tiles")
 _DEFAULT_SHARED_BYTES = 48 << 10
 
 
@@ -82,7 +82,7 @@ class Mixers:
     def launches(
         self, mixer: str, addresses: Mapping[str, int], chunks: int, scratch: int
     ) -> list[Callable[[], None]]:
-        """Prepare a mixer's launches. `addresses` are those of its tensors and taps, by name."""
+        """Prepare a mixer's launches. `addresses` are those of its tensors and weight, by name."""
         own = [pair for pair in zip(self._functions, self._kernels, strict=True) if pair[1].mixer == mixer]
         offsets, _ = scratch_offsets([kernel for _, kernel in own], chunks)
         pointers = {"": 0, **addresses} | {name: scratch + offset for name, offset in offsets.items()}

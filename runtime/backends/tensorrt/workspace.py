@@ -1,6 +1,6 @@
 """All that a pass runs on, made at load: engines and their contexts, kernels, and one block of memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 
@@ -10,7 +10,7 @@ from s1rt.runtime.backends.tensorrt.engines import Binding, Context, ContextPool
 from s1rt.runtime.backends.tensorrt.mixers import CHUNK_TABLE, Mixers, scratch_bytes
 from s1rt.runtime.backends.tensorrt.sharing import SharedGpu
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.manifest import Build, Graph
+from s1rt.runtime.bundle.manifest import Build, Graph, Mixer
 
 Call = Callable[[], object]
 """Puts some work on the stream."""
@@ -36,7 +36,7 @@ class Workspace:
         purpose = f"a pass of {limits['tokens']} tokens"
         self.address = held.enter_context(gpu.block(device, self.buffers.size + scratch, purpose))
         self._scratch = self.address + self.buffers.size, scratch
-        self._taps = self._upload_taps(bundle, [graph for graph in order if graph.mixer])
+        self._weights = {g.name: self._upload_weights(bundle, g, g.mixer) for g in order if g.mixer}
         self._contexts = {
             (graph.name, profile): ContextPool(
                 [
@@ -61,19 +61,16 @@ class Workspace:
         """Prepare one run of an engine or a mixer, which may be repeated."""
         if mixer := self._graphs[graph].mixer:
             assert self._mixers is not None
-            addresses = {name: binding.address for name, binding in bindings.items()} | self._taps[graph]
+            addresses = {name: binding.address for name, binding in bindings.items()} | self._weights[graph]
             chunks = bindings[CHUNK_TABLE.name].shape[0]
             return [*self._mixers.launches(mixer.name, addresses, chunks, self._scratch[0])]
         dedicated = self._dedicated.get((graph, profile, frozenset(bindings.items())))
         return [partial((dedicated or self._contexts[graph, profile]).enqueue, bindings)]
 
-    def _upload_taps(self, bundle: Bundle, mixers: Sequence[Graph]) -> dict[str, dict[str, int]]:
-        """Put the convolutions' weights on the GPU. Returns each mixer's, as {"taps": address} or {}."""
-        taps: dict[str, dict[str, int]] = {graph.name: {} for graph in mixers}
-        for graph in mixers:
-            for file in graph.variants["bf16"].weights:
-                taps[graph.name]["taps"] = self._device.store((bundle.folder / file).read_bytes(), file)
-        return taps
+    def _upload_weights(self, bundle: Bundle, graph: Graph, mixer: Mixer) -> dict[str, int]:
+        """Put a mixer's weight on the GPU, if it has one. Returns its address by its name."""
+        files = zip(mixer.weights, graph.variants["bf16"].weights, strict=True)
+        return {name: self._device.store((bundle.folder / file).read_bytes(), file) for name, file in files}
 
 
 def _pool_size(graph: Graph, profile: int) -> int:

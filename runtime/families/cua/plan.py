@@ -70,7 +70,7 @@ class CuaPlan:
             for each in self.prompts
         )
         if self.image is None:
-            return (Tree(prefix, blocks, causal=True),)
+            return (Tree(prefix, blocks, trim=True),)
         features = GraphCall(VISION_GRAPH, self.image.patches.tower_inputs())
         return (
             Tree(
@@ -78,7 +78,7 @@ class CuaPlan:
                 blocks,
                 Image(self.image.tokens, features),
                 self.image.positions(len(prefix)),
-                causal=True,
+                trim=True,
             ),
         )
 

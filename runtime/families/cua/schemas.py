@@ -4,8 +4,9 @@ from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
+from s1rt.runtime.api.response import Coverage, Probability, Usage
 from s1rt.runtime.families.cua.request import MAX_IMAGE_QUESTIONS, MAX_OPTIONS, MAX_TEXT_QUESTIONS
-from s1rt.runtime.families.schemas import Coverage, Name, Probability, Usage
+from s1rt.runtime.families.schemas import Name
 
 Content: TypeAlias = str | dict[str, object] | list[object]
 

@@ -124,4 +124,4 @@ def _tree(state: Ints, prompts: Sequence[Prompt], names: Sequence[str], put: Seq
         Block(name, ids, LetterReadout(last, len(question.options)))
         for name, question, (ids, last) in zip(names, put, slots, strict=True)
     )
-    return Tree(np.concatenate([state, shared]), blocks, causal=True)
+    return Tree(np.concatenate([state, shared]), blocks, trim=True)

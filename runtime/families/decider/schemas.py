@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from s1rt.runtime.api.request import Content
+from s1rt.runtime.api.response import Probability, Usage
 from s1rt.runtime.families import schemas
 from s1rt.runtime.families.decider.config import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS
-from s1rt.runtime.families.schemas import Content, Probability, Usage
 
 
 class _Question(Struct, tag_field="type", kw_only=True):

@@ -64,4 +64,4 @@ class Forest:
         return name
 
     def trees(self) -> tuple[Tree, ...]:
-        return tuple(Tree(prefix, tuple(blocks), causal=True) for prefix, blocks in self._trees.values())
+        return tuple(Tree(prefix, tuple(blocks), trim=True) for prefix, blocks in self._trees.values())

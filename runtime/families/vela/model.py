@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar, cast
 
+from s1rt.runtime.api import guard
 from s1rt.runtime.execution.steps import CALLER_LEVEL, Steps, awaitable, blocking
-from s1rt.runtime.families.vela import guard
 from s1rt.runtime.families.vela.noul_windows import DEFAULT_WINDOW
 from s1rt.runtime.families.vela.planner import VelaPlanner
 from s1rt.runtime.families.vela.predict import GENERIC, PREDICT, Dialect, read_request, write_result

@@ -4,16 +4,9 @@ from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
-from s1rt.runtime.families.schemas import (
-    ChoiceAnswer,
-    Content,
-    Coverage,
-    Name,
-    NoulAnswer,
-    Probability,
-    ScoreAnswer,
-    Usage,
-)
+from s1rt.runtime.api.request import Content
+from s1rt.runtime.api.response import ChoiceAnswer, Coverage, NoulAnswer, Probability, ScoreAnswer, Usage
+from s1rt.runtime.families.schemas import Name
 from s1rt.runtime.families.vela.noul_windows import DEFAULT_WINDOW, SMALLEST_WINDOW
 from s1rt.runtime.families.vela.refusals import MAX_QUESTIONS
 from s1rt.runtime.families.vela.request import Head

@@ -194,7 +194,9 @@ def test_weights_that_cannot_fit_are_refused_before_any_build(bundle, monkeypatc
 
 @pytest.mark.parametrize("max_tokens", [-1, 0, 63, 4097])
 def test_max_tokens_must_lie_within_the_window(bundle, max_tokens):
-    with pytest.raises(BuildError, match=f"between 64 and the model's window of 4096, not {max_tokens}"):
+    with pytest.raises(
+        BuildError, match=f"between 64 and the model's largest pass of 4096, not {max_tokens}"
+    ):
         build(bundle, max_tokens=max_tokens)
 
 

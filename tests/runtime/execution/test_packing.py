@@ -39,7 +39,7 @@ def test_blocks_are_numbered_through_all_trees_and_a_tree_without_any_costs_noth
 
 @pytest.mark.parametrize(("last_read", "kept"), [(0, []), (2, []), (3, [4]), (5, [4, 5, 6])])
 def test_tokens_after_the_last_one_read_are_dropped(last_read, kept):
-    tree = Tree(ints([1, 2, 3]), (Block("q", ints([4, 5, 6]), reading([last_read, 0])),), causal=True)
+    tree = Tree(ints([1, 2, 3]), (Block("q", ints([4, 5, 6]), reading([last_read, 0])),), trim=True)
     (piece,) = split([tree], ROOMY)
     assert piece.branches[0].ids.tolist() == kept
     assert piece.size.tokens == 3 + len(kept)
@@ -69,6 +69,6 @@ def test_pieces_fit_hold_every_block_once_and_are_full(prefix, blocks):
         assert not (piece.size + following.branches[0].size).within(capacity)
 
 
-def test_a_tree_that_is_not_causal_keeps_its_unread_tokens():
+def test_a_tree_that_is_not_trimmed_keeps_its_unread_tokens():
     tree = Tree(ints([1, 2, 3]), (Block("q", ints([4, 5, 6]), reading([3])),))
-    assert (computed_tokens([tree]), computed_tokens([replace(tree, causal=True)])) == (6, 4)
+    assert (computed_tokens([tree]), computed_tokens([replace(tree, trim=True)])) == (6, 4)

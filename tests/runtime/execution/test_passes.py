@@ -54,7 +54,7 @@ def two_trees(batchable):
     a = Block("a", ints([20, 21]), Calls([head([4, 0], batchable=batchable)]))
     b = Block("b", ints([30, 31]), Calls([head([3], 10, batchable), head([4, 4], -1, batchable)]))
     c = Block("c", ints([]), Calls([head([1], batchable=batchable)]))
-    return Tree(ints([10, 11, 12]), (a, b), causal=True), Tree(ints([40, 41]), (c,), causal=True)
+    return Tree(ints([10, 11, 12]), (a, b), trim=True), Tree(ints([40, 41]), (c,), trim=True)
 
 
 @pytest.mark.parametrize(("batchable", "head_steps"), [(True, 1), (False, 4)])

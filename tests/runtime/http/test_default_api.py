@@ -55,7 +55,7 @@ class BytePlanner:
             Block(name, ids[:0], LetterReadout(len(ids) - 1, len(question["criteria"])))
             for name, question in body["questions"].items()
         )
-        return BytePlan([Tree(ids, blocks, causal=True)], body["questions"])
+        return BytePlan([Tree(ids, blocks, trim=True)], body["questions"])
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from s1rt.export.backbones.qwen35.config import BackboneConfig, backbone_config
+from s1rt.export.backbones.qwen35.lora import OUTPUT_MATRIX, Adapter, read_adapter
 from s1rt.export.checkpoint.graphs import UnboundGraph
 from s1rt.export.checkpoint.locate import Location
 from s1rt.export.checkpoint.tensors import (
@@ -14,8 +16,6 @@ from s1rt.export.checkpoint.tensors import (
     require_exactly,
     require_names,
 )
-from s1rt.export.qwen35.config import BackboneConfig, backbone_config
-from s1rt.export.qwen35.lora import OUTPUT_MATRIX, Adapter, read_adapter
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.files.text import Json, read_settings
 

@@ -3,9 +3,9 @@ import json
 import msgspec
 import pytest
 
+from s1rt.export.backbones.qwen35.config import BackboneConfig
+from s1rt.export.backbones.qwen35.parts import Qwen35
 from s1rt.export.families.open import open_checkpoint
-from s1rt.export.qwen35.config import BackboneConfig
-from s1rt.export.qwen35.parts import backbone_record
 from tests.support.bundles import FIXTURES, VELA
 from tests.support.checkpoints import FULL, LINEAR, edited_json, refused
 
@@ -30,7 +30,7 @@ def test_a_stage_ends_with_each_attention_layer_and_with_the_model(pattern, size
 def test_the_published_sizes_are_understood():
     configs = [backbone_of(FIXTURES / f"vela/shapes/{size}.json") for size in ("0.8b", "4b", "9b")]
     assert [len(config.stages()) for config in configs] == [6, 8, 8]
-    assert backbone_record(configs[0], 16384).matrix_weights == 497_614_848
+    assert Qwen35(configs[0], 16384).record().matrix_weights == 497_614_848
 
 
 @pytest.mark.parametrize(

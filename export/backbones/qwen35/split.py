@@ -6,16 +6,17 @@ A split graph finishes one layer and starts the next, and treats each token alon
 decay, β and the first layer's projection cross in FP32, and all else in BF16.
 """
 
-from typing import Literal, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from s1rt.export.qwen35.config import BackboneConfig, LayerType
-from s1rt.export.qwen35.model import Layer, RmsNorm, kept
+from s1rt.export.backbones.contract import Place, TraceableMixer
+from s1rt.export.backbones.qwen35.config import BackboneConfig, LayerType
+from s1rt.export.backbones.qwen35.model import Layer, RmsNorm
 from s1rt.export.tracing import ops
-from s1rt.export.tracing.ops import Traceable, bfloats, floats, ints
+from s1rt.export.tracing.ops import Traceable, bfloats, floats, ints, kept
 from s1rt.runtime.bundle.manifest import Mixer, TensorSpec
 
 
@@ -37,7 +38,7 @@ def mixer_of(config: BackboneConfig, kind: LayerType, first: bool) -> Mixer:
 class Split(Traceable):
     """From one layer's mixer to the next one's. `config` has those layers; the ends have only one."""
 
-    def __init__(self, config: BackboneConfig, place: Literal["first", "middle", "last"]) -> None:
+    def __init__(self, config: BackboneConfig, place: Place) -> None:
         super().__init__(config, place)
         self.widths = [config.hidden_size, config.rotary_size // 2, config.rotary_size // 2]
         self.layers = nn.ModuleList(Layer(config, kind, place == "first") for kind in config.layer_types)
@@ -82,15 +83,14 @@ class Split(Traceable):
         return x, qkv, *delta.decay_and_beta(h), delta.in_proj_z(h)
 
 
-class MixerModule(Traceable):
-    """What a mixer's kernels compute. Its graphs let ONNX Runtime stand in for them when there is no GPU."""
-
+class MixerModule(TraceableMixer):
     def __init__(self, mixer: Mixer) -> None:
         super().__init__(mixer)
         self.mixer = mixer
         self.inputs, self.outputs = _mixer_inputs(mixer), (_mixed("output", mixer),)
         if mixer.kind == "delta_rule":
             self.taps = nn.Parameter(torch.empty(_channels(mixer), 1, mixer.conv_width))
+            self.stored_as = "linear_attn.conv1d.weight"
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if self.mixer.kind == "attention":

@@ -6,11 +6,11 @@ import peft
 import pytest
 import torch
 
+from s1rt.export.backbones.qwen35.lora import read_adapter
+from s1rt.export.backbones.qwen35.saved_model import MULTIMODAL_NAMINGS, TEXT_NAMINGS
 from s1rt.export.checkpoint import tensors as tensors_module
 from s1rt.export.checkpoint.locate import locate
 from s1rt.export.checkpoint.tensors import model_tensors
-from s1rt.export.qwen35.lora import read_adapter
-from s1rt.export.qwen35.saved_model import MULTIMODAL_NAMINGS, TEXT_NAMINGS
 from tests.support.bundles import CUA_ADAPTERS, CUA_BASE
 from tests.support.checkpoints import all_tensors, copy_of, edited_json, edited_tensors, refused
 

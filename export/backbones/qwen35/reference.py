@@ -1,21 +1,14 @@
-"""The model that frozen tensors come from: stock transformers layers, loaded one at a time.
+"""Qwen3.5 as transformers runs it, with one layer loaded at a time."""
 
-It shares no model code with the exported graphs, and knows nothing of packing.
-"""
-
-import contextlib
 import logging
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers.models.qwen3_5 import Qwen3_5TextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import (
     Qwen3_5DecoderLayer,
@@ -23,12 +16,13 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
     Qwen3_5TextRotaryEmbedding,
 )
 
+from s1rt.export.backbones.qwen35.lora import OUTPUT_MATRIX, Adapter, LoraConfig, Merged, Update
+from s1rt.export.backbones.qwen35.saved_model import LANGUAGE, QwenModel
+from s1rt.export.backbones.reference import Reference, Step, Tokens, to_bf16_and_back
 from s1rt.export.checkpoint.tensors import SelectedRows, Weight
-from s1rt.export.qwen35.lora import OUTPUT_MATRIX, Adapter, LoraConfig, Merged, Update
-from s1rt.export.qwen35.saved_model import LANGUAGE, QwenModel
 from s1rt.runtime.families.letters import LetterReadout
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.plan import GraphCall, Readout
+from s1rt.runtime.plan import Readout
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -36,33 +30,7 @@ M = TypeVar("M", bound=nn.Module)
 transformers.logging.get_logger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
 
 
-def to_bf16_and_back(value: Tensor) -> Tensor:
-    return value.bfloat16().float()
-
-
-class _Autocast(TorchFunctionMode):
-    """What BF16 autocast does, by rounding, since many CPUs have no BF16 arithmetic."""
-
-    _ROUNDED = (F.linear, F.conv1d, F.conv3d, F.scaled_dot_product_attention)
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Json | None = None
-    ) -> Any:
-        if func not in self._ROUNDED:
-            return func(*args, **(kwargs or {}))
-        narrowed = (
-            to_bf16_and_back(a) if isinstance(a, Tensor) and a.is_floating_point() else a for a in args
-        )
-        return to_bf16_and_back(func(*narrowed, **(kwargs or {})))
-
-
-def precision(bf16: bool) -> contextlib.AbstractContextManager[object]:
-    return _Autocast() if bf16 else contextlib.nullcontext()
-
-
-class Reference(ABC):
-    """With `bf16`, each method gives what the publisher's own runtime would on a GPU."""
-
+class QwenReference(Reference):
     def __init__(
         self, text_config: Json, tensors: Mapping[str, Weight], prefix: str, lora: LoraConfig | None
     ) -> None:
@@ -72,38 +40,34 @@ class Reference(ABC):
         self._config = Qwen3_5TextConfig(**text_config)
         self._config._attn_implementation = "sdpa"
 
-    @abstractmethod
-    def logits(self, readout: Readout, states: Tensor, bf16: bool) -> Tensor:
-        """A block's logits, from the final hidden states of its prefix and itself."""
+    def embed(self, sequences: Sequence[Tokens], bf16: bool) -> Sequence[Tensor]:
+        ids = [sequence.token_ids for sequence in sequences]
+        distinct, inverse = torch.unique(torch.cat(ids), return_inverse=True)
+        table = SelectedRows(self.tensors[f"{self._prefix}embed_tokens.weight"], tuple(distinct.tolist()))
+        words = table.read()[inverse]
+        return torch.split(to_bf16_and_back(words) if bf16 else words, list(map(len, ids)))
 
-    def encode(self, calls: Sequence[GraphCall]) -> list[tuple[Tensor, Tensor]]:
-        """Each image's features, in FP32 and in BF16."""
-        raise NotImplementedError(f"{type(self).__name__} has no encoder")
+    def steps(self, layers: range) -> Iterator[Step]:
+        for index in layers:
+            yield self._layer(index)
+        if layers.stop == self._config.num_hidden_layers:
+            norm = Qwen3_5RMSNorm(self._config.hidden_size, self._config.rms_norm_eps)
+            self.load(norm, f"{self._prefix}norm.")
+            yield lambda hidden, _: norm(hidden)
 
-    def between_layers(self, states: Tensor, bf16: bool) -> Tensor:
-        """Under autocast, the residual stream stays in FP32."""
-        return states
+    def rotary(self, sequence: Tokens) -> Tensor:
+        """transformers gives each cosine and sine twice, for the two channels that it turns."""
+        return torch.cat([twice[0].chunk(2, -1)[0] for twice in self._angles(sequence)], -1)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        distinct, inverse = torch.unique(token_ids, return_inverse=True)
-        return SelectedRows(
-            self.tensors[f"{self._prefix}embed_tokens.weight"], tuple(distinct.tolist())
-        ).read()[inverse]
-
-    def rotary(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """[1, tokens, rotated channels] cosines and sines, for [3, tokens] positions."""
-        cos, sin = Qwen3_5TextRotaryEmbedding(self._config)(torch.empty(0), positions[:, None])
+    def _angles(self, sequence: Tokens) -> tuple[Tensor, Tensor]:
+        cos, sin = Qwen3_5TextRotaryEmbedding(self._config)(torch.empty(0), sequence.positions[:, None])
         return cos, sin
 
-    def layer(self, index: int) -> nn.Module:
+    def _layer(self, index: int) -> Step:
         with torch.device("meta"):
             layer = Qwen3_5DecoderLayer(self._config, index)
-        return self.load(layer, f"{self._prefix}layers.{index}.")
-
-    def final_norm(self) -> nn.Module:
-        return self.load(
-            Qwen3_5RMSNorm(self._config.hidden_size, self._config.rms_norm_eps), f"{self._prefix}norm."
-        )
+        self.load(layer, f"{self._prefix}layers.{index}.")
+        return lambda hidden, sequence: layer(hidden[None], self._angles(sequence))[0]
 
     def load(self, module: M, prefix: str) -> M:
         """Give a module its weights. An adapter stays unmerged: PEFT adds it, from its own config."""
@@ -116,7 +80,7 @@ class Reference(ABC):
         return module.eval()
 
 
-class LetterReference(Reference):
+class LetterReference(QwenReference):
     """A language model that is read for the logits of a few tokens, as transformers runs it."""
 
     def __init__(

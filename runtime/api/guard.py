@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
+from s1rt.runtime.api.request import text_of
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.execution.steps import Steps
-from s1rt.runtime.families.vela.planner import VelaPlanner
-from s1rt.runtime.families.vela.request import is_blank, text_of
 from s1rt.runtime.files.text import Json
+from s1rt.runtime.plan import Planner
 from s1rt.runtime.requests.refusals import invalid
 from s1rt.runtime.requests.texts import as_text
 from s1rt.runtime.requests.types import Response, Span
@@ -26,12 +26,12 @@ _SPACE = re.compile(r"\s")
 class Redaction:
     text: str
     """The text, with a placeholder for each span."""
-    spans: list[Span]
+    spans: list[Span] = field(repr=False)
     """What was replaced, in order and apart. Their offsets count in the original text."""
 
 
 def redact(
-    planner: VelaPlanner, text: str, name: str, question: Json, placeholder: str | Callable[[Span], str]
+    planner: Planner, text: str, name: str, question: Json, placeholder: str | Callable[[Span], str]
 ) -> Steps[Redaction]:
     """Replace the spans that a question finds."""
     if not isinstance(placeholder, str) and not callable(placeholder):
@@ -48,7 +48,7 @@ def redact(
     return Redaction("".join([*pieces, text[end:]]), spans)
 
 
-def screen(planner: VelaPlanner, text: str, question: Json) -> Steps[float]:
+def screen(planner: Planner, text: str, question: Json) -> Steps[float]:
     """Return the highest probability of yes that a noul gives in any window of the text."""
     responses = yield from _ask_of_all(planner, text, "screen", question)
     if not responses:
@@ -56,9 +56,7 @@ def screen(planner: VelaPlanner, text: str, question: Json) -> Steps[float]:
     return max(response["answers"]["screen"]["noul"] for _, response in responses)
 
 
-def _ask_of_all(
-    planner: VelaPlanner, text: str, name: str, question: Json
-) -> Steps[list[tuple[int, Response]]]:
+def _ask_of_all(planner: Planner, text: str, name: str, question: Json) -> Steps[list[tuple[int, Response]]]:
     """Answer a question on pieces that cover all but the blank text. Returns where each piece starts."""
     if not isinstance(text, str):
         raise invalid(("text",), "text must be a string")
@@ -69,7 +67,7 @@ def _ask_of_all(
         if end - start > _LONGEST_PIECE:
             pending += _halves(text, start, end)
             continue
-        if is_blank(piece := text[start:end]):
+        if not (piece := text[start:end]).strip():
             continue
         try:
             plan = planner.plan({"model": planner.name, "state": as_text(piece), "questions": questions})

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Literal
 
 from torch import Tensor
 
-from s1rt.export.checkpoint.locate import Location
+from s1rt.export.backbones.qwen35.config import Size
+from s1rt.export.checkpoint.locate import ADAPTER_CONFIG, Location
 from s1rt.export.checkpoint.tensors import Shape, Stored, Weight, require_exactly, tensors_in
-from s1rt.export.qwen35.config import Size
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.files.digests import digest_of
 from s1rt.runtime.files.text import read_settings
@@ -20,7 +20,7 @@ from s1rt.runtime.files.text import read_settings
 if TYPE_CHECKING:
     import peft
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 OUTPUT_MATRIX = "lm_head.weight"
 
 Naming = Mapping[str, str]

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from s1rt.export.qwen35.config import BackboneConfig, LayerType
+from s1rt.export.backbones.qwen35.config import BackboneConfig, LayerType
 from s1rt.export.tracing import ops
-from s1rt.export.tracing.ops import Projection, Traceable, floats, ints
+from s1rt.export.tracing.ops import Projection, Traceable, floats, frequencies, ints, kept
 
 
 class Input(Traceable):
@@ -171,17 +171,3 @@ class RmsNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.normalized_shape, 1 + self.weight, self.eps)
-
-
-def frequencies(theta: float, channels: int) -> list[float]:
-    """Exactly as in training: at position 16,000, the last bit of a frequency moves its angle by 0.001.
-
-    Call it outside `forward`, or the tracer would fold it with arithmetic of its own.
-    """
-    return (
-        1.0 / theta ** (torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels)
-    ).tolist()
-
-
-def kept(x: Tensor, rows: Tensor | None) -> Tensor:
-    return x if rows is None else x.index_select(0, rows)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from s1rt.export.qwen35.config import Size
-from s1rt.export.qwen35.model import frequencies
+from s1rt.export.backbones.qwen35.config import Size
+from s1rt.export.backbones.qwen35.model import frequencies
 from s1rt.export.tracing import ops
 from s1rt.export.tracing.ops import Projection, Traceable, floats, ints
 

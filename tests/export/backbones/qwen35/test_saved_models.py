@@ -177,14 +177,14 @@ def test_a_lora_on_vela_compiles_under_a_name_of_its_own(whole_model, tmp_path, 
 
 
 def test_older_spellings_in_a_config_mean_what_they_do_in_transformers(vela):
-    original = open_checkpoint(str(vela)).model.config
+    original = open_checkpoint(str(vela)).model.backbone
     with edited_json(vela / "config.json") as config:
         fields = config["backbone_config"]
         rope = fields.pop("rope_parameters")
         fields |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor")}
         fields |= {"rope_scaling": rope, "layer_types": None, "full_attention_interval": 4}
         config["best_loss"] = float("nan")
-    assert open_checkpoint(str(vela)).model.config == original
+    assert open_checkpoint(str(vela)).model.backbone == original
     theirs = transformers.Qwen3_5TextConfig(**fields)
     assert tuple(theirs.layer_types) == original.layer_types
     assert theirs.rope_parameters["rope_theta"] == original.rope_parameters.rope_theta

@@ -1,0 +1,1 @@
+"""Encoders with a classification head, as transformers saves them."""

@@ -1,0 +1,130 @@
+"""Reads an encoder with a head for sequence or token classification."""
+
+import json
+from collections import Counter
+from typing import Any
+
+import msgspec
+import torch
+from tokenizers import Tokenizer
+
+from s1rt.export.backbones.contract import unbound_graphs
+from s1rt.export.backbones.encoder.model import Encoder
+from s1rt.export.backbones.encoder.saved_model import SavedEncoder, stock_config
+from s1rt.export.backbones.reference import Reference
+from s1rt.export.checkpoint.graphs import UnboundGraph
+from s1rt.export.checkpoint.locate import Location
+from s1rt.export.checkpoint.tokenizer import REMEDY, auto_tokenizer, require_embeddings
+from s1rt.export.families.classifier.head import Head, head_of
+from s1rt.export.families.contract import CheckpointOptions, ExportableModel
+from s1rt.runtime.errors import CheckpointError
+from s1rt.runtime.families.classifier.config import (
+    CONFIG,
+    HEAD,
+    TOKENIZER,
+    ClassifierConfig,
+    Task,
+    entailment_of,
+)
+from s1rt.runtime.files.tokenizer import read_tokenizer
+
+
+def recognises(location: Location, options: CheckpointOptions) -> bool:
+    """`read` says why an encoder is no classifier."""
+    return True
+
+
+def read(location: Location, options: CheckpointOptions) -> ExportableModel:
+    if options.adapter:
+        raise CheckpointError(
+            "s1rt applies no adapter to an encoder. Merge it first, with PEFT's merge_and_unload."
+        )
+    if options.max_pixels is not None or options.modality:
+        raise CheckpointError(
+            "--max-pixels and --modality are for Cua-S1, not for an encoder. Leave them out."
+        )
+    stock = stock_config(location)
+    task, labels = _task(location, stock)
+    auto = auto_tokenizer(location)
+    saved = SavedEncoder.open(location, stock, int(auto.model_max_length))
+    try:
+        head, head_names = head_of(stock, task == "tokens")
+    except msgspec.ValidationError as cause:
+        raise CheckpointError(f"{location.name} has a head that s1rt cannot run: {cause}.") from cause
+    config = ClassifierConfig(
+        name=location.label,
+        task=task,
+        labels=labels,
+        max_tokens=saved.config.max_tokens,
+        averages=head.averages,
+        token_types="token_type_ids" in auto.model_input_names and saved.config.token_types > 1,
+        unknown_id=auto.unk_token_id,
+    )
+    files = {CONFIG: config.encode(), TOKENIZER: _tokenizer_file(location, auto, saved.config.vocab_size)}
+
+    encoder = Encoder(saved.config)
+    with torch.device("meta"):
+        parts = [
+            *unbound_graphs(encoder),
+            UnboundGraph(HEAD, "head", Head(saved.config, head), "head.".__add__),
+        ]
+    weights = saved.weights(parts, head_names)
+
+    def reference() -> Reference:
+        from s1rt.export.families.classifier.reference import ClassifierReference
+
+        return ClassifierReference(saved, task == "tokens")
+
+    return ExportableModel(encoder, tuple(part.bind(weights) for part in parts), {}, files, reference)
+
+
+def _task(location: Location, stock: Any) -> tuple[Task, tuple[str, ...]]:
+    """Tell from the config what the model does, and name its labels."""
+    saved_as = str((stock.architectures or ["a bare encoder"])[0])
+    if not saved_as.endswith(("ForSequenceClassification", "ForTokenClassification")):
+        raise CheckpointError(
+            f"{location.name} has no task head that s1rt runs: it was saved as {saved_as}. "
+            "Fine-tune it for sequence or token classification, and give the result."
+        )
+    labels = tuple(str(stock.id2label.get(index, "")) for index in range(stock.num_labels))
+    if not labels or not all(labels) or max(Counter(labels).values()) > 1:
+        raise CheckpointError(f"The id2label of {location.name} must give each id from 0 a name of its own.")
+    if saved_as.endswith("ForTokenClassification"):
+        return "tokens", labels
+    if stock.problem_type == "multi_label_classification":
+        return "multi_label", labels
+    if stock.problem_type == "regression" or len(labels) == 1:
+        raise CheckpointError(
+            f"{location.name} has a regression head, whose output is no probability. If it was trained "
+            'with a sigmoid after all, set "problem_type": "multi_label_classification" in its config.json.'
+        )
+    return "single_label" if entailment_of(labels) is None else "nli", labels
+
+
+def _tokenizer_file(location: Location, auto: Any, vocab_size: int) -> bytes:
+    """Make a tokenizer.json in which no text spells a special token.
+
+    The checkpoint's own file is the authority, since transformers 5 rebuilds some normalisers differently.
+    A Unigram model finds special tokens among its own pieces, whatever the tokenizer is told. So their
+    spellings get a space, which no pre-tokenizer passes on. Their ids stay.
+    """
+    path = location.folder / TOKENIZER
+    tokenizer: Tokenizer = read_tokenizer(path, CheckpointError) if path.exists() else auto.backend_tokenizer
+    require_embeddings(tokenizer, vocab_size, f"The tokenizer of {location.name}")
+    if not tokenizer.num_special_tokens_to_add(False):
+        raise CheckpointError(f"The tokenizer of {location.name} adds no special tokens to a text. {REMEDY}")
+    fields = json.loads(tokenizer.to_str())
+    added, model = fields["added_tokens"], fields["model"]
+    special = {*auto.all_special_tokens, *(token["content"] for token in added if token["special"])}
+
+    def hidden(piece: str) -> str:
+        return f"{piece} " if piece in special else piece
+
+    for token in (token for token in added if token["content"] in special):
+        token |= {"content": hidden(token["content"]), "special": True}
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {hidden(piece): id for piece, id in model["vocab"].items()}
+        model["unk_token"] = hidden(model["unk_token"])
+    else:
+        model["vocab"] = [(hidden(piece), score) for piece, score in model["vocab"]]
+    return json.dumps(fields, ensure_ascii=False).encode()

@@ -1,0 +1,1 @@
+"""Encoder classifiers: of whole texts, of their words, and NLI models, which answer any question."""
