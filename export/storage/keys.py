@@ -4,6 +4,7 @@ import inspect
 from functools import cache
 
 import s1rt.export
+import s1rt.runtime.api
 import s1rt.runtime.execution
 import s1rt.runtime.families
 import s1rt.runtime.images
@@ -25,5 +26,6 @@ def code_key() -> str:
 @cache
 def runtime_key() -> str:
     """Identify the code that plans and scores requests, on which frozen answers depend too."""
-    packages = s1rt.runtime.families, s1rt.runtime.images, s1rt.runtime.execution, s1rt.scoring
+    runtime = s1rt.runtime
+    packages = runtime.api, runtime.families, runtime.images, runtime.execution, s1rt.scoring
     return digest_of([source_digest(package) for package in packages])

@@ -13,7 +13,7 @@ TEXTS = [
     "I am Nora Lind, and my card was charged twice.",
     "x",
     "Zoë (Oslo)  wrote:\nthe parcel is late!",
-    " ".join(["the parcel was late", "and Nora is on to a card"] * 27),
+    " ".join(["the parcel was late", "and Nora is on to a card"] * 26),
 ]
 
 

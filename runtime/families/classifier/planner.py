@@ -201,7 +201,7 @@ class _Layout:
         return self._config.thresholds.get(LABELS, 0.5), None if self._config.task == "nli" else LABELS
 
     def _fitted(self, name: str, question: Question, kind: Kind, room: int) -> list[Ints]:
-        """Tokenise what a question reads, and return it whole, cut or in windows of at most `room` tokens."""
+        """Tokenise what a question reads. Return windows of `room` tokens, or all if it fits or may be cut."""
         ids = self._ids(self.request.text(question.over, ("questions", name)))
         overflow = self._overflow(question, kind)
         if overflow == "window":
@@ -217,7 +217,7 @@ class _Layout:
                     f"Shorten it, or set overflow: {remedy}.",
                 )
             self.unread[name] = len(ids) - room
-        return [ids[:room]]
+        return [ids]
 
     def _spans(self, name: str, question: Question) -> SpanScorer:
         """Tag each text in windows. A word takes its logits from the one whose edges are furthest from it."""
@@ -265,9 +265,10 @@ class _Layout:
             self._encoded[text] = self._tokenizer.ids(text)
         return self._encoded[text]
 
-    def _add_text(self, name: str, *texts: Ints) -> int:
-        """Return the block that classifies a text or a pair."""
-        template = self._tokenizer.single if len(texts) == 1 else self._tokenizer.pair
+    def _add_text(self, name: str, text: Ints, *hypothesis: Ints) -> int:
+        """Return the block that classifies as much of a text as fits, alone or with a hypothesis."""
+        template = self._tokenizer.pair if hypothesis else self._tokenizer.single
+        texts = text[: self._config.max_tokens - template.size - sum(map(len, hypothesis))], *hypothesis
         ids = template.ids(*texts)
         self._count(tokens=len(ids))
         if (key := ids.tobytes()) not in self._places:
