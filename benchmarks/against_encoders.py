@@ -119,7 +119,7 @@ def _decided(plan: Plan, logits: Sequence[Floats]) -> Array:
     if isinstance(decision, SpanDecision):
         labels: Array = np.where(decision.logits.max(axis=1) > 0, decision.logits.argmax(axis=1), -1)
         return labels
-    return decision.probabilities.argmax(keepdims=True)
+    return np.array([decision.probabilities.argmax()])
 
 
 def _speeds(race: Race, texts: Sequence[str], turns: int) -> Table:

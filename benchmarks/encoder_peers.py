@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnxruntime
 import torch
-from onnxruntime.quantization import QuantType, quantize_dynamic
-from onnxruntime.transformers.optimizer import optimize_model
 
+from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.scoring.arrays import Array, Floats
 
 Peer = Callable[[Mapping[str, Array]], Floats]
@@ -21,6 +19,10 @@ TRANSFORMERS, ORT, OPENVINO, ORT_INT8 = "transformers", "ORT", "OpenVINO", "ORT 
 
 def open_peers(model: Any, sample: Mapping[str, Array], folder: Path, threads: int) -> dict[str, Peer]:
     """Convert a transformers model for each peer. OpenVINO is left out unless it is installed."""
+    onnx_runtime()  # which turns its telemetry off
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
     torch.set_num_threads(threads)
 
     @torch.inference_mode()
@@ -63,9 +65,9 @@ def _export(model: Any, sample: Mapping[str, Array], path: str) -> None:
 
 
 def _session(path: str, threads: int) -> Peer:
-    options = onnxruntime.SessionOptions()
+    options = onnx_runtime().SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnx_runtime().InferenceSession(path, options, providers=["CPUExecutionProvider"])
     types = {each.name: "int32" if "32" in each.type else "int64" for each in session.get_inputs()}
     return lambda batch: session.run(None, {name: batch[name].astype(kind) for name, kind in types.items()})[
         0

@@ -125,8 +125,11 @@ def _snapshot(repo: str, revision: str | None, patterns: list[str]) -> Path:
     hub = require("huggingface_hub", "export")
     # Most of what is asked for is optional, and the client warns of each request that matches no file.
     logging.getLogger("huggingface_hub._snapshot_download").addFilter(_unless_nothing_matched)
+    quiet = require("huggingface_hub.utils", "export").disable_progress_bars
+    weights = any(pattern.endswith(".safetensors") for pattern in patterns)
     try:
-        return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
+        with contextlib.nullcontext() if weights else quiet():
+            return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the Hub client passes on its HTTP library's exceptions as well as its own
         if isinstance(error, OSError) and error.errno in _UNWRITABLE:
             raise CheckpointError(

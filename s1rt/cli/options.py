@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.precision import Precision
-from s1rt.runtime.families.vela.options import Overflow
 from s1rt.runtime.requests.samples import Mode
 
 Checkpoint = Annotated[str, Argument(help="A folder, or a Hub id such as owner/model.", show_default=False)]
@@ -62,7 +61,7 @@ Threads = Annotated[
     int | None, Option(min=1, help="The CPU backend's threads.", show_default="S1RT_THREADS, or all cores")
 ]
 OverflowOption = Annotated[
-    Overflow | None,
+    Literal["error", "truncate", "window"] | None,
     Option(help="Cut or refuse text that is over the context length. Not Cua-S1.", show_default="truncate"),
 ]
 ModeOption = Annotated[

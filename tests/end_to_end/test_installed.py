@@ -19,6 +19,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import s1rt
 from s1rt.runtime.bundle.bundle import MODEL
 from s1rt.runtime.families.cua.config import CONFIG
 from tests.support import cua_cases
@@ -89,12 +90,17 @@ def service(request, repository, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["vela", "cua"])
+@pytest.fixture(params=["vela", "cua", "classifier"])
 def case(request, tmp_path):
     """A copy of a bundle, a request and its recorded response."""
     if request.param == "vela":
         bundle, recorded = request.getfixturevalue("vela_bundle"), load_case("all_kinds")
         body, response = recorded.request, recorded.response
+    elif request.param == "classifier":
+        _, bundle = request.getfixturevalue("tiny_encoder")("bert-tagger")
+        body = {"state": "I am Nora Lind.", "questions": {"names": {"preset": "labels"}}}
+        with s1rt.load(bundle.folder, "cpu") as model:
+            response = model.system_one_request(body)
     else:
         bundle, recorded = request.getfixturevalue("cua_image_bundle"), cua_cases.load_case("image-jpeg")
         # The recording bears the published model's name, and the tiny adapter answers under its own.

@@ -1,9 +1,14 @@
 """Tiny encoders of each architecture, with random weights, and the trained ones that download."""
 
 import string
+from dataclasses import replace
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from s1rt.runtime.families.classifier.config import ClassifierConfig
+from s1rt.runtime.families.classifier.planner import ClassifierPlanner
+from s1rt.runtime.families.classifier.tokens import ClassifierTokenizer
 
 CONTEXT = 300
 """Over one tile of the CPU's attention, and several chunks of the kernel's."""
@@ -17,6 +22,7 @@ ZERO_SHOT = "cross-encoder/nli-deberta-v3-small"
 
 _WORDS = "the a and of to in is was that my card This text about Nora Lind parcel late on for".split()  # noqa: SIM905
 _CHARACTERS = string.ascii_letters + string.digits + string.punctuation
+SPECIAL = ("[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]")
 _SIZES = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48, "num_hidden_layers": 2}
 _DEBERTA = _SIZES | {"relative_attention": True, "max_position_embeddings": CONTEXT, "pooler_hidden_size": 32}
 _ROBERTA = _SIZES | {"max_position_embeddings": CONTEXT + 2, "type_vocab_size": 1, "pad_token_id": 1}
@@ -68,7 +74,7 @@ def write_tiny(name, folder, **changes):
     import transformers
 
     model_type, kind, labels, settings = TINY[name]
-    tokenizer = _tokenizer(kind)
+    tokenizer = _for_transformers(kind)
     tokenizer.save_pretrained(folder)
     fields = {"vocab_size": len(tokenizer), "max_position_embeddings": CONTEXT, **settings, **changes}
     config = transformers.AutoConfig.for_model(model_type, **{**_labelled(labels), **fields})
@@ -80,6 +86,14 @@ def write_tiny(name, folder, **changes):
             parameter.normal_(float("norm" in key.lower() and key.endswith("weight")), spread)
     model.save_pretrained(folder)
     return folder
+
+
+def planner_of(name, overflow="error", **changes):
+    """Make a planner like that of a tiny checkpoint, without writing one."""
+    _, kind, labels, _ = TINY[name]
+    task = {TAGS: "tokens", TOPICS: "single_label"}.get(labels, "nli")
+    config = replace(ClassifierConfig(name, task, labels, CONTEXT, False, True, 3), **changes)
+    return ClassifierPlanner(config, ClassifierTokenizer(_tokenizer(kind), config), overflow)
 
 
 def downloaded(repo):
@@ -117,32 +131,35 @@ def _auto(labels):
 
 
 def _tokenizer(kind):
-    from transformers import PreTrainedTokenizerFast
-
-    special = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
     if kind == "wordpiece":
-        pieces = dict.fromkeys([*special, *_CHARACTERS, *(f"##{each}" for each in _CHARACTERS), *_WORDS])
+        pieces = dict.fromkeys([*SPECIAL, *_CHARACTERS, *(f"##{each}" for each in _CHARACTERS), *_WORDS])
         tokenizer = Tokenizer(models.WordPiece({p: n for n, p in enumerate(pieces)}, unk_token="[UNK]"))
         tokenizer.normalizer = normalizers.BertNormalizer(lowercase=False)
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
     elif kind == "bpe":
         words = [f"\u0120{word}" for word in _WORDS]
         merges = list(dict.fromkeys((word[:n], word[n]) for word in words for n in range(1, len(word))))
-        pieces = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+        pieces = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
         tokenizer = Tokenizer(models.BPE({p: n for n, p in enumerate(pieces)}, merges))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
     else:
         pieces = ["\u2581", *_CHARACTERS, *(f"\u2581{word}" for word in _WORDS)]
-        tokenizer = Tokenizer(models.Unigram([*((p, 0.0) for p in special), *((p, -5.0) for p in pieces)], 3))
+        tokenizer = Tokenizer(models.Unigram([*((p, 0.0) for p in SPECIAL), *((p, -5.0) for p in pieces)], 3))
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer.post_processor = processors.TemplateProcessing(
         "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", [("[CLS]", 0), ("[SEP]", 2)]
     )
+    return tokenizer
+
+
+def _for_transformers(kind):
+    from transformers import PreTrainedTokenizerFast
+
     roles = dict(
-        zip((f"{role}_token" for role in ("cls", "pad", "sep", "unk", "mask")), special, strict=True)
+        zip((f"{role}_token" for role in ("cls", "pad", "sep", "unk", "mask")), SPECIAL, strict=True)
     )
     inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (kind == "wordpiece")]
     return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, model_max_length=CONTEXT, model_input_names=inputs, **roles
+        tokenizer_object=_tokenizer(kind), model_max_length=CONTEXT, model_input_names=inputs, **roles
     )

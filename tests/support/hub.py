@@ -10,6 +10,8 @@ from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import pytest
+
 COMMIT = "c0ffee" * 6 + "abcd"
 _API = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(?:/(?P<kind>revision|tree)/(?P<revision>[^/]+))?")
 _FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/[^/]+/(?P<name>.+)")
@@ -33,6 +35,20 @@ def serving_hub(repos):
             yield hub
         finally:
             hub.shutdown()
+
+
+@contextlib.contextmanager
+def hub_for_client(repos, downloads):
+    """Serve a Hub, and point this process's client at it."""
+    from huggingface_hub import constants
+
+    with serving_hub(repos) as hub, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(constants, "ENDPOINT", hub.url)
+        patch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        patch.setattr(constants, "HF_HUB_CACHE", str(downloads))
+        yield hub
 
 
 @cache

@@ -219,7 +219,7 @@ def _switches(stock: Any) -> Json:
         }
     for name, value in required.items():
         if getattr(stock, name, value) != value:
-            raise msgspec.ValidationError(f"{name} must be {value!r}")
+            raise msgspec.ValidationError(f"{name} is {getattr(stock, name)!r}, not {value!r}")
     return fields
 
 

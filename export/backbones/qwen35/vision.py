@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from s1rt.export.backbones.qwen35.config import Size
-from s1rt.export.backbones.qwen35.model import frequencies
 from s1rt.export.tracing import ops
 from s1rt.export.tracing.ops import Projection, Traceable, floats, ints
 
@@ -49,7 +48,7 @@ class VisionTower(Traceable):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__(config)
         half_head = config.hidden_size // config.num_heads // 2
-        self.frequencies = frequencies(config.rope_parameters.rope_theta, half_head)
+        self.frequencies = ops.frequencies(config.rope_parameters.rope_theta, half_head)
         kernel = (config.temporal_patch_size, config.patch_size, config.patch_size)
         self.projection = nn.Conv3d(config.in_channels, config.hidden_size, kernel)
         self.pos_embed = nn.Embedding(config.num_position_embeddings, config.hidden_size)

@@ -84,19 +84,21 @@ def _task(location: Location, stock: Any) -> tuple[Task, tuple[str, ...]]:
     if not saved_as.endswith(("ForSequenceClassification", "ForTokenClassification")):
         raise CheckpointError(
             f"{location.name} has no task head that s1rt runs: it was saved as {saved_as}. "
-            "Fine-tune it for sequence or token classification, and give the result."
+            "Give a model that was fine-tuned for sequence or token classification."
         )
     labels = tuple(str(stock.id2label.get(index, "")) for index in range(stock.num_labels))
     if not labels or not all(labels) or max(Counter(labels).values()) > 1:
-        raise CheckpointError(f"The id2label of {location.name} must give each id from 0 a name of its own.")
+        raise CheckpointError(
+            f"The id2label of {location.name} is not usable. Give each id from 0 a name of its own."
+        )
     if saved_as.endswith("ForTokenClassification"):
         return "tokens", labels
     if stock.problem_type == "multi_label_classification":
         return "multi_label", labels
     if stock.problem_type == "regression" or len(labels) == 1:
         raise CheckpointError(
-            f"{location.name} has a regression head, whose output is no probability. If it was trained "
-            'with a sigmoid after all, set "problem_type": "multi_label_classification" in its config.json.'
+            f"{location.name} has a regression head, whose output is no probability. Give a classifier. If "
+            'it was trained with a sigmoid, set "problem_type": "multi_label_classification" in its config.'
         )
     return "single_label" if entailment_of(labels) is None else "nli", labels
 

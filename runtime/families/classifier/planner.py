@@ -110,7 +110,9 @@ class _Layout:
     def _kind(self, question: Question, where: Location) -> Kind:
         """Tell what kind a question is, and refuse all in it that would have no effect."""
         presets, nli = self._planner.presets, self._config.task == "nli"
-        kind = question.type if nli and question.preset is None else presets.get(question.preset or "")
+        kind: Kind | None = (
+            question.type if nli and question.preset is None else presets.get(question.preset or "")
+        )
         if nli and kind in (None, "span"):
             raise invalid(
                 where, "an NLI model has no presets and finds no spans; ask a choice, set, score or noul"
@@ -201,7 +203,7 @@ class _Layout:
         return self._config.thresholds.get(LABELS, 0.5), None if self._config.task == "nli" else LABELS
 
     def _fitted(self, name: str, question: Question, kind: Kind, room: int) -> list[Ints]:
-        """Tokenise what a question reads. Return windows of `room` tokens, or all if it fits or may be cut."""
+        """Tokenise what a question reads: as windows of `room` tokens, or whole if it fits or may be cut."""
         ids = self._ids(self.request.text(question.over, ("questions", name)))
         overflow = self._overflow(question, kind)
         if overflow == "window":

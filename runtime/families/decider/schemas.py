@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from s1rt.runtime.api import response
 from s1rt.runtime.api.request import Content
 from s1rt.runtime.api.response import Probability, Usage
-from s1rt.runtime.families import schemas
 from s1rt.runtime.families.decider.config import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS
 
 
@@ -45,12 +45,12 @@ class Request(Struct):
     independent: Annotated[bool, Meta(description="False puts all questions into one prompt.")] = True
 
 
-class ChoiceAnswer(schemas.ChoiceAnswer, tag="choice"):
+class ChoiceAnswer(response.ChoiceAnswer, tag="choice"):
     x_p_max: Probability
     certainty: Probability
 
 
-class ScoreAnswer(schemas.ScoreAnswer, tag="score"):
+class ScoreAnswer(response.ScoreAnswer, tag="score"):
     x_p_max: Probability
     certainty: Probability
     level_fit: Annotated[dict[str, Probability], Meta(description="Of each isolated level.")] | UnsetType = (
@@ -63,7 +63,7 @@ class ScoreAnswer(schemas.ScoreAnswer, tag="score"):
 
 class Response(Struct):
     model: str
-    answers: dict[str, schemas.NoulAnswer | ChoiceAnswer | ScoreAnswer]
+    answers: dict[str, response.NoulAnswer | ChoiceAnswer | ScoreAnswer]
     usage: Usage
     x_truncated: (
         Annotated[dict[str, int], Meta(description="The tokens that were cut from the state.")] | UnsetType

@@ -24,6 +24,8 @@ pytestmark = pytest.mark.slow
 
 DELTA_RULE = Mixer("delta_rule", 1, 1, 16, 16, 4)
 ATTENTION = Mixer("attention", 1, 1, 16, 16)
+WINDOWED = Mixer("segment_attention", 2, 2, 12, 12, window=20)
+RELATIVE = Mixer("segment_attention", 2, 2, 16, 16, table_length=200)
 both = pytest.mark.parametrize("mixer", [DELTA_RULE, ATTENTION], ids=lambda mixer: mixer.name)
 
 
@@ -71,6 +73,12 @@ def test_random_forests(mixer, seed):
 )
 def test_any_sizes_and_grouping(mixer):
     forest = [(66, [2, 3])]
+    assert_right(mixer, forest, random_inputs(mixer, forest))
+
+
+@pytest.mark.parametrize("mixer", [dataclasses.replace(WINDOWED, window=0), WINDOWED, RELATIVE], ids=repr)
+def test_an_encoders_texts_of_any_length(mixer):
+    forest = [(length, [0]) for length in (1, 63, 64, 200, 65)]
     assert_right(mixer, forest, random_inputs(mixer, forest))
 
 
@@ -141,6 +149,14 @@ FAULTS = {
     "a sibling block visible": (ATTENTION, "row + SEGMENT_START", "row + PAST_STOP"),
     "a later token visible": (ATTENTION, "<= tokens[:, None]", "<= tokens[:, None] + 1"),
     "padding read": (ATTENTION, "tl.minimum(seen, stop - 1)", "tl.minimum(seen, stop)"),
+    "a window one too wide": (WINDOWED, "<= WINDOW)", "<= WINDOW + 1)"),
+    "earlier chunks unseen": (WINDOWED, "start - WINDOW", "start"),
+    "later chunks unseen": (
+        RELATIVE,
+        "(tl.load(first_row + SEGMENT_CHUNKS) - 1)",
+        "(start - first) // CHUNK",
+    ),
+    "the keys' offsets reversed": (RELATIVE, "start - begin,", "begin - start,"),
 }
 
 

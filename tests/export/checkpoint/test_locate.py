@@ -10,19 +10,15 @@ from s1rt.export.checkpoint.locate import locate
 from s1rt.export.families.open import open_checkpoint
 from tests.support import bundles
 from tests.support.checkpoints import INDEX, VELA_SHARD, copy_of, edited_json, refused
-from tests.support.hub import COMMIT, serving_hub
+from tests.support.hub import COMMIT, hub_for_client
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, vela, cua, monkeypatch):
-    with serving_hub({"org/vela": vela, "org/base": cua / "base", "org/adapters": cua / "adapter"}) as hub:
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    repos = {"org/vela": vela, "org/base": cua / "base", "org/adapters": cua / "adapter"}
+    with hub_for_client(repos, tmp_path / "hub") as hub:
         monkeypatch.chdir(tmp_path)
         yield hub
 

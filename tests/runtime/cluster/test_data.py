@@ -55,6 +55,16 @@ def test_a_batch_resumes_on_two_actors_and_outlives_the_node_of_one(
         batches.assert_complete(output, model, count, bad)
 
 
+def test_a_classifier_answers_on_an_actor_as_it_does_here(cluster, tiny_encoder, tmp_path):
+    (tmp_path / "rows.csv").write_text(f"id,text\n1,the card\n2,{'card ' * 400}\n")
+    rows = InputRows.open(tmp_path / "rows.csv", {"q": {"preset": "labels"}})
+    choice = ModelChoice(tiny_encoder("distilbert")[1].folder, "cpu")
+    run_batch(choice, rows, tmp_path / "here.jsonl")
+    run_batch(choice, rows, tmp_path / "there.jsonl", RayCluster(cluster.address, actors=1))
+    here, there = ((tmp_path / f"{name}.jsonl").read_text() for name in ("here", "there"))
+    assert here == there and "probabilities" in here and "413" in here
+
+
 class Fatal:
     """A row that ends the process that unpickles it."""
 

@@ -13,6 +13,7 @@ import pytest
 import s1rt
 from s1rt.runtime.backends.ort.cuda import CudaBackend
 from s1rt.runtime.backends.selection import why_unavailable
+from s1rt.runtime.families.classifier.samples import samples
 from tests.support import cua_cases
 from tests.support.cua_cases import recorded_response
 from tests.support.hub_cache import snapshot_of
@@ -258,3 +259,17 @@ def test_a_real_gpu_gives_the_recorded_response(vela_bundle):
     case = load_case("all_kinds")
     with s1rt.load(vela_bundle.folder, "cuda") as model:
         assert_same(model.system_one_request(case.request), case.response, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["modernbert", "deberta-v3"])
+def test_an_encoder_answers_as_on_the_cpu(tiny_encoder, monkeypatch, name):
+    folder = tiny_encoder(name)[1].folder
+
+    def logits(backend):
+        with s1rt.load(folder, backend) as model:
+            plans = map(model.planner.plan, samples("standard", model.planner).values())
+            return np.array(model.submit(*plans).result())
+
+    expected = logits("cpu")
+    monkeypatch.setitem(sys.modules, "onnxruntime", FakeGpuPackage())
+    assert logits("cuda") == pytest.approx(expected, abs=1e-4)
