@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := cpu,rtx,ray,export,verify,eval,serve,dev
 SOURCES := scoring runtime export engines
-DEMO := build/demo/vela
+DEMO := build/demo
 
 # The tests start many interpreters, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,14 +21,16 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/s1rt compile fixtures/vela/toy -o $(DEMO)
-	$(BIN)/s1rt ask $(DEMO) --questions fixtures/demo/questions.json --text "My card was charged twice."
-	$(BIN)/s1rt ask $(DEMO) --redact --text "I am Nora Lind. Write to nora@example.com or call 202-555-0143."
-	$(BIN)/s1rt eval $(DEMO) fixtures/demo/test.jsonl \
+	$(BIN)/s1rt compile fixtures/vela/toy -o $(DEMO)/vela
+	$(BIN)/s1rt ask $(DEMO)/vela --questions fixtures/demo/questions.json --text "My card was charged twice."
+	$(BIN)/s1rt ask $(DEMO)/vela --redact --text "I am Nora Lind. Write to nora@example.com or call 202-555-0143."
+	$(BIN)/s1rt eval $(DEMO)/vela fixtures/demo/test.jsonl \
 		--min team.accuracy=0.9 --min injection.accuracy=0.9 --min pii.f1=0.85
 	@echo
 	@echo "This model is a toy. It was trained and evaluated on generated tickets, and it knows only the three"
 	@echo "questions in fixtures/demo/questions.json. Do not use it to protect real data."
+	@echo
+	PATH="$(CURDIR)/$(BIN):$$PATH" examples/trained_demo.sh $(DEMO)
 
 test: install
 	$(MAKE) --no-print-directory -j 2 lint pytest

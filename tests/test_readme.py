@@ -1,8 +1,10 @@
 """`make demo` runs, and the manual's links lead somewhere."""
 
+import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,14 @@ def test_make_demo_verifies_the_toy_routes_redacts_and_evaluates(toy_bundle, tmp
     assert re.search(r"team\W+billing", routed.out)
     assert redacted.out == "I am [PERSON]. Write to [EMAIL_ADDRESS] or call [PHONE_NUMBER].\n"
     assert "is a toy" in recipe and "generated" in recipe and "knows only" in recipe
+
+
+def test_the_demo_says_in_a_line_that_a_model_did_not_download(tmp_path):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    offline = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    command = [ROOT / "examples/trained_demo.sh", tmp_path]
+    done = subprocess.run(command, env=offline, capture_output=True, text=True, check=True)
+    assert ["did not download" in line for line in (done.stdout + done.stderr).splitlines()] == [True, True]
 
 
 @pytest.mark.parametrize(

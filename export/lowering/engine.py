@@ -89,7 +89,7 @@ class EngineLowering(Lowering):
             columns = op.Expand(op.Add(offsets, size.length - 1), shape)
 
             def term(rows: Value, side: int) -> Value:
-                vectors = op.Transpose(op.Slice(table, [side], [side + 1]), perm=[0, 1, 3, 2])
+                vectors = op.Transpose(op.Slice(table, [side], [side + 1], [0]), perm=[0, 1, 3, 2])
                 products = op.MatMul(self._by_head(rows), self.to_compute_dtype(vectors))
                 chosen: Value = op.GatherElements(self.to_fp32(products), columns, axis=3)
                 return chosen

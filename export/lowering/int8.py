@@ -91,8 +91,8 @@ class Int8Lowering(CpuLowering):
         if padding := padded(channels) - channels:
             smooth = op.Pad(smooth, [0, 0, 0, padding])
         rotated = self._rotate(op, smooth, channels)
-        largest = op.Max(op.ReduceMax(rotated, [1]), op.Neg(op.ReduceMin(rotated, [1])))
-        scales = op.Div(op.Max(largest, 1e-30), float(LARGEST_CODE))
+        # A row of zeros gets any codes, but its scale of zero takes their products back to zero.
+        scales = op.Div(op.ReduceMax(op.Abs(rotated), [1]), float(LARGEST_CODE))
         flat = op.Reshape(scales, [-1])
         codes = op.QuantizeLinear(rotated, flat, op.Expand(self._zero_point, op.Shape(flat)), axis=0)
         return _Codes(codes, scales)

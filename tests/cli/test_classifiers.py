@@ -9,6 +9,7 @@ import pytest
 import typesafe_sdk as sdk
 
 import s1rt
+from benchmarks import against_encoders
 from tests.support import commands
 from tests.support.labelled import found, write_lines
 from tests.support.servers import serving, url_of
@@ -137,3 +138,10 @@ def test_slim_inspect_and_bench(folders, tmp_path, capfd):
     printed(capfd, "slim", folders["tagger"], "-o", tmp_path / "slim", "--precision", "int8")
     assert "classifier" in printed(capfd, "inspect", tmp_path / "slim")
     assert "int8" in printed(capfd, "bench", tmp_path / "slim", "--json")
+
+
+def test_the_benchmark_gives_its_peers_the_same_model(tiny_encoder, tmp_path, capsys):
+    checkpoint, bundle = tiny_encoder("bert-tagger")
+    (tmp_path / "texts.conll").write_text("I\tO\nam\tO\nNora\tB-person\n\nthe\tO\ncard\tO\n")
+    against_encoders.main([*map(str, (checkpoint, bundle.folder, tmp_path / "texts.conll")), "--runs", "1"])
+    assert "5 decisions, these change: ORT 0," in capsys.readouterr().out
