@@ -2,6 +2,7 @@
 name: s1rt
 
 x-server: &server
+  command: ${SERVE_OPTIONS:-}  # without a key, the server starts only with --no-auth here
   ports:
     - "${ADDRESS:-127.0.0.1}:${PORT:-8000}:8000"
   environment:

@@ -62,12 +62,12 @@ def with_settings(bundle: Bundle, files: Files, settings: FittedSettings) -> Fil
         return {name: (folder / name).read_bytes() for name in files}
 
 
-def planner_of(bundle: Bundle, files: Files, **options: object) -> Planner:
+def planner_of(bundle: Bundle, files: Files, legacy: bool = False, /, **options: object) -> Planner:
     """Open the planner that a bundle would have with this model folder."""
     family: Family[Planner] = family_named(bundle.manifest.family)
     with _scratch(files) as folder:
         return family.open_planner(
-            folder / MODEL, [graph.name for graph in bundle.manifest.graphs], **options
+            folder / MODEL, [graph.name for graph in bundle.manifest.graphs], legacy, **options
         )
 
 

@@ -96,7 +96,7 @@ jobs:
     timeout-minutes: 60
     steps:
       - name: Clear what an earlier job left on this runner
-        run: rm -rf "$S1RT_CACHE" bundle report comparison
+        run: rm -rf "$S1RT_CACHE" bundle report comparison comparison.log
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
@@ -140,8 +140,9 @@ jobs:
         run: |
           release="$HOME/s1rt-releases/$GITHUB_REPOSITORY"
           if [ ! -d "$release" ]; then echo "::notice::There is no release to compare with yet."; exit; fi
-          s1rt compare "$release" bundle "$S1RT_TRAFFIC" --backend tensorrt --max-changed 0.02 --report comparison
-      # These two show some of the traffic to all who can see the run.
+          s1rt compare "$release" bundle "$S1RT_TRAFFIC" --backend tensorrt --max-changed 0.02 \
+            --report comparison > comparison.log 2>&1 || { echo "See comparison.log on the runner."; exit 1; }
+      # The log, report.html and report.json quote the traffic, so they stay on the runner.
       - name: Publish the comparison
         if: ${{ !cancelled() && hashFiles('comparison/summary.md') != '' }}
         run: cat comparison/summary.md >> "$GITHUB_STEP_SUMMARY"
@@ -149,7 +150,9 @@ jobs:
         if: ${{ !cancelled() && hashFiles('comparison/summary.md') != '' }}
         with:
           name: comparison
-          path: comparison
+          path: |
+            comparison/summary.md
+            comparison/junit.xml
           overwrite: true
           retention-days: 14
 

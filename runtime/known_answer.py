@@ -36,7 +36,9 @@ def check_known_answer(bundle: Bundle, planner: Planner, scheduler: Scheduler) -
     """Run the known requests together, so that they share a pass, and fail if one's logits are off."""
     first = read_json(bundle.folder / KNOWN_ANSWER, KnownAnswer, BundleError)
     try:
-        planned = [(known, planner.plan(known.request).trees) for known in (first, *first.others)]
+        planned = [
+            (known, planner.plan(_allowing_cuts(known.request)).trees) for known in (first, *first.others)
+        ]
         # Engines built with a low --max-tokens may be too small for the others.
         planned[1:] = [pair for pair in planned[1:] if _fits(pair[1], scheduler)]
         company = [] if len(planned) > 1 else [_neighbour_of(planned[0][1][0])]
@@ -53,6 +55,12 @@ def check_known_answer(bundle: Bundle, planner: Planner, scheduler: Scheduler) -
                 f"The {name} backend failed the known-answer check: {fault}. "
                 f"`s1rt verify --backend {name}` shows where they go wrong."
             )
+
+
+def _allowing_cuts(request: Json) -> Json:
+    """Let a request be cut, since those stored for a model with a tiny context may have been."""
+    questions = {name: {"overflow": "truncate", **each} for name, each in request["questions"].items()}
+    return request | {"questions": questions}
 
 
 def _fits(trees: Sequence[Tree], scheduler: Scheduler) -> bool:

@@ -17,13 +17,13 @@ from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
 
 
-def open_planner(bundle: Bundle, **options: object) -> Planner:
+def open_planner(bundle: Bundle, legacy: bool = False, /, **options: object) -> Planner:
     """Open the bundle's planner, which checks and tokenises requests and needs no backend."""
     graphs = [graph.name for graph in bundle.manifest.graphs]
     family: Family[Planner] = family_named(bundle.manifest.family)
     with refusing_changes(bundle.folder, bundle.files_under(MODEL)):
         bundle.check(bundle.files_under(MODEL))
-        return family.open_planner(bundle.folder / MODEL, graphs, **options)
+        return family.open_planner(bundle.folder / MODEL, graphs, legacy, **options)
 
 
 def load(
@@ -42,7 +42,7 @@ def load(
     `precision` insists on "bf16", "fp32" or "int8"; by default it is the backend's own, which on the CPU is
     FP32 unless the bundle was slimmed to INT8. `device` is the GPU's number, and `threads` the CPU backend's.
     Requests beyond `max_queue` waiting ones are refused with status 429. `options` go to the model's
-    family: Vela takes `noul_calibration` and `overflow`, and Decider those of its `Options`.
+    family: all but Cua-S1 take `overflow`, Vela `noul_calibration`, and Decider those of its `Options`.
     """
     opened = Bundle.open(bundle)
     planner = open_planner(opened, **options)

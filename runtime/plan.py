@@ -6,7 +6,7 @@ Packing, the backends and the verifier know requests only through these types.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
@@ -149,6 +149,8 @@ class SpanDecision:
     scaling: Scaling | None = None
     threshold_setting: str | None = None
     decoder: SpanDecoder | None = None
+    tokens: int = 0
+    """Of the text, if the threshold depends on them."""
     span_probabilities: tuple[float, ...] = ()
     """One for each of `spans`, if the shared writer is to report them."""
     kind: ClassVar[str] = "span"
@@ -197,8 +199,12 @@ class Planner(Protocol):
     """A family's request handling. It needs no backend, and is safe to call from many threads."""
 
     @classmethod
-    def open(cls, folder: Path, graphs: Collection[str], **options: object) -> Self:
-        """Read a bundle's model folder. `graphs` names its graphs; `options` are among the family's."""
+    def open(cls, folder: Path, graphs: Collection[str], legacy: bool = False, **options: Any) -> Self:
+        """Read a bundle's model folder. `graphs` names its graphs; `options` are the family's, and checked.
+
+        With `legacy`, requests are read by the publisher's unsafe rules. That is only for what was recorded
+        under those: frozen tensors and batch journals that do not say otherwise, and the publishers' own.
+        """
 
     @property
     def name(self) -> str:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from s1rt.compiler import compile
     from s1rt.runtime import loading
-    from s1rt.runtime.api.guard import Redaction
+    from s1rt.runtime.api.redaction import Redaction
     from s1rt.runtime.families.classifier.model import ClassifierModel
     from s1rt.runtime.families.decider.model import DeciderModel
     from s1rt.runtime.families.vela.model import VelaModel
@@ -68,7 +68,7 @@ __all__ = [
 
 _LAZY = {
     **dict.fromkeys(("Answer", "Question", "Request", "Response", "Span"), "s1rt.runtime.requests.types"),
-    "Redaction": "s1rt.runtime.api.guard",
+    "Redaction": "s1rt.runtime.api.redaction",
     "as_text": "s1rt.runtime.requests.texts",
     "Model": "s1rt.runtime.model",
     "ClassifierModel": "s1rt.runtime.families.classifier.model",

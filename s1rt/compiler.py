@@ -21,6 +21,7 @@ from s1rt.runtime.bundle.formats import FAILED
 from s1rt.runtime.bundle.manifest import FORMAT, EngineKind, TensorRtEdition
 from s1rt.runtime.bundle.shapes import pass_tokens
 from s1rt.runtime.families.cua.config import Modality
+from s1rt.runtime.files.atomic import local_path
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.files import read_requests
 from s1rt.runtime.requests.samples import Mode
@@ -57,10 +58,10 @@ def compile(
     A bundle that fails goes to OUTPUT.failed instead, where it does not load, and `output` stays as it was.
     The arguments are the options of `s1rt compile`. `timeline` and `on_check` hear of the progress.
     """
-    output, timeline = Path(output), timeline or Timeline()
+    output, timeline = local_path(Path(output)), timeline or Timeline()
     # Whatever would stop a later step should stop us now, not after minutes of exporting.
     if report:
-        prepare_report_folder(Path(report), output)
+        prepare_report_folder(local_path(Path(report)), output)
     require_builder(gpu, tensorrt, engines)
     require_device(backend, device)
     wants_int8(precision, smoothing is not None)

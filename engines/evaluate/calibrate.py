@@ -54,7 +54,7 @@ def calibrate(
     holdout: float,
     progress: Progress,
 ) -> CalibrationResult:
-    """Write a bundle with the settings that the rows support. If they support none, write nothing."""
+    """Write a bundle with the settings that the rows support, unless there are none or `recall` is missed."""
     bundle = Bundle.open(choice.bundle)
     if output.resolve().is_relative_to(bundle.folder.resolve()):
         raise BundleError(f"{output} is, or lies inside, the bundle itself. Write the new one elsewhere.")
@@ -83,14 +83,25 @@ def calibrate(
         held_out = sum(each.held_out and each.logits is not None for each in rows)
         temperatures = _if_testable({name: own.fit() for name, own in data.items()}, held_out)
         settings = FittedSettings(_fitted(temperatures))
-        thresholds = _if_testable(_fit_thresholds(input, rows, planner_with(settings), recall), held_out)
-        settings = replace(settings, thresholds=_fitted(thresholds))
+        sweeps = _sweeps(input, rows, planner_with(settings))
+        thresholds = _if_testable({name: own.fit(recall) for name, own in sweeps.items()}, held_out)
+        lengths = {
+            name: sweeps[name].covered_lengths() for name in _fitted(thresholds) if sweeps[name].lengths
+        }
+        settings = replace(settings, thresholds=_fitted(thresholds), lengths=lengths)
         judged = _judge(input, rows, before, planner_with(settings))
 
-    written = write_recalibrated(bundle, settings, output) if settings != FittedSettings() else None
+    met = thresholds and not any(fit.misses_target or fit.status == "declined" for fit in thresholds.values())
+    missed = None if met else recall
+    written = (
+        write_recalibrated(bundle, settings, output)
+        if settings != FittedSettings() and missed is None
+        else None
+    )
     return CalibrationResult(
         input=input.name,
         output=str(output) if written else None,
+        missed_recall=missed,
         digest=model_digest(written.manifest, Precision(run.precision)) if written else None,
         fitting_rows=run.rows - run.refused - held_out,
         held_out_rows=held_out,
@@ -114,9 +125,7 @@ def _labelled(
     return [(decision, labels[name].expected) for name, decision in decisions.items() if name in labels]
 
 
-def _fit_thresholds(
-    input: LabelledRows, rows: Iterable[_Scored], planner: Planner, recall: float | None
-) -> dict[str, Fit]:
+def _sweeps(input: LabelledRows, rows: Iterable[_Scored], planner: Planner) -> dict[str, ThresholdData]:
     data: dict[str, ThresholdData] = {}
     for scored in rows:
         for decision, expected in _labelled(input, scored.row, scored.decisions(planner)):
@@ -125,7 +134,7 @@ def _fit_thresholds(
                 if name not in data:
                     data[name] = ThresholdData(stored=decision.threshold_setting is not None)
                 data[name].add(decision, expected, scored.held_out)
-    return {name: own.fit(recall) for name, own in data.items()}
+    return data
 
 
 def _if_testable(fits: dict[str, Fit], held_out: int) -> dict[str, Fit]:

@@ -41,6 +41,7 @@ def compare(
     progress: Callable[[str], AbstractContextManager[Progress]],
     max_changed: float | None = None,
     max_accuracy_loss: float | None = None,
+    max_refused: float = 0,
 ) -> Comparison:
     """Run each model on every row, and compare. `progress` is entered for each side, with its name."""
     for choice in (old, new):
@@ -52,12 +53,13 @@ def compare(
             return run_rows(choice, input.rows, survey.rows, lambda each: spool.add(_said(input, each)), show)
 
     cards: dict[str, _Card] = defaultdict(_Card)
-    changed_rows = refused_by_both = 0
+    changed_rows = refused = refused_by_both = 0
     with Spool[_Said]() as before, Spool[_Said]() as after:
         new_run = record("New", new, after)  # first, as it is the one more likely to fail
         old_run = record("Old", old, before)
         for row, was, now in zip(input.rows, before, after, strict=True):
             changed_rows += _add_row(cards, row, was, now)
+            refused += not (was.outcomes and now.outcomes)
             refused_by_both += not (was.outcomes or now.outcomes)
 
     questions = {name: card.changes() for name, card in cards.items()}
@@ -66,6 +68,7 @@ def compare(
         input=input.name,
         rows=survey.rows,
         changed_rows=changed_rows,
+        refused=refused,
         refused_by_both=refused_by_both,
         decisions=decisions,
         changed=changed,
@@ -75,7 +78,9 @@ def compare(
         questions=questions,
         notes=survey.notes,
     )
-    return replace(comparison, limits=tuple(_limits(comparison, input, max_changed, max_accuracy_loss)))
+    limits = [*_limits(comparison, input, max_changed, max_accuracy_loss)]
+    limits += [limit_on("refused", "maximum", max_refused, refused)] if refused or max_refused else []
+    return replace(comparison, limits=tuple(limits))
 
 
 def _said(input: LabelledRows, answer: Answer) -> _Said:

@@ -56,7 +56,10 @@ class Rule:
 
 
 def check_limits(rules: Sequence[Rule], evaluation: Evaluation) -> tuple[Limit, ...]:
-    """Hold the values to the rules. A rule that finds no value to hold fails."""
+    """Hold the values to the rules. A rule that finds no value fails, and so do refusals that none allows."""
+    allowed = any((rule.place, rule.metric, rule.bound) == ("", "refused", "maximum") for rule in rules)
+    if evaluation.refused and not allowed:
+        rules = [*rules, Rule("", "refused", "maximum", 0)]
     return tuple(
         limit_on(f"{place}.{rule.metric}" if place else rule.metric, rule.bound, rule.limit, value)
         for rule in rules

@@ -189,6 +189,8 @@ class Comparison:
     input: str
     rows: int
     changed_rows: int
+    refused: int
+    """The rows that either model refused, or that cannot be read."""
     refused_by_both: int
     """These hold no decision, so they count neither as changed nor as unchanged."""
     decisions: int
@@ -214,13 +216,16 @@ class Fit:
     """A threshold is only advised if the caller applies it, or gives it in the request."""
     reason: str = ""
     interval: tuple[float, float] | None = None
+    misses_target: bool = False
 
 
 @dataclass(frozen=True)
 class CalibrationResult:
     input: str
     output: str | None
-    """None if nothing was fitted, and so no bundle written."""
+    """None if nothing was fitted or the target was missed, and so no bundle written."""
+    missed_recall: float | None
+    """The target, if it was missed."""
     digest: str | None
     fitting_rows: int
     held_out_rows: int

@@ -1,11 +1,12 @@
 """Counts what each of many thresholds would select, and chooses among them."""
 
+from array import array
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from s1rt.engines.evaluate.deciding import outcome_of
-from s1rt.engines.evaluate.intervals import Z
+from s1rt.engines.evaluate.intervals import Z, wilson
 from s1rt.engines.evaluate.results import Fit
 from s1rt.engines.evaluate.temperatures import FEWEST_ANSWERS
 from s1rt.runtime.plan import Decision, SpanDecision
@@ -53,6 +54,8 @@ class ThresholdData:
     """Whether the model holds the threshold. Otherwise its caller does."""
     questions: dict[str, None] = field(default_factory=dict)
     answers: int = 0
+    lengths: "array[int]" = field(default_factory=lambda: array("i"))
+    """The tokens of each text that it is fitted on, if the model's threshold depends on them."""
     _current: set[float] = field(default_factory=set)
     _counts: Array = field(default_factory=lambda: np.zeros((2, 3, len(_CANDIDATES) + 1), np.int64))
     """Of the rows to fit on, and of those that are held out."""
@@ -62,8 +65,15 @@ class ThresholdData:
         self._counts[int(held_out)] += sweep(decision, expected, np.append(_CANDIDATES, current))
         self.questions[decision.question] = None
         self.answers += not held_out
+        if isinstance(decision, SpanDecision) and decision.tokens and not held_out:
+            self.lengths.append(decision.tokens)
         if len(self._current) < 2:
             self._current.add(current)
+
+    def covered_lengths(self) -> tuple[int, int]:
+        """Return the range of `lengths`, without the few at its ends, which show little about their like."""
+        shortest, longest = np.quantile(self.lengths, [0.025, 0.975], method="nearest").tolist()
+        return shortest, longest
 
     def fit(self, recall: float | None) -> Fit:
         """Choose the threshold with the best F1 or, among those that reach `recall`, the best precision."""
@@ -86,11 +96,17 @@ class ThresholdData:
         best = ties[len(ties) // 2]  # which has the most room on both sides
         chance = _f1_noise(self._counts[0, :, -1], self._counts[0, :, best]) if recall is None else 0
         if merits[best] - merits[-1] <= chance:
-            return replace(declined, status="kept", reason="No other does clearly better.")
+            best = -1
+        # Held-out rows fall short of a target that was just met half the time, so only a clear gap counts.
+        expected, _, hits = self._counts[1][:, best].tolist()
+        interval = wilson(hits / max(expected, 1), expected).interval
+        fit = replace(declined, misses_target=bool(recall and interval and interval[1] < recall))
+        if best == -1:
+            return replace(fit, status="kept", reason="No other does clearly better.")
         held_out = shares(*self._counts[1][:, [-1, best]])
         figures = ", ".join(f"{name} {old:.3f} to {new:.3f}" for name, (old, new) in held_out.items())
         return replace(
-            declined,
+            fit,
             new=float(_CANDIDATES[best]),
             status="fitted" if self.stored else "advised",
             reason=f"Held out: {figures.replace('nan', 'undefined')}.",

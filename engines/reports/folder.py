@@ -2,13 +2,14 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from s1rt.engines.reports.data import as_json
 from s1rt.engines.reports.junit import as_junit
 from s1rt.engines.reports.markdown import as_markdown
 from s1rt.engines.reports.page import as_page
-from s1rt.engines.reports.parts.files import NOTICE, SIGNATURE, clear_folder, write_files, writing_to
+from s1rt.engines.reports.parts.files import NOTICE, PAGE, SIGNATURE, clear_folder, write_files, writing_to
 from s1rt.engines.reports.polygraphy_files import POLYGRAPHY, write_engine_commands, write_polygraphy_files
 from s1rt.engines.verify.results import Verification
 from s1rt.runtime.files.atomic import write_atomically
@@ -31,10 +32,20 @@ def write_report(verification: Verification, folder: Path) -> None:
     write_files(
         folder,
         page=as_page(verification, polygraphy_commands, engine_commands),
-        summary=as_markdown(verification),
-        junit=as_junit(verification),
+        summary=as_markdown(_publishable(verification)),
+        junit=as_junit(_publishable(verification)),
         data=as_json(verification),
     )
+
+
+def _publishable(verification: Verification) -> Verification:
+    """Leave out all that may quote a user's requests, for the files that CI shows to everyone."""
+    if not verification.quotes_traffic:
+        return verification
+    hidden = f"See {PAGE}."
+    checks = (replace(check, detail=check.detail and hidden) for check in verification.checks)
+    changes = (replace(each, description=hidden) for each in verification.changes)
+    return replace(verification, checks=tuple(checks), changes=tuple(changes))
 
 
 def _sign(polygraphy: Path, commands: Sequence[str] = (), on_gpu: Sequence[str] = ()) -> None:

@@ -1,6 +1,6 @@
 """A verification as a short Markdown summary, for a CI job's page or a pull request."""
 
-from s1rt.engines.reports.parts.markdown import code, listed_spans, prose, section, summary, table
+from s1rt.engines.reports.parts.markdown import code, prose, section, summary, table
 from s1rt.engines.reports.wording import gpu_evidence, headline, measurements, outcomes, verdict
 from s1rt.engines.verify.results import Change, Check, Verification
 
@@ -36,10 +36,6 @@ def _failure(check: Check) -> str:
 
 
 def _change(change: Change) -> str:
-    lines = [
-        f"{code(change.question)} of {code(change.case)} in {code(change.target)}, "
-        f"{'allowed' if change.allowed else '**not allowed**'}: {code(change.description)}",
-        listed_spans("lost", change.lost, change.text),
-        listed_spans("gained", change.gained, change.text),
-    ]
-    return "\n  - ".join(filter(None, lines))
+    allowed = "allowed" if change.allowed else "**not allowed**"
+    place = f"{code(change.question)} of {code(change.case)} in {code(change.target)}"
+    return f"{place}, {allowed}: {code(change.description)}"

@@ -20,6 +20,7 @@ from s1rt.engines.verify.compare import differences
 from s1rt.engines.verify.results import Check, Finding, Note
 from s1rt.export.frozen.format import Frozen
 from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.families.contract import FittedSettings
 from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.files.text import decode_text
 from s1rt.runtime.loading import open_planner
@@ -32,11 +33,11 @@ _ROUNDING = 1e-6
 def frozen_planner(bundle: Bundle, frozen: Frozen) -> Generator[Finding, None, Planner]:
     """Return the planner that gave the frozen responses. If the bundle's own differs, check that one."""
     options = family_named(bundle.manifest.family).frozen_options
-    served = open_planner(bundle, **options)
+    served = open_planner(bundle, frozen.legacy, **options)
     if not (record := read_recalibration(bundle)):
         return served
     files = model_files(bundle)
-    original = planner_of(bundle, record.restore(files), **options)
+    original = planner_of(bundle, record.restore(files), frozen.legacy, **options)
     faults = list(_unrecorded_edits(bundle, record, files))
     before, _ = plan_cases(frozen.cases, original, bundle.manifest)  # the check of the tokens says why not
     after, unplanned = plan_cases([case.frozen for case in before], served, bundle.manifest)
@@ -62,7 +63,7 @@ def _unrecorded_edits(bundle: Bundle, record: Recalibration, files: Files) -> It
 def _wrong_answers(record: Recalibration, before: PlannedCase, after: PlannedCase) -> Iterator[str]:
     """Hold the new decisions to the original ones at the recorded temperatures, whatever the files say."""
     temperatures = {name: value for step in record.steps for name, value in step.temperatures.items()}
-    thresholds = record.steps[-1].thresholds if record.steps else {}
+    last = record.steps[-1] if record.steps else FittedSettings()
     logits = before.frozen.logits
     for old, new in zip(before.plan.decisions(logits), after.plan.decisions(logits), strict=True):
         place = f"In {before.name}, question {old.question}"
@@ -71,6 +72,8 @@ def _wrong_answers(record: Recalibration, before: PlannedCase, after: PlannedCas
             found = sigmoid(new.logits) if isinstance(new, SpanDecision) else new.probabilities
             if not np.allclose(found, expected, rtol=0, atol=_ROUNDING):
                 yield f"{place} is not answered at the recorded temperature."
-        recorded = thresholds.get(old.threshold_setting or "")
+        recorded = last.thresholds.get(setting := old.threshold_setting or "")
+        if isinstance(new, SpanDecision) and (covered := last.lengths.get(setting)):
+            recorded = recorded if covered[0] <= new.tokens <= covered[1] else None
         if recorded is not None and (new.threshold is None or abs(new.threshold - recorded) > _ROUNDING):
             yield f"{place} is not answered at the recorded threshold."

@@ -199,6 +199,8 @@ class Verification:
     """What each FP32 twin was fed, for the first case that reaches it."""
     qualified: bool = False
     """Whether the record covers all that this mode asks for."""
+    quotes_traffic: bool = False
+    """Whether the cases may be a user's own requests, which failures and changes quote."""
 
     @property
     def passed(self) -> bool:

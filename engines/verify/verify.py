@@ -42,7 +42,7 @@ from s1rt.engines.verify.targets import TargetBackend
 from s1rt.export.frozen.format import DamagedError, Frozen
 from s1rt.export.frozen.gates import require_tightening
 from s1rt.export.frozen.read import read_frozen
-from s1rt.export.storage.cache import tool_versions
+from s1rt.export.storage.cache import not_keeping, tool_versions
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.ort.session import onnx_runtime
@@ -95,7 +95,10 @@ def verify(
 
     findings: list[Finding] = []
     first_result = None
-    with contextlib.closing(_run_checks(bundle, snapshot, options, timeline)) as stream:
+    with (
+        not_keeping("outputs") if options.frozen else contextlib.nullcontext(),
+        contextlib.closing(_run_checks(bundle, snapshot, options, timeline)) as stream,
+    ):
         for finding in stream:
             findings.append(finding)
             if isinstance(finding, Check):
@@ -134,6 +137,7 @@ def verify(
         compared=_only(ComparedArrays, findings),
         twin_inputs=_only(GraphInputs, findings),
         qualified=qualified.passed,
+        quotes_traffic=options.frozen is not None,
     )
 
 

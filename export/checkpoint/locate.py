@@ -108,7 +108,19 @@ def locate(name: str, revision: str | None = None) -> Location:
     locks = [holder / LOCK for holder in (subfolder, *subfolder.parents[:LOCK_LEVELS])]
     first = [*(subfolder / file for file in (*_CONFIGS, SUMS)), *locks]
     snapshot = _snapshot(repo, revision or match["revision"], list(map(str, first)))
+    _require_listing(repo, snapshot.name)
     return Location(name, snapshot / subfolder, snapshot.name, repo, subfolder)
+
+
+def _require_listing(repo: str, commit: str) -> None:
+    """Offline, the client returns whatever its cache holds. Only with a listing does it miss the rest."""
+    try:
+        require("huggingface_hub", "export").get_cached_repo_tree(repo, revision=commit)
+    except require("huggingface_hub.errors", "export").CachedRepoTreeNotFoundError as error:
+        raise CheckpointError(
+            f"The Hub cannot be reached, and its cache may hold only a part of {repo}. "
+            "Run this once with the network, or give a folder that has all of the checkpoint."
+        ) from error
 
 
 def _is_gguf(name: str) -> bool:

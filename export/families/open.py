@@ -9,8 +9,9 @@ from pathlib import Path
 
 from s1rt.export.checkpoint.graphs import weights_digest
 from s1rt.export.checkpoint.locate import ADAPTER_CONFIG, Location, locate
+from s1rt.export.families.adapter_files import require_base_files
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
-from s1rt.export.families.registry import choose_reader
+from s1rt.export.families.registry import CUA, choose_reader
 from s1rt.runtime.bundle.formats import MANIFEST, format_of
 from s1rt.runtime.bundle.manifest import FORMAT, Source
 from s1rt.runtime.errors import CheckpointError
@@ -56,6 +57,8 @@ def open_checkpoint(
     model_type = _model_type(location)
     options = CheckpointOptions(locate(fspath(adapter)) if adapter else None, max_pixels, modality)
     reader = choose_reader(location, model_type, options, family)
+    if options.adapter and not (reader is CUA and reader.recognises(location, options)):  # a published one
+        require_base_files(location, options.adapter)
     return _opened(family_named(reader.family), location, options, reader.read(location, options))
 
 

@@ -1,6 +1,5 @@
 """Decides which family a checkpoint belongs to, and so how it is read and prompted."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,8 +11,6 @@ from s1rt.export.families.cua import checkpoint as cua
 from s1rt.export.families.decider import checkpoint as decider
 from s1rt.export.families.vela import checkpoint as vela
 from s1rt.runtime.errors import CheckpointError
-
-_log = logging.getLogger("s1rt")
 
 
 @dataclass(frozen=True)
@@ -58,13 +55,11 @@ def choose_reader(
     for reader in able.values():
         if reader.recognises(location, options):
             return reader
-    if options.adapter and model_type == "qwen3_5":  # released commands rely on this
-        _log.warning(
-            "%s is not a published adapter. Assuming that it was trained on Cua-S1's prompt; "
-            "--family cua-s1 says so.",
-            options.adapter.name,
+    if options.adapter:
+        raise CheckpointError(
+            f"{options.adapter.name} is not a published adapter, and nothing says which prompt it was "
+            f"trained on. Give {choices}."
         )
-        return CUA
     raise CheckpointError(
         f"Nothing in {location.name} says which prompt it was trained on. Give {choices} if it is "
         "fine-tuned or has its adapter merged in, or --adapter if it is a base model."

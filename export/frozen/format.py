@@ -65,6 +65,8 @@ class FrozenManifest:
     tools: dict[str, str]
     cases: tuple[str, ...]
     files: dict[str, FileRecord] = field(default_factory=dict)
+    legacy: bool = True
+    """Whether the requests were read by the publisher's rules, as they were before this field existed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +78,7 @@ class Frozen:
     gates: Gates | None = None
     source_digest: str | None = None
     """Other projects' formats have neither gates nor our digest."""
+    legacy: bool = True
 
 
 def token_ids_of(trees: Iterable[Tree]) -> Ints:
@@ -180,7 +183,7 @@ def write_frozen(
         write_json(folder / f"{number}.json", _Exchange(case.request, case.response, len(case.logits)))
     write_json(folder / _GATES, _StoredGates.of(gates))
     manifest = FrozenManifest(FORMAT, FORMAT_VERSION, source_digest, tools, tuple(c.name for c in cases))
-    write_json(folder / MANIFEST, replace(manifest, files=records_of(folder)))
+    write_json(folder / MANIFEST, replace(manifest, files=records_of(folder), legacy=False))
 
 
 def read_native(folder: Path) -> Frozen:
@@ -196,7 +199,9 @@ def read_native(folder: Path) -> Frozen:
         raise DamagedError(f"{folder} is damaged: {'; '.join(damage)}. Freeze it again.")
     cases = [_read_case(folder, number, name) for number, name in enumerate(manifest.cases)]
     gates = read_json(folder / _GATES, _StoredGates, DamagedError).gates()
-    return Frozen(folder, manifest.files, cases, gates=gates, source_digest=manifest.source_digest)
+    return Frozen(
+        folder, manifest.files, cases, Precision.FP32, gates, manifest.source_digest, manifest.legacy
+    )
 
 
 def _read_case(folder: Path, number: int, name: str) -> FrozenCase:

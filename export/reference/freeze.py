@@ -1,5 +1,6 @@
 """Freezes the reference's tensors for the built-in requests, or for the user's own."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from s1rt.export.families.open import Checkpoint
 from s1rt.export.frozen.format import FORMAT, read_native, write_frozen
 from s1rt.export.frozen.gates import Gates
-from s1rt.export.storage.cache import CacheEntry, cached, tool_versions
+from s1rt.export.storage.cache import CacheEntry, cached, not_keeping, tool_versions
 from s1rt.export.storage.keys import TOOLS, code_key, runtime_key
 from s1rt.export.storage.outputs import staged_output
 from s1rt.runtime.errors import S1rtError
@@ -44,30 +45,32 @@ def freeze(
     if format == BOUNDARY:
         from s1rt.export.reference.cua_boundary import freeze_boundary  # imports transformers
 
-        freeze_boundary(checkpoint, requests, output, timeline)
+        with not_keeping("reference"):
+            freeze_boundary(checkpoint, requests, output, timeline)
     else:
         with staged_output(output, FORMAT) as staging:
-            frozen_entry(checkpoint, requests, timeline, is_traffic).copy_into(staging, ".")
+            plan_all(checkpoint.planner, requests)  # so that a bad one need not wait for the built-in gates
+            built_in = _built_in_gates(checkpoint, timeline) if is_traffic else None
+            with not_keeping("frozen", "reference") if is_traffic else contextlib.nullcontext():
+                frozen_entry(checkpoint, requests, timeline, built_in).copy_into(staging, ".")
 
 
 def frozen_entry(
-    checkpoint: Checkpoint, requests: Mapping[str, Json], timeline: Timeline, is_traffic: bool = False
+    checkpoint: Checkpoint, requests: Mapping[str, Json], timeline: Timeline, built_in: Gates | None = None
 ) -> CacheEntry:
-    """Return the cache's folder of frozen tensors for these requests, built-in ones or a user's traffic."""
+    """Return the frozen tensors of these requests, which are a user's if `built_in` gates are given."""
     model, source = checkpoint.model, checkpoint.source
 
     def make(folder: Path) -> None:
         from s1rt.export.reference.record import record  # transformers takes seconds to import
 
-        planned = _planned(checkpoint, requests)
-        built_in = _built_in_gates(checkpoint, timeline) if is_traffic else None
-        cases, gates = record(model, planned, timeline, built_in)
+        cases, gates = record(model, _planned(checkpoint, requests), timeline, built_in)
         write_frozen(folder, cases, gates, source.digest, tool_versions(*TOOLS))
 
     files = {name: hashlib.sha256(content).hexdigest() for name, content in model.model_files.items()}
     settings = [graph.module.settings for graph in model.graphs]
     # As text, since the order of a request's keys matters and a digest sorts them.
-    key = code_key(), runtime_key(), source.digest, settings, files, repr(requests), is_traffic
+    key = code_key(), runtime_key(), source.digest, settings, files, repr(requests)
     with timeline.activity("freeze answers and gates") as activity:
         entry = cached("frozen", key, make)
         activity.cached, activity.note = entry.cached, f"{len(requests)} requests"

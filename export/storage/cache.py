@@ -2,7 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -16,6 +18,7 @@ from s1rt.runtime.files.digests import FileRecord, damaged_files, digest_of, rec
 from s1rt.runtime.files.text import read_json, write_json
 
 _INDEX = "entry.json"
+_temporary: ContextVar[Mapping[str, Path]] = ContextVar("temporary")
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,17 @@ def cached(kind: str, key: object, make: Callable[[Path], None]) -> CacheEntry:
     return CacheEntry(folder, _listed(folder), cached=False)
 
 
+@contextlib.contextmanager
+def not_keeping(*kinds: str) -> Iterator[None]:
+    """Hold entries of these kinds only until the block ends, since they are made from users' traffic."""
+    with tempfile.TemporaryDirectory(prefix="s1rt-") as folder:
+        token = _temporary.set(dict.fromkeys(kinds, Path(folder)))
+        try:
+            yield
+        finally:
+            _temporary.reset(token)
+
+
 def is_cached(kind: str, key: object) -> bool:
     """Whether there is an entry, without checking its files."""
     return os.access(_entry_folder(kind, key) / _INDEX, os.R_OK)
@@ -72,4 +86,4 @@ def _listed(folder: Path) -> dict[str, FileRecord]:
 
 
 def _entry_folder(kind: str, key: object) -> Path:
-    return cache_folder() / kind / digest_of(key)[:40]
+    return (_temporary.get({}).get(kind) or cache_folder()) / kind / digest_of(key)[:40]

@@ -1,18 +1,18 @@
 """Redacts and screens a text of any length. Both read all of it, or raise."""
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import cast
 
+from s1rt.runtime.api.redaction import CanonicalText, Redaction
 from s1rt.runtime.api.request import text_of
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.execution.steps import Steps
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Planner
 from s1rt.runtime.requests.refusals import invalid
-from s1rt.runtime.requests.texts import as_text
 from s1rt.runtime.requests.types import Response, Span
+from s1rt.scoring.values import Found
 
 _LONGEST_PIECE = 2**17
 """Characters. A longer text, or one that a request cannot hold, is read in overlapping halves."""
@@ -22,45 +22,40 @@ _MOST_OVERLAP = 2048
 _SPACE = re.compile(r"\s")
 
 
-@dataclass(frozen=True)
-class Redaction:
-    text: str
-    """The text, with a placeholder for each span."""
-    spans: list[Span] = field(repr=False)
-    """What was replaced, in order and apart. Their offsets count in the original text."""
-
-
 def redact(
     planner: Planner, text: str, name: str, question: Json, placeholder: str | Callable[[Span], str]
 ) -> Steps[Redaction]:
-    """Replace the spans that a question finds."""
+    """Replace every value that a question finds any part of."""
     if not isinstance(placeholder, str) and not callable(placeholder):
         raise invalid(("placeholder",), "placeholder must be a string, or a function of the span")
-    found: list[Span] = []
-    for origin, response in (yield from _ask_of_all(planner, text, name, question)):
-        for span in response["spans"][name]:
-            found.append({**span, "start": origin + span["start"], "end": origin + span["end"]})
-    spans, pieces, end = _merged(text, found), list[str](), 0
-    for span in spans:
-        shown = placeholder(span) if callable(placeholder) else placeholder.replace("{label}", span["label"])
-        pieces += text[end : span["start"]], shown
-        end = span["end"]
-    return Redaction("".join([*pieces, text[end:]]), spans)
+    canonical = CanonicalText(_checked(text))
+    found = [
+        Found(origin + span["start"], origin + span["end"], span["label"], span["probability"])
+        for origin, response in (yield from _ask_of_all(planner, canonical.text, name, question))
+        for span in response["spans"][name]
+    ]
+    if callable(placeholder):
+        return canonical.redacted(found, placeholder)
+    return canonical.redacted(found, lambda span: placeholder.replace("{label}", span["label"]))
 
 
 def screen(planner: Planner, text: str, question: Json) -> Steps[float]:
-    """Return the highest probability of yes that a noul gives in any window of the text."""
-    responses = yield from _ask_of_all(planner, text, "screen", question)
-    if not responses:
-        raise invalid(("text",), "text must not be empty or whitespace")
-    return max(response["answers"]["screen"]["noul"] for _, response in responses)
+    """Return the highest probability of yes that a noul gives in any window of the text; 0 if it is blank."""
+    responses = yield from _ask_of_all(planner, _checked(text), "screen", question)
+    return max((response["answers"]["screen"]["noul"] for _, response in responses), default=0.0)
+
+
+def _checked(text: object) -> str:
+    if not isinstance(text, str):
+        raise invalid(("text",), "text must be a string")
+    return text_of(text)
 
 
 def _ask_of_all(planner: Planner, text: str, name: str, question: Json) -> Steps[list[tuple[int, Response]]]:
     """Answer a question on pieces that cover all but the blank text. Returns where each piece starts."""
-    if not isinstance(text, str):
-        raise invalid(("text",), "text must be a string")
-    text, questions = text_of(text), {name: question | {"require_full_input": True}}
+    body = {"model": planner.name, "questions": {name: question | {"require_full_input": True}}}
+    if not text.strip():
+        planner.plan(body | {"state": "a"})  # so that a bad question fails on every text
     responses, pending = [], [(0, len(text))]
     while pending:
         start, end = pending.pop()
@@ -70,7 +65,7 @@ def _ask_of_all(planner: Planner, text: str, name: str, question: Json) -> Steps
         if not (piece := text[start:end]).strip():
             continue
         try:
-            plan = planner.plan({"model": planner.name, "state": as_text(piece), "questions": questions})
+            plan = planner.plan(body | {"state": piece})
         except RequestError as error:
             if error.status != 413 or len(piece) <= _SHORTEST_PIECE:
                 raise
@@ -89,15 +84,3 @@ def _halves(text: str, start: int, end: int) -> list[tuple[int, int]]:
         return space.start() if space else position
 
     return [(between_words(middle - overlap), end), (start, between_words(middle + overlap))]
-
-
-def _merged(text: str, spans: Iterable[Span]) -> list[Span]:
-    """Join spans that overlap into one, which has the label and probability of the most probable."""
-    merged: list[Span] = []
-    for span in sorted(spans, key=lambda span: span["start"]):
-        if merged and span["start"] < merged[-1]["end"]:
-            last = merged.pop()
-            surest = max(last, span, key=lambda each: each["probability"])
-            span = {**surest, "start": last["start"], "end": max(last["end"], span["end"])}
-        merged.append(span)
-    return [{**span, "text": text[span["start"] : span["end"]]} for span in merged]

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from s1rt.runtime.requests.json_checks import quoted
-from s1rt.runtime.requests.refusals import Location, invalid, require_json, too_long
+from s1rt.runtime.requests.refusals import Location, Overflow, invalid, require_json, too_long
 from s1rt.runtime.requests.texts import is_text, unmarked
 
 T = TypeVar("T")
@@ -21,8 +21,6 @@ MAX_NAME = 256
 SMALLEST_WINDOW = 16
 
 Kind: TypeAlias = Literal["noul", "choice", "score", "set", "span"]
-Overflow: TypeAlias = Literal["error", "truncate", "window"]
-"""What happens to a text that does not fit the model. Only a noul can be put to windows of it."""
 Content: TypeAlias = Annotated[object, Meta(description="Text, or JSON that the model reads as text.")]
 
 

@@ -23,6 +23,19 @@ class RowError:
     line: int
 
 
+class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+    x_truncated: object = None
+    x_span_inputs: dict[str, Json] = {}
+    error: RowError | None = None
+
+    @property
+    def truncated(self) -> bool:
+        """Whether text was cut, or went unread because the publisher's rules parsed a string as JSON."""
+        return bool(self.x_truncated) or any(
+            each["parsed"] and each["left"] for each in self.x_span_inputs.values()
+        )
+
+
 class OutputFormat(Protocol):
     """Writes one record for each row, and reads records back so that a run can resume."""
 
@@ -39,12 +52,7 @@ class OutputFormat(Protocol):
     def start(self, row: int) -> bytes:
         """Return what the record of this row starts with."""
 
-    def error(self, record: bytes) -> RowError | None: ...
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    error: RowError | None = None
+    def outcome(self, record: bytes) -> Outcome: ...
 
 
 class JsonLinesFormat:
@@ -59,27 +67,17 @@ class JsonLinesFormat:
     def start(self, row: int) -> bytes:
         return b'{"row":%d,' % row
 
-    def error(self, record: bytes) -> RowError | None:
-        return msgspec.json.decode(record, type=_Outcome).error
+    def outcome(self, record: bytes) -> Outcome:
+        return msgspec.json.decode(record, type=Outcome)
 
 
-class _Result(msgspec.Struct, frozen=True):
+class _Result(Outcome, frozen=True):
     row: int
     id: msgspec.Raw
     columns: Json = {}
     answers: dict[str, Json] = {}
     sets: dict[str, Json] = {}
     spans: Json = {}
-    x_truncated: Json = {}
-    x_span_inputs: dict[str, Json] = {}
-    error: RowError | None = None
-
-    @property
-    def truncated(self) -> bool:
-        """Whether text was cut, or went unread because a request's string was parsed as JSON."""
-        return bool(self.x_truncated) or any(
-            each["parsed"] and each["left"] for each in self.x_span_inputs.values()
-        )
 
     def answer(self, question: str) -> object:
         if question in self.spans:
@@ -143,12 +141,12 @@ class CsvFormat:
     def start(self, row: int) -> bytes:
         return b"%d," % row
 
-    def error(self, record: bytes) -> RowError | None:
+    def outcome(self, record: bytes) -> Outcome:
         if record.endswith(b'""\r\n'):
-            return None
+            return Outcome(x_truncated=record.endswith(b'"true","",""\r\n'))
         csv.field_size_limit(max(csv.field_size_limit(), len(record)))
         *_, message, line = next(csv.reader(io.StringIO(record.decode(), newline="")))
-        return RowError(message, int(line))
+        return Outcome(error=RowError(message, int(line)))
 
 
 def _record(values: Sequence[object]) -> bytes:

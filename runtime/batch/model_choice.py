@@ -1,7 +1,7 @@
 """The model that a batch runs on, in a form that can be sent to another machine."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from s1rt.runtime.backends.names import BackendChoice
@@ -9,7 +9,7 @@ from s1rt.runtime.bundle.bundle import MODEL, Bundle
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.files.digests import digest_of
-from s1rt.runtime.loading import load
+from s1rt.runtime.loading import open_planner, start_model
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
 
@@ -35,17 +35,22 @@ class ModelChoice:
     device: int = 0
     precision: Precision | None = None
     threads: int | None = None
+    legacy: bool = False
+    """For a run that began under the publisher's rules; see `Planner.open`."""
 
     def load(self, max_queue: int) -> Model[Planner]:
-        return load(
-            self.bundle,
-            self.backend,
-            max_queue=max_queue,
-            precision=self.precision,
-            device=self.device,
-            threads=self.threads,
-            **self.options,
+        bundle = Bundle.open(self.bundle)
+        planner = open_planner(bundle, self.legacy, **self.options)
+        return start_model(
+            bundle, planner, self.backend, max_queue, self.device, self.precision, self.threads
         )
+
+    def resuming(self, digest: str, legacy: bool) -> "ModelChoice":
+        """Take the rules that a run began with. It may have spelt out their `overflow`, or left it out."""
+        default = {"overflow": "truncate" if legacy else "error"}
+        bare = {name: value for name, value in self.options.items() if (name, value) not in default.items()}
+        choices = [replace(self, options=options, legacy=legacy) for options in (bare, default | bare)]
+        return next((choice for choice in choices if choice.digest() == digest), self)
 
     def answer_variables(self) -> tuple[str, ...]:
         """Name the environment variables that change this model's answers."""

@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from s1rt.runtime.batch.formats import OutputFormat, RowError
+from s1rt.runtime.batch.formats import Outcome, OutputFormat, RowError
 from s1rt.runtime.batch.model_choice import ModelIdentity
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import S1rtError
@@ -37,6 +37,8 @@ class RunDigests:
     """Of the format and the carried columns; empty for plain JSON Lines."""
     answered_by: ModelIdentity | None = None
     """Known only once a model has loaded, since its backend may choose the precision."""
+    legacy: bool = True
+    """Whether requests are read by the publisher's rules, as they were before this field existed."""
 
 
 @dataclass
@@ -45,11 +47,14 @@ class Tally:
 
     rows: int = 0
     bad: int = 0
+    cut: int = 0
+    """Rows that were answered from only a part of their text."""
     first_error: RowError | None = None
 
-    def count(self, error: RowError | None) -> None:
+    def count(self, outcome: Outcome) -> None:
         self.rows += 1
-        if error:
+        self.cut += outcome.truncated
+        if error := outcome.error:
             self.bad += 1
             self.first_error = self.first_error or error
 
@@ -131,7 +136,7 @@ class OutputFile:
         self._journal = self._journal or self._start()
         record = self._format.record(line)
         self._append(self._journal, record)
-        self.tally.count(self._format.error(record))
+        self.tally.count(self._format.outcome(record))
 
     def _append(self, journal: BinaryIO, record: bytes) -> None:
         for file, content in ((journal, _checksum(record)), (self._file, record)):
@@ -167,8 +172,13 @@ class OutputFile:
                 if header:
                     header = b""
                     continue
-                self.tally.count(self._format.error(record))
+                self.tally.count(self._format.outcome(record))
                 self._kept_bytes, self._kept_journal_bytes, self._digests = kept, journal.tell(), earlier
+
+
+def unfinished_run(path: Path) -> RunDigests | None:
+    """Return the digests of the run that has written to this output, if one has."""
+    return _digests_in(_journal_of(path)) if path.is_file() and path.stat().st_size else None
 
 
 def _journal_of(path: Path) -> Path:

@@ -11,7 +11,7 @@ from pathlib import Path
 from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
 from s1rt.runtime.batch.formats import CsvFormat, JsonLinesFormat, OutputFormat
 from s1rt.runtime.batch.model_choice import ModelChoice, ModelIdentity
-from s1rt.runtime.batch.output import OutputFile, RunDigests, Tally
+from s1rt.runtime.batch.output import OutputFile, RunDigests, Tally, unfinished_run
 from s1rt.runtime.batch.rows import InputRows
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import RequestError, S1rtError
@@ -57,14 +57,20 @@ def run_batch(
 ) -> Tally:
     """Write one record to `path` for each row. `on_progress` first hears what earlier runs have done."""
     bundle = Bundle.open(choice.bundle)
-    planner = open_planner(bundle, **choice.options)
+    if not overwrite and (earlier := unfinished_run(path)):
+        choice = choice.resuming(earlier.model, earlier.legacy)
+    if choice.legacy:
+        _log.warning("An earlier s1rt began %s, so its rules apply. For today's, give --overwrite.", path)
+    planner = open_planner(bundle, choice.legacy, **choice.options)
     if rows.questions is not None:
         _try_questions(family_named(bundle.manifest.family), planner, rows)
     if not (total := sum(1 for _ in rows)):
         raise S1rtError(f"{rows.file.path} has a header, but no rows.")
     format: OutputFormat = CsvFormat(rows.kept, _questions_of(rows)) if as_csv else JsonLinesFormat()
     layout = digest_of(as_csv, rows.kept) if as_csv or rows.kept else ""
-    digests = RunDigests(choice.digest(), digest_of(json.dumps(rows.questions)), rows.digest(), layout)
+    digests = RunDigests(
+        choice.digest(), digest_of(json.dumps(rows.questions)), rows.digest(), layout, legacy=choice.legacy
+    )
     with OutputFile.open(path, format, digests, overwrite) as output:
         if choice.precision:
             output.require_precision(choice.precision)

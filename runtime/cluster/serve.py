@@ -16,8 +16,9 @@ from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.cluster.actors import Actors
 from s1rt.runtime.errors import BackendError, S1rtError
 from s1rt.runtime.execution.scheduler import MAX_QUEUE
-from s1rt.runtime.families.registry import FAMILIES
+from s1rt.runtime.families.registry import FAMILIES, family_named
 from s1rt.runtime.http.app import create_app
+from s1rt.runtime.http.keys import ApiKeys
 from s1rt.runtime.loading import load
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -35,6 +36,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_queue: _Count = MAX_QUEUE
     name: str | None = None
     precision: Precision | None = None
+    no_auth: bool = False
 
 
 _FAMILY_OPTIONS = {name: kind for family in FAMILIES for name, kind in family.options.items()}
@@ -59,6 +61,13 @@ class Replica:
         except S1rtError as error:  # Ray shows it in `serve status`, but not where it happened
             raise BackendError(f"On the Ray node {socket.gethostname()}: {error}") from None
         self._name = settings.name
+        if not settings.no_auth:
+            api = family_named(self._model.family).make_api(self._model.planner, self._name)
+            # Ray 2.61 has no public way to tell where its proxies listen.
+            client = serve.context._get_global_client()
+            assert client
+            host = client.http_config.host
+            ApiKeys((), None, [api.api_key]).require_beyond_loopback(host or "127.0.0.1")
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._model, name=self._name)

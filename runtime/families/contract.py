@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
+
+import msgspec
 
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.scheduler import Scheduler
@@ -23,6 +25,8 @@ class FittedSettings:
     temperatures: dict[str, float] = field(default_factory=dict)
     thresholds: dict[str, float] = field(default_factory=dict)
     """On probabilities at the new temperatures."""
+    lengths: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For a threshold that depends on a text's tokens, the fewest and the most that it was fitted on."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,18 @@ class Family(Generic[P]):
     write_settings: Callable[[Path, FittedSettings], None] | None = None
     """Edits a copy of a bundle's model folder so that it answers with these settings."""
 
-    def open_planner(self, folder: Path, graphs: list[str], **options: object) -> P:
+    def open_planner(self, folder: Path, graphs: list[str], legacy: bool = False, /, **options: object) -> P:
+        """Check the options, and open a planner. `Planner.open` explains `legacy`."""
         if unknown := options.keys() - self.options.keys():
             known = ", ".join(self.options) or "none"
             raise S1rtError(f"A {self.name} model has no option {min(unknown)!r}. Its options: {known}.")
-        return self.planner.open(folder, graphs, **options)
+        checked = {name: self._checked(name, value) for name, value in options.items()}
+        return self.planner.open(folder, graphs, legacy, **checked)
+
+    def _checked(self, name: str, value: object) -> object:
+        try:
+            return msgspec.convert(value, self.options[name])
+        except msgspec.ValidationError as error:
+            kind = self.options[name]
+            remedy = f" Give one of {', '.join(get_args(kind))}." if get_origin(kind) is Literal else ""
+            raise S1rtError(f"The option {name} cannot be {value!r}: {error}.{remedy}") from error

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from s1rt.runtime.api.request import Overflow
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.families.classifier.config import write_settings as write_classifier_settings
 from s1rt.runtime.families.classifier.model import ClassifierApi, ClassifierModel
@@ -21,10 +20,10 @@ from s1rt.runtime.families.decider.planner import DeciderPlanner
 from s1rt.runtime.families.decider.samples import samples as decider_samples
 from s1rt.runtime.families.vela.api import VelaApi
 from s1rt.runtime.families.vela.model import VelaModel
-from s1rt.runtime.families.vela.options import NOUL_VARIABLE, OPTIONS
-from s1rt.runtime.families.vela.planner import VelaPlanner
+from s1rt.runtime.families.vela.planner import NOUL_VARIABLE, VelaPlanner
 from s1rt.runtime.families.vela.samples import samples as vela_samples
 from s1rt.runtime.families.vela.settings import write_settings as write_vela_settings
+from s1rt.runtime.requests.refusals import Overflow
 
 VELA = Family(
     name="vela",
@@ -32,7 +31,7 @@ VELA = Family(
     samples=vela_samples,
     make_api=VelaApi,
     make_model=VelaModel,
-    options=OPTIONS,
+    options={"noul_calibration": bool | None, "overflow": Overflow},
     answer_variables=(NOUL_VARIABLE,),
     frozen_options={"noul_calibration": False},
     write_settings=write_vela_settings,

@@ -1,7 +1,10 @@
 """Writes a file so that a reader sees the old content or the new, and never a part of either."""
 
 import os
+import re
 from pathlib import Path
+
+from s1rt.runtime.errors import S1rtError
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -12,3 +15,10 @@ def write_atomically(path: Path, content: bytes) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def local_path(output: Path) -> Path:
+    """Refuse a URL as an output, which would become a local folder named like its scheme."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:(/|$)", str(output)):
+        raise S1rtError("An output must be a local path, not a URL. Write it locally, and then upload it.")
+    return output

@@ -1,6 +1,7 @@
 """The API keys that a server accepts."""
 
 import hmac
+import ipaddress
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -16,16 +17,27 @@ class ApiKeys:
         if not given and not file:
             # S1RT_API_KEY is one key, whatever it holds.
             one, several = os.environ.get("S1RT_API_KEY"), os.environ.get("S1RT_API_KEYS")
-            given = [*filter(None, [one]), *(several.split(",") if several else ())]
-            given = given or list(dict.fromkeys(filter(None, defaults)))
+            given = [*([] if one is None else [one]), *([] if several is None else several.split(","))]
+            given = given or [key for key in dict.fromkeys(defaults) if key is not None]
         if not all(key.strip() for key in given):
-            raise S1rtError("An API key is blank. Give one, or leave it out to serve without a key.")
+            raise S1rtError(
+                "An API key is blank, as it is when a secret is missing. Give the key, or else unset the "
+                "option or variable that holds it, such as S1RT_API_KEY."
+            )
         self._given, self._file = [os.fsencode(key.strip()) for key in given], file
         self._keys = self._read()
 
     @property
     def required(self) -> bool:
         return bool(self._keys)
+
+    def require_beyond_loopback(self, host: str) -> None:
+        """Refuse to serve other machines, at this IP address, without a key."""
+        if not self._keys and host != "localhost" and not ipaddress.ip_address(host).is_loopback:
+            raise S1rtError(
+                f"Without a key, anyone who can reach {host} could use the model. "
+                "Set S1RT_API_KEY or, if that is what you want, give --no-auth (on Ray, no_auth=true)."
+            )
 
     def read_again(self) -> None:
         self._keys = self._read()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
 import os
 import signal
@@ -18,6 +17,7 @@ import uvicorn
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.http.app import SystemOneApp
 from s1rt.runtime.http.deployment import Deployment
+from s1rt.runtime.http.keys import ApiKeys
 from s1rt.runtime.http.service import Service
 from s1rt.runtime.http.settings import Settings
 
@@ -41,7 +41,11 @@ def serve(deployment: Deployment, settings: Settings, host: str, port: int | Non
         opened = deployment.open()
         service = Service(deployment.apis(opened), [deployment.max_queue] * len(opened), settings)
         server = _Server(service)
-        with _listen(host, service.roster.apis[0].port if port is None else port) as listener:
+        with _listen(
+            host,
+            service.roster.apis[0].port if port is None else port,
+            None if settings.no_auth else service.keys,
+        ) as listener:
             thread = threading.Thread(target=server.run, args=([listener],), name="s1rt-server", daemon=True)
             _announce(service, listener)
             thread.start()
@@ -173,9 +177,12 @@ def _stop_at_once(number: int, _: FrameType | None) -> None:
     os._exit(128 + number)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, keys: ApiKeys | None) -> socket.socket:
+    """Open the port. If `keys` are given and there are none, it must be on loopback."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if keys:
+            keys.require_beyond_loopback(str(address[0]))
         # asyncio turns Nagle's algorithm off only if the socket names its protocol; with it on, replies lag.
         return socket.socket(family, kind, protocol, socket.create_server(address, family=family).detach())
     except (OSError, UnicodeError) as error:
@@ -188,5 +195,3 @@ def _announce(service: Service, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     _log.info("Listening on %s, and loading %s.", url, ", ".join(service.roster.names))
-    if not service.keys.required and not ipaddress.ip_address(host).is_loopback:
-        _log.warning("Anyone who can reach this port can use the model. Set S1RT_API_KEY to require a key.")

@@ -19,6 +19,8 @@ class Settings:
     """The seconds from the end of a request's upload to its answer."""
     max_request_tokens: int | None = None
     access_log: bool = False
+    no_auth: bool = False
+    """Whether it may listen beyond loopback without a key."""
 
     def __post_init__(self) -> None:
         for what, value in (

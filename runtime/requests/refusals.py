@@ -1,13 +1,16 @@
 """Refusals in the shape that FastAPI gives them, which most System One clients expect."""
 
-from collections.abc import Mapping
-from typing import TypeAlias
+from collections.abc import Collection, Mapping
+from typing import Literal, TypeAlias, cast, get_args
 
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.requests.json_checks import json_fault
 
 Location: TypeAlias = tuple[str | int, ...]
 """The keys and indices that lead from the body to a value."""
+
+Overflow: TypeAlias = Literal["error", "truncate", "window"]
+"""What happens to a text that does not fit the model. Only a noul can be put to windows of it."""
 
 _MAX_QUOTED = 2048
 """A refusal quotes ids and names from the request, which may be megabytes long."""
@@ -24,6 +27,28 @@ def too_long(location: Location, message: str) -> RequestError:
 def require_json(value: object, location: Location = ()) -> None:
     if fault := json_fault(value, len(location)):
         raise invalid((*location, *fault.path), fault.message)
+
+
+def refuse_unknown_keys(fields: Mapping[str, object], known: Collection[str], location: Location) -> None:
+    """Refuse a key that nothing reads, since it may be a misspelt safeguard."""
+    if unknown := fields.keys() - known:
+        raise invalid((*location, min(unknown)), "Extra inputs are not permitted", "extra_forbidden")
+
+
+def question_overflow(
+    question: Mapping[str, object], location: Location, *, has_windows: bool = False
+) -> Overflow | None:
+    """Read what a question wants done with text that does not fit, if it says."""
+    given, allowed = question.get("overflow"), get_args(Overflow)[: 3 if has_windows else 2]
+    if given is not None and given not in allowed:
+        raise invalid(
+            (*location, "overflow"),
+            f"this question's overflow must be one of {list(allowed)}",
+            "literal_error",
+        )
+    if given == "truncate" and question.get("require_full_input"):
+        raise invalid((*location, "overflow"), "require_full_input forbids truncate; leave one out")
+    return cast(Overflow | None, given)
 
 
 def requires_full_input(question: Mapping[str, object], location: Location) -> bool:

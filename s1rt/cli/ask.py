@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -14,7 +13,7 @@ from s1rt.cli import options, row_options
 from s1rt.cli.console import print_json
 from s1rt.cli.quick_question import answer_lines, in_windows, printable, question_of, text_request
 from s1rt.runtime.errors import RequestError, S1rtError
-from s1rt.runtime.files.text import decode_text, encode_json, read_text
+from s1rt.runtime.files.text import Json, decode_text, encode_json, read_text
 from s1rt.runtime.plan import Planner
 from s1rt.runtime.requests.files import parse_requests, with_model
 
@@ -95,7 +94,9 @@ def ask(
             )
         with _refusal_of("The text"), cast(VelaModel, start()) as model:
             redaction = model.redact(text, threshold, own["criteria"] if own else None)
-        result, shown = asdict(redaction), printable(redaction.text).removesuffix("\n")
+        spans = [{key: value for key, value in span.items() if key != "text"} for span in redaction.spans]
+        result: Json = {"text": redaction.text, "spans": spans}
+        shown = printable(redaction.text).removesuffix("\n")
     else:
         if own and question is None and isinstance(planner, DeciderPlanner):  # it would be asked "null"
             raise S1rtError("A Decider model needs the question in words. Give it with --question.")

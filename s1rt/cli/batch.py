@@ -20,7 +20,10 @@ def batch(
         ),
     ],
     output: Annotated[
-        Path, Option("--output", "-o", help="The file to write. An unfinished one is resumed.")
+        Path,
+        Option(
+            "--output", "-o", callback=options.local, help="The file to write. An unfinished one is resumed."
+        ),
     ],
     questions: row_options.Questions = None,
     preset: row_options.Presets = None,
@@ -95,7 +98,8 @@ def batch(
     except KeyboardInterrupt:
         stderr.print(f"Interrupted. {saved or 'Nothing was written; run the same command again to resume.'}")
         os._exit(INTERRUPTED)  # the output is closed, and an orderly exit would wait for the rows in flight
-    stderr.print(f"{output}: {tally.rows - tally.bad:,} answered, {tally.bad:,} bad.")
+    cut = f" Text was cut, and not all read, in {tally.cut:,} of them." if tally.cut else ""
+    stderr.print(f"{output}: {tally.rows - tally.bad:,} answered, {tally.bad:,} bad.{cut}")
     if error := tally.first_error:
         stderr.print(f"The first bad row is on line {error.line} of {input}. {error.message[:500]}")
         raise Exit(CHECK_FAILED)

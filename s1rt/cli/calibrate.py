@@ -14,7 +14,7 @@ def calibrate(
     output: options.Output,
     recall: Annotated[
         float | None,
-        Option(min=0, max=1, help="Fit thresholds for this recall.", show_default="for the best F1"),
+        Option(min=0, max=1, help="Fit thresholds for this recall, or fail.", show_default="for the best F1"),
     ] = None,
     holdout: Annotated[
         float, Option(min=0.05, max=0.95, help="The share of rows that only judges the result.")
@@ -33,7 +33,7 @@ def calibrate(
     report: judging.Report = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Fit temperatures and thresholds to your labels, in a new bundle. Exits with 1 if none can be fitted."""
+    """Fit temperatures and thresholds to your labels, in a new bundle. Exits with 1 if it writes none."""
     judging.prepare(report, bundle, output)
     from s1rt.engines.evaluate.calibrate import calibrate
     from s1rt.engines.reports.evaluation.fits import calibration_report

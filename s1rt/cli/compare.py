@@ -9,6 +9,7 @@ from s1rt.cli import judging, options, row_options
 from s1rt.cli.console import row_progress
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.errors import S1rtError
 
 _SideBackend = Annotated[BackendChoice | None, Option(help="For that side alone.", show_default="--backend")]
 _SidePrecision = Annotated[Precision | None, Option(help="For that side alone.", show_default="--precision")]
@@ -33,6 +34,10 @@ def compare(
             help="Fail if a labelled question's accuracy falls by more, or the F1 of spans or a set.",
         ),
     ] = None,
+    maximum: Annotated[
+        str | None,
+        Option("--max", metavar="refused=N", help="Allow so many rows to be refused or unreadable."),
+    ] = None,
     questions: row_options.Questions = None,
     preset: row_options.Presets = None,
     label: judging.Labels = None,
@@ -51,15 +56,19 @@ def compare(
     report: judging.Report = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show which decisions change from one model to another. Exits with 1 if a limit is missed."""
+    """Show which decisions change between two models. Exits with 1 on a missed limit or a refusal."""
     judging.prepare(report, old, new)
     from s1rt.engines.evaluate.compare import compare
+    from s1rt.engines.evaluate.limits import Rule
     from s1rt.engines.reports.evaluation.changes import comparison_report
     from s1rt.runtime.batch.model_choice import ModelChoice
 
+    rule = Rule.parse(maximum or "refused=0", "maximum")
+    if (rule.place, rule.metric) != ("", "refused"):
+        raise S1rtError("Here --max takes only refused=N. See --max-changed and --max-accuracy-loss.")
     chosen = options.family_options(overflow=overflow)
     before = ModelChoice(old, old_backend or backend, chosen, device, old_precision or precision, threads)
     after = ModelChoice(new, new_backend or backend, chosen, device, new_precision or precision, threads)
     with judging.labelled_rows(traffic, questions, preset, label, text, id, encoding) as rows:
-        found = compare(before, after, rows, row_progress, max_changed, max_accuracy_loss)
+        found = compare(before, after, rows, row_progress, max_changed, max_accuracy_loss, rule.limit)
     judging.show(comparison_report(found), report, as_json)

@@ -17,7 +17,8 @@ def eval(
         list[str] | None, Option("--min", metavar=_LIMIT, help="Fail below this, as in accuracy=0.9.")
     ] = None,
     maximums: Annotated[
-        list[str] | None, Option("--max", metavar=_LIMIT, help="Fail above this, as in refused=0.")
+        list[str] | None,
+        Option("--max", metavar=_LIMIT, help="Fail above this. For refused, the default is 0."),
     ] = None,
     questions: row_options.Questions = None,
     preset: row_options.Presets = None,
@@ -33,7 +34,7 @@ def eval(
     report: judging.Report = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Score a model against your labels. Exits with 1 if a limit is missed."""
+    """Score a model against your labels. Exits with 1 if a limit is missed, or a row refused."""
     judging.prepare(report, bundle)
     from s1rt.engines.evaluate.evaluate import evaluate
     from s1rt.engines.evaluate.limits import Rule

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from s1rt.cli import row_options
+from s1rt.cli import options, row_options
 from s1rt.cli.console import CHECK_FAILED, print_json, stderr, stdout
 from s1rt.runtime.errors import S1rtError, require
 from s1rt.runtime.files.text import legible
@@ -32,7 +32,10 @@ Labels = Annotated[
         "--label", metavar="QUESTION=COLUMN", help="Where a question's labels are.", show_default="its name"
     ),
 ]
-Report = Annotated[Path | None, Option(help="Write HTML, JSON, JUnit and Markdown files to this folder.")]
+Report = Annotated[
+    Path | None,
+    Option(callback=options.local, help="Write HTML, JSON, JUnit and Markdown files to this folder."),
+]
 
 
 def prepare(report: Path | None, *bundles: Path) -> None:

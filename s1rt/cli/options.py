@@ -7,12 +7,19 @@ from typer import Argument, Option
 
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.files.atomic import local_path
 from s1rt.runtime.requests.samples import Mode
+
+
+def local(output: Path | None) -> Path | None:
+    return output and local_path(output)
+
 
 Checkpoint = Annotated[str, Argument(help="A folder, or a Hub id such as owner/model.", show_default=False)]
 BundlePath = Annotated[Path, Argument(help="A folder that `s1rt compile` wrote.", show_default=False)]
 Output = Annotated[
-    Path, Option("--output", "-o", help="The folder to write. It replaces only an earlier output.")
+    Path,
+    Option("--output", "-o", callback=local, help="The folder to write. It replaces only an earlier output."),
 ]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter: a folder, or owner/repo/subfolder[@revision].")]
 Family = Annotated[
@@ -62,14 +69,15 @@ Threads = Annotated[
 ]
 OverflowOption = Annotated[
     Literal["error", "truncate", "window"] | None,
-    Option(help="Cut or refuse text that is over the context length. Not Cua-S1.", show_default="truncate"),
+    Option(help="Refuse or cut text that does not fit, or put nouls to windows of it.", show_default="error"),
 ]
 ModeOption = Annotated[
     Mode,
     Option(help="fast: one request. standard: all question kinds. audit: also edges, windows, the longest."),
 ]
 Report = Annotated[
-    Path | None, Option(help="Write HTML, JSON, JUnit, Markdown and Polygraphy files to this folder.")
+    Path | None,
+    Option(callback=local, help="Write HTML, JSON, JUnit, Markdown and Polygraphy files to this folder."),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 

@@ -41,6 +41,9 @@ def serve(
     api_key_file: Annotated[
         Path | None, Option(help="A file with a key on each line, which SIGHUP reads again.")
     ] = None,
+    no_auth: Annotated[
+        bool, Option("--no-auth", help="Allow listening beyond loopback with no key.")
+    ] = False,
     max_queue: Annotated[
         int, Option(min=1, help="The requests held at once for each model. More get status 429.")
     ] = 64,
@@ -76,5 +79,7 @@ def serve(
         max_queue=max_queue,
         options=options.family_options(overflow=overflow, noul_calibration=noul_calibration),
     )
-    settings = Settings(api_key or (), api_key_file, body_timeout, deadline, max_request_tokens, access_log)
+    settings = Settings(
+        api_key or (), api_key_file, body_timeout, deadline, max_request_tokens, access_log, no_auth
+    )
     server.serve(deployment, settings, host, port)

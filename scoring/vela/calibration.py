@@ -84,6 +84,8 @@ class SparseRule:
     K: float
     t_sparse: float
     probe_threshold: float = 0.5
+    x_off_for_tokens: tuple[tuple[int, int], ...] = ()
+    """The ranges of lengths whose threshold `s1rt calibrate` has fitted."""
 
     def __post_init__(self) -> None:
         _require_probability(t_sparse=self.t_sparse, probe_threshold=self.probe_threshold)
@@ -191,6 +193,8 @@ class Calibration:
         else:
             raise UncalibratedError(f"PII in {tokens} tokens")
         sparse = self.pii_sparse_gate
+        if sparse and any(shortest <= tokens <= longest for shortest, longest in sparse.x_off_for_tokens):
+            sparse = None
         return SpanThreshold(
             value, f"pii:{name}", sparse if sparse and sparse.K >= 0 and value < sparse.t_sparse else None
         )

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
 from s1rt.scoring.arrays import Array, Doubles, Floats, Ints
+from s1rt.scoring.values import Found
 from s1rt.scoring.vela.words import CJK, SCHEME
 
 _WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
@@ -17,14 +18,8 @@ _SCHEME = re.compile(SCHEME)
 _CJK = re.compile(f"[{CJK}]")
 _NO_LABEL = -1
 
-
-class ScoredSpan(NamedTuple):
-    """A decoded span. `label` is a column of the probabilities."""
-
-    start: int
-    end: int
-    label: int
-    probability: float
+ScoredSpan: TypeAlias = Found[int]
+"""A decoded span. Its label is a column of the probabilities."""
 
 
 def decode_spans(
@@ -85,5 +80,5 @@ def _trimmed(text: str, spans: Iterable[tuple[int, int, int, float]]) -> list[Sc
         if _SCHEME.match(text, start):
             piece = _CJK.split(piece, maxsplit=1)[0].rstrip(_LINK_EDGES)
         if piece:
-            kept.append(ScoredSpan(start, start + len(piece), label, probability))
+            kept.append(Found(start, start + len(piece), label, probability))
     return kept

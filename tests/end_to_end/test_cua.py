@@ -218,7 +218,9 @@ def test_max_pixels_admits_a_full_hd_screenshot_and_it_equals_stock_transformers
         model.system_one_request(request)
 
     adapter = str(bundles.CUA_ADAPTERS / "multimodal")
-    checkpoint = open_checkpoint(str(bundles.CUA_BASE), adapter=adapter, max_pixels=1920 * 1080)
+    checkpoint = open_checkpoint(
+        str(bundles.CUA_BASE), family="cua-s1", adapter=adapter, max_pixels=1920 * 1080
+    )
     freeze(checkpoint, tmp_path / "frozen", requests={"full HD": request})
     (frozen,) = read_frozen(tmp_path / "frozen").cases
     bundle = build(export(checkpoint, tmp_path / "bundle"))

@@ -29,6 +29,9 @@ GREY_16_BIT = "variant-greyscale-16bit"
 CASES = {"text": TEXT_CASES, "multimodal": IMAGE_CASES + [n for n in VARIANT_CASES if n != GREY_16_BIT]}
 """The cases that s1rt answers as recorded, by adapter. Variants record no prompts, ids or logits."""
 
+UNSAFE = ("text-extra-fields", "text-special-tokens")
+"""The cases that s1rt answers as recorded only under the legacy rules."""
+
 COMBINING_MARKS = "text-combining-marks"
 """Its logits and response come from the ids of transformers 5.17, which are not the tokenizer file's."""
 
@@ -51,9 +54,11 @@ def write_model_folder(folder, mode, max_pixels=None):
 
 
 @cache
-def planner_for(mode, max_pixels=None):
+def planner_for(mode, max_pixels=None, legacy=False):
     with tempfile.TemporaryDirectory() as folder:
-        return CuaPlanner.open(write_model_folder(Path(folder), mode, max_pixels), ("letters", "vision"))
+        return CuaPlanner.open(
+            write_model_folder(Path(folder), mode, max_pixels), ("letters", "vision"), legacy
+        )
 
 
 @dataclass(frozen=True)

@@ -168,7 +168,7 @@ def assert_as_recorded(model, layout, case):
 
     settings = convert_settings(_settings_of(layout, case), PublishedSettings, Path()).answering
     planner = replace(model.planner, config=replace(model.planner.config, settings=settings))
-    planner = planner.with_options(**case["load"])
+    planner = planner.with_options(**case["load"], overflow="truncate")
     (first, questions), keywords = case["arguments"], case["keywords"]
     if case["method"] == "decide":
         limited = planner.with_options(max_state_tokens=keywords.get("max_ctx_tokens", 1536))

@@ -46,7 +46,8 @@ def comparison_report(found: Comparison) -> Document:
             passed=True,
             subject=f"{found.old.bundle} to {found.new.bundle}",
             verdict=f"{found.changed:,} of {counted(found.decisions, 'decision')} changed{share}, "
-            f"in {found.changed_rows:,} of {counted(found.rows, 'row')} of {found.input}.",
+            f"in {found.changed_rows:,} of {counted(found.rows, 'row')} of {found.input}; "
+            f"{found.refused:,} refused.",
             tables=[
                 Table("Changes", moved, [_moved(name, q) for name, q in questions]),
                 Table(

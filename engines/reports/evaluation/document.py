@@ -78,6 +78,12 @@ class Document:
     """What the command found, for the JSON."""
 
     @property
+    def causes(self) -> list[str]:
+        """Why each model refused its first row. A message may quote that row."""
+        firsts = (refusal for run in self.runs.values() for refusal in run.refusals[:1])
+        return list(dict.fromkeys(f"Line {first.line}: {first.message}" for first in firsts))
+
+    @property
     def overview(self) -> list[Table]:
         rows = [
             [
@@ -145,10 +151,8 @@ def run_notes(run: Run, subject: str = "The model") -> list[str]:
     """Say which rows a model refused or cut."""
     notes = []
     if run.refusals:
-        first = run.refusals[0]
-        notes.append(
-            f"{subject} refused {counted(run.refused, 'row')}, first line {first.line}: {first.message}"
-        )
+        rows = f"{counted(run.refused, 'row')}, the first on line {run.refusals[0].line}"
+        notes.append(f"{subject} refused, or could not read, {rows}.")
     if run.truncated:
         notes.append(
             f"{subject} cut {counted(run.truncated, 'row')} to its context length, and answered on the rest."

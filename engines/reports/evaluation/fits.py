@@ -16,7 +16,9 @@ from s1rt.engines.reports.evaluation.document import (
 from s1rt.engines.reports.parts.text import counted
 
 _SHOWN = ("log_loss", "calibration_error", "precision", "recall", "f1")
-_ADVICE = "The bundle does not hold it: apply it to the answer, or give it in the question. "
+_ADVICE = (
+    "The bundle does not hold it: compare a noul's answer with it, or give it to a set or span question. "
+)
 
 
 def calibration_report(found: CalibrationResult) -> Document:
@@ -27,6 +29,14 @@ def calibration_report(found: CalibrationResult) -> Document:
         for name, fit in fits.items()
         if fit.status != "fitted"
     ]
+    notes += [
+        f"The {name} falls short of the recall on the held-out rows."
+        for name, fit in fits.items()
+        if fit.misses_target
+    ]
+    missed = "" if found.missed_recall is None else f"The recall of {found.missed_recall:g} was not reached. "
+    if missed and not found.thresholds:
+        notes.append("No labelled question has a threshold to fit. Leave --recall out.")
     held_out = found.held_out if found.output else {}
     notes += [
         f"On the held-out rows, the {title} of {name} has become worse."
@@ -44,7 +54,7 @@ def calibration_report(found: CalibrationResult) -> Document:
         subject=found.run.model,
         verdict=f"Wrote {found.output}, fitted on {rows}."
         if found.output
-        else f"Wrote nothing. It had {rows}.",
+        else f"{missed}Wrote nothing. It had {rows}.",
         tables=[
             Table(
                 "Settings",

@@ -1,4 +1,7 @@
-"""A document as an HTML page, a Markdown summary, JUnit XML and plain text."""
+"""A document as an HTML page, a Markdown summary, JUnit XML and plain text.
+
+CI publishes the summary and the XML, so those quote nothing from the rows.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,16 +9,15 @@ from pathlib import Path
 
 from rich.cells import cell_len
 
-from s1rt.engines.evaluate.results import Example
 from s1rt.engines.reports.evaluation.document import INTERVALS, Cell, Document, Quotes, Table
 from s1rt.engines.reports.parts import junit
 from s1rt.engines.reports.parts.files import write_files
-from s1rt.engines.reports.parts.markdown import code, listed_spans, prose, section, summary, table
+from s1rt.engines.reports.parts.markdown import code, prose, section, summary, table
 from s1rt.engines.reports.parts.page import render
 from s1rt.engines.reports.parts.text import printable
 
 # GitHub drops a summary of more than 1 MiB.
-_MOST_ROWS, _MOST_SECTIONS, _MOST_EXAMPLES = 50, 10, 3
+_MOST_ROWS = 50
 
 _RUNNER_COMMAND = re.compile(r"^:(?=:)|#(?=#\[)")
 
@@ -44,13 +46,7 @@ def as_markdown(document: Document) -> str:
             *map(_markdown_table, document.overview),
             INTERVALS,
             section("Notes on the verdict", [*map(prose, document.notes)]),
-            *(
-                section(
-                    f"{q.title} in {code(name)}",
-                    [_markdown_example(e, q) for e in q.examples[:_MOST_EXAMPLES]],
-                )
-                for name, q in quoted[:_MOST_SECTIONS]
-            ),
+            section("Rows to look at, in report.html", [_lines_of(name, each) for name, each in quoted]),
         ]
     )
 
@@ -65,21 +61,18 @@ def _markdown_table(shown: Table) -> str:
     return f"### {shown.title}\n\n{rows}" + f"\n\nand {more:,} more, in report.html" * (more > 0)
 
 
-def _markdown_example(example: Example, quotes: Quotes) -> str:
-    before, after = quotes.sides
-    lines = [
-        f"Line {example.line}: {before} {code(example.before)}, {after} {code(example.after)}",
-        listed_spans(quotes.spans[0], example.lost, example.text),
-        listed_spans(quotes.spans[1], example.gained, example.text),
-        "" if example.lost or example.gained else code(example.text),
-    ]
-    return "\n  - ".join(filter(None, lines))
+def _lines_of(question: str, quotes: Quotes) -> str:
+    return (
+        f"{quotes.title} in {code(question)}: lines {', '.join(str(each.line) for each in quotes.examples)}"
+    )
 
 
 def as_junit(document: Document) -> str:
     """Make a test of each limit."""
     seconds = sum(run.load_seconds + run.seconds for run in document.runs.values())
-    root = junit.start(seconds, None if document.passed else document.verdict, as_text(document))
+    root = junit.start(
+        seconds, None if document.passed else document.verdict, as_text(document, causes=False)
+    )
     suite = junit.add(root, "testsuite", name="limits")
     for limit in document.limits:
         name = f"{limit.name}: {limit.bound} {limit.limit:g}"
@@ -90,10 +83,14 @@ def as_junit(document: Document) -> str:
     return junit.finish(root)
 
 
-def as_text(document: Document) -> str:
+def as_text(document: Document, causes: bool = True) -> str:
     """Lay out the overview for a terminal, ending with the verdict."""
     blocks = ["\n".join(_text_table(each)) for each in document.overview]
-    closing = [*document.notes, f"{document.headline.upper()}: {document.verdict}"]
+    closing = [
+        *(document.causes if causes else ()),
+        *document.notes,
+        f"{document.headline.upper()}: {document.verdict}",
+    ]
     return "\n\n".join([*blocks, "\n".join(map(_one_line, closing))])
 
 

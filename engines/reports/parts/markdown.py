@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from s1rt.engines.reports.parts.files import SIGNATURE
 from s1rt.engines.reports.parts.text import printable, split_commands
-from s1rt.scoring.outcomes import MarkedSpan
 
 # GitHub drops a summary of more than 1 MiB.
-_MOST_ITEMS, _MOST_SPANS, _MOST_CHARACTERS = 10, 5, 500
+_MOST_ITEMS, _MOST_CHARACTERS = 10, 500
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#]|:(?=\S)|(?<=www)\.|^[-+]|(?<=\d)[.)](?= |$)", re.IGNORECASE)
 
@@ -27,13 +26,6 @@ def section(title: str, items: Sequence[str]) -> str:
     if len(items) > _MOST_ITEMS:
         lines.append(f"- and {len(items) - _MOST_ITEMS:,} more, in report.html")
     return "\n".join([f"### {title}", "", *lines]) if items else ""
-
-
-def listed_spans(verb: str, spans: Sequence[MarkedSpan], text: str) -> str:
-    shown = [f"{code(text[span.start : span.end])} as {code(span.label)}" for span in spans[:_MOST_SPANS]]
-    if len(spans) > _MOST_SPANS:
-        shown.append(f"and {len(spans) - _MOST_SPANS:,} more")
-    return f"{verb} {', '.join(shown)}" if spans else ""
 
 
 def code(text: str) -> str:

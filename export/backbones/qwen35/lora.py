@@ -158,6 +158,11 @@ def read_adapter(
         for key in (f"{_PEFT}{own}", f"{_PEFT}{module}.base_layer.{leaf}"):
             if key in saved or (key == _PEFT + own and _is_saved_whole(config, module)):
                 expected[key], whole[name] = shapes[name], key
+            if name in (*tables, OUTPUT_MATRIX) and key in saved and saved[key].shape[:1] != shapes[name][:1]:
+                raise CheckpointError(
+                    f"The adapter {location.name} resized the vocabulary, from {shapes[name][0]:,} tokens, "
+                    f"in {module}. {_MERGE_FIRST}"
+                )
     if not halves:
         raise CheckpointError(
             f"The target_modules of {location.folder / ADAPTER_CONFIG} match nothing in this model. "

@@ -68,10 +68,10 @@ class PublishedSettings:
 def read_decider_settings(location: Location) -> PublishedSettings:
     path = location.file(SETTINGS)
     if not path.exists():
-        _log.warning(
-            "%s has no %s. Assuming the plain layout and a temperature of 1.", location.name, SETTINGS
+        raise CheckpointError(
+            f"{location.name} has no {SETTINGS}, which gives its prompt's layout and its temperatures. "
+            "Take that file from the Decider that it was trained from, and put it beside config.json."
         )
-        return PublishedSettings()
     settings = read_settings(path, PublishedSettings)
     if settings.schema_first:
         raise _unimplemented(path, "schema_first", "puts the questions before the state")

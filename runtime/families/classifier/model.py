@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from s1rt.runtime.api import guard
+from s1rt.runtime.api.redaction import Redaction
 from s1rt.runtime.api.request import Request
 from s1rt.runtime.api.response import Response
 from s1rt.runtime.execution.steps import Steps, awaitable, blocking
@@ -33,7 +34,7 @@ class ClassifierModel(Model[ClassifierPlanner]):
         threshold: float | None = None,
         labels: Sequence[str] | None = None,
         placeholder: str | Callable[[Span], str] = "[{label}]",
-    ) -> Steps[guard.Redaction]:
+    ) -> Steps[Redaction]:
         """Replace a tagger's entities in a text of any length, or only those that have some `labels`.
 
         A `threshold` below 0.5 removes more. `placeholder` is a string, or a function of the span.

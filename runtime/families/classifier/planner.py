@@ -3,21 +3,20 @@
 from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Self, get_args
+from typing import Any, Self
 
 import numpy as np
 
 from s1rt.runtime.api.request import (
     MAX_CHARACTERS,
     Kind,
-    Overflow,
     Question,
     Request,
     read_request,
     text_of,
     windows,
 )
-from s1rt.runtime.errors import BundleError, S1rtError
+from s1rt.runtime.errors import BundleError
 from s1rt.runtime.families.classifier.config import LABELS, TOKENIZER, ClassifierConfig, entailment_of
 from s1rt.runtime.families.classifier.plan import (
     ClassifierPlan,
@@ -32,7 +31,7 @@ from s1rt.runtime.families.classifier.tokens import ClassifierTokenizer
 from s1rt.runtime.files.tokenizer import read_tokenizer
 from s1rt.runtime.plan import Block, ModelCard, Readout, Tree
 from s1rt.runtime.requests.json_checks import quoted
-from s1rt.runtime.requests.refusals import Location, invalid, too_long
+from s1rt.runtime.requests.refusals import Location, Overflow, invalid, too_long
 from s1rt.scoring.arrays import Doubles, Ints
 from s1rt.scoring.probabilities import sigmoid, softmax
 from s1rt.scoring.tags import Tags
@@ -57,18 +56,14 @@ class ClassifierPlanner:
         self.tags = Tags.named(config.labels)
         own: dict[str, Kind] = {LABELS: "choice" if config.task == "single_label" else "set"}
         kinds: dict[str, dict[str, Kind]] = {"nli": {}, "tokens": {LABELS: "span"}}
-        self.presets = kinds.get(config.task, own | dict.fromkeys(config.labels, "noul") | own)
+        nouls: dict[str, Kind] = dict.fromkeys(config.labels, "noul")
+        self.presets = kinds.get(config.task, own | nouls | own)
         """The kind of each question that comes with the model. A fixed-label model answers no other."""
 
     @classmethod
-    def open(cls, folder: Path, graphs: Collection[str], **options: object) -> Self:
-        config, given = ClassifierConfig.read(folder), options.get("overflow", "error")
-        overflow = next((choice for choice in get_args(Overflow) if choice == given), None)
-        if overflow is None:
-            raise S1rtError(f"overflow must be one of {', '.join(get_args(Overflow))}, not {given!r}.")
-        return cls(
-            config, ClassifierTokenizer(read_tokenizer(folder / TOKENIZER, BundleError), config), overflow
-        )
+    def open(cls, folder: Path, graphs: Collection[str], legacy: bool = False, **options: Any) -> Self:
+        config, tokenizer = ClassifierConfig.read(folder), read_tokenizer(folder / TOKENIZER, BundleError)
+        return cls(config, ClassifierTokenizer(tokenizer, config), options.get("overflow", "error"))
 
     @property
     def name(self) -> str:

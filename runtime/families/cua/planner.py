@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from s1rt.runtime.errors import BundleError, RequestError
 from s1rt.runtime.families.cua.config import CONFIG, CuaConfig
 from s1rt.runtime.families.cua.plan import VISION_GRAPH, CuaPlan, PlacedImage, Prompt
-from s1rt.runtime.families.cua.prompt import IMAGE_PAD, LETTERS, prompt_parts, shared_parts
+from s1rt.runtime.families.cua.prompt import IMAGE_PAD, LETTERS, escaped, prompt_parts, shared_parts
 from s1rt.runtime.families.cua.request import Request, parse_body, read_request
 from s1rt.runtime.families.cua.screenshot import Screenshot
 from s1rt.runtime.families.cua.tokens import PromptTokenizer
@@ -26,9 +26,10 @@ from s1rt.runtime.requests.json_checks import quoted
 class CuaPlanner:
     config: CuaConfig
     tokenizer: PromptTokenizer
+    legacy: bool = False
 
     @classmethod
-    def open(cls, folder: Path, graphs: Collection[str], **options: object) -> Self:
+    def open(cls, folder: Path, graphs: Collection[str], legacy: bool = False, **options: Any) -> Self:
         """Read the config and tokenizer in `folder`, and check that `graphs` has what the mode needs."""
         config = read_json(folder / CONFIG, CuaConfig, BundleError)
         if (config.mode == "text") != (config.vision is None):
@@ -36,7 +37,7 @@ class CuaPlanner:
         for graph in (LETTERS_GRAPH, VISION_GRAPH) if config.vision else (LETTERS_GRAPH,):
             if graph not in graphs:
                 raise BundleError(f"The bundle of {folder} has no graph {graph!r}. Compile it again.")
-        return cls(config, PromptTokenizer(folder))
+        return cls(config, PromptTokenizer(folder, legacy), legacy)
 
     @property
     def name(self) -> str:
@@ -61,7 +62,8 @@ class CuaPlanner:
         return parse_body(raw, self.max_body_bytes)
 
     def plan(self, body: object) -> CuaPlan:
-        request = read_request(body, self.config)
+        request = read_request(body, self.config, self.legacy)
+        request = request if self.legacy else escaped(request)
         if isinstance(request.state, Screenshot) and self.config.vision:
             return self._plan_with_image(request, request.state, self.config.vision)
         prompts = tuple(self._prompts(request, image_tokens=0))

@@ -12,6 +12,7 @@ from s1rt.runtime.requests.json_checks import MAX_DEPTH, json_object, parse_uniq
 from s1rt.runtime.requests.texts import unmarked
 
 MAX_OPTIONS = 26
+_BODY_KEYS = ("model", "state", "questions")
 
 MAX_TEXT_QUESTIONS = 64
 
@@ -51,7 +52,7 @@ def parse_body(raw: bytes, max_bytes: int) -> Json:
         ) from cause
 
 
-def read_request(body: object, config: CuaConfig) -> Request:
+def read_request(body: object, config: CuaConfig, legacy: bool = False) -> Request:
     fields = json_object(body)
     # The library holds a value to the limit that its most compact JSON would meet over HTTP.
     _check_size(
@@ -59,7 +60,20 @@ def read_request(body: object, config: CuaConfig) -> Request:
     )
     if fields.get("model") not in (config.name, PUBLISHED_NAME):
         raise RequestError(422, f"model must be {quoted(config.name)}.")
-    return _text_request(fields) if config.mode == "text" else _multimodal_request(fields, config)
+    if config.mode != "text":
+        return _multimodal_request(fields, config)
+    request = _text_request(fields)
+    if not legacy:
+        _refuse_unknown(fields, _BODY_KEYS, "The request")
+        for name, question in fields["questions"].items():
+            _check_keys(question, f"Question {quoted(name)}")
+    return request
+
+
+def _check_keys(question: Json, where: str) -> None:
+    _refuse_unknown(question, ("type", "instructions", "criteria", "require_full_input", "overflow"), where)
+    if question.get("overflow") not in (None, "error", "truncate"):
+        raise RequestError(422, f"{where}: Cua-S1 refuses all text that does not fit. Leave overflow out.")
 
 
 def _text_request(fields: Json) -> Request:
@@ -71,7 +85,7 @@ def _text_request(fields: Json) -> Request:
 
 
 def _multimodal_request(fields: Json, config: CuaConfig) -> Request:
-    _refuse_unknown(fields, ("model", "state", "questions"), "The request")
+    _refuse_unknown(fields, _BODY_KEYS, "The request")
     state = unmarked(fields.get("state"))
     if not isinstance(state, dict) or state.keys() != {"image"}:
         raise RequestError(
@@ -120,7 +134,7 @@ def _question(name: str, fields: object) -> Question:
 
 def _multimodal_question(name: str, fields: Json) -> Question:
     question, where = _question(name, fields), f"Question {quoted(name)}"
-    _refuse_unknown(fields, ("type", "instructions", "criteria", "require_full_input"), where)
+    _check_keys(fields, where)
     if not all(1 <= len(each) <= _MAX_NAME_CHARACTERS for each in (name, *question.option_keys)):
         raise RequestError(
             422, f"{where}: its name and option keys must have 1 to {_MAX_NAME_CHARACTERS} characters."

@@ -18,8 +18,8 @@ from s1rt.runtime.requests.json_checks import MAX_DEPTH, MAX_VALUES
 from s1rt.runtime.requests.refusals import invalid
 from s1rt.runtime.requests.types import Questions, Response
 
-_CONTEXT_TOKENS = 1536
-"""The publisher's default for `decide`, far below that of `system_one`."""
+_CUT_TOKENS = 1536
+"""Where the publisher's `decide` cuts a context. Unless cuts are allowed, all of it is read."""
 
 
 class PlainQuestion(TypedDict):
@@ -66,15 +66,18 @@ class DeciderModel(Model[DeciderPlanner]):
 
     @blocking
     def decide(
-        self, context: str, questions: Sequence[PlainQuestion], max_ctx_tokens: int = _CONTEXT_TOKENS
+        self, context: str, questions: Sequence[PlainQuestion], max_ctx_tokens: int | None = None
     ) -> Steps[list[PlainAnswer]]:
-        """Choose an option for each question. They share one prompt, so each sees those before it."""
+        """Choose an option for each question. They share one prompt, so each sees those before it.
+
+        `max_ctx_tokens` replaces the option `max_state_tokens`.
+        """
         (answers,) = yield from self._decide([(context, questions)], max_ctx_tokens)
         return answers
 
     @blocking
     def decide_batch(
-        self, requests: Sequence[PlainRequest], max_ctx_tokens: int = _CONTEXT_TOKENS
+        self, requests: Sequence[PlainRequest], max_ctx_tokens: int | None = None
     ) -> Steps[list[list[PlainAnswer]]]:
         """Answer as `decide` does, for several contexts in shared passes."""
         if not isinstance(requests, list | tuple) or not all(
@@ -92,15 +95,19 @@ class DeciderModel(Model[DeciderPlanner]):
         applied = self.planner.options.temperatures(own)
         return {} if applied == own else {"temperatures": asdict(applied)}
 
-    def _decide(self, given: Sequence[PlainRequest], max_tokens: int) -> Steps[list[list[PlainAnswer]]]:
-        if not isinstance(max_tokens, int) or max_tokens < 1:
+    def _decide(
+        self, given: Sequence[PlainRequest], max_tokens: int | None
+    ) -> Steps[list[list[PlainAnswer]]]:
+        if max_tokens is not None and (not isinstance(max_tokens, int) or max_tokens < 1):
             raise invalid(("max_ctx_tokens",), "max_ctx_tokens must be a whole number of at least 1")
+        if max_tokens is None and self.planner.options.overflow == "truncate":
+            max_tokens = _CUT_TOKENS
         planner = self.planner.with_options(max_state_tokens=max_tokens)
         requests = [read_plain(context, questions) for context, questions in given]
         plans = [planner.plan_request(request) for request in requests if request.questions]
         if lost := sum(plan.lost_tokens for plan in plans):  # the results have no place to say so
-            remedy = 'Raise max_ctx_tokens, or load with overflow="error" to refuse instead.'
-            warnings.warn(f"{lost:,} tokens were cut from the context. {remedy}", stacklevel=CALLER_LEVEL + 1)
+            message = f'As overflow is "truncate", {lost:,} tokens were cut from the context.'
+            warnings.warn(message, stacklevel=CALLER_LEVEL + 1)
         logits = yield [plan.tree for plan in plans]
         require_finite(logits)
         blocks = iter(logits)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Annotated, Literal, get_type_hints
 
 import msgspec
@@ -31,7 +31,7 @@ class Options:
     isolated: bool | None = None
     """Whether the levels of a score are judged apart. By default, as the model says."""
     max_state_tokens: Annotated[int, msgspec.Meta(ge=1)] = MAX_STATE_TOKENS
-    overflow: Literal["truncate", "error"] = "truncate"
+    overflow: Literal["error", "truncate"] = "error"
     """What happens to a state of more tokens than that."""
     rounded: bool = True
     """Whether responses are rounded as the publisher's are."""
@@ -72,6 +72,6 @@ class Options:
         return Temperatures(own.default, by_kind, own.curve)
 
 
-OPTIONS = get_type_hints(Options)
-FROZEN_OPTIONS = asdict(Options(rounded=False))
+OPTIONS = get_type_hints(Options, include_extras=True)
+FROZEN_OPTIONS = {"rounded": False, "temperature": None, "max_state_tokens": MAX_STATE_TOKENS}
 """Rounding would turn the least error in a number into a whole step of its last digit."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -32,17 +32,20 @@ class DeciderPlanner:
     config: DeciderConfig
     encoder: PromptEncoder
     options: Options
+    legacy: bool = False
 
     def __post_init__(self) -> None:
         self.options.temperatures(self.config.settings.temperatures)  # to fail now if they do not go together
 
     @classmethod
-    def open(cls, folder: Path, graphs: Collection[str], **options: object) -> Self:
+    def open(cls, folder: Path, graphs: Collection[str], legacy: bool = False, **options: Any) -> Self:
         """Read the config and the tokenizer in `folder`."""
+        options = {"overflow": "truncate"} | options if legacy else options
         checked, config = Options.at_load(options), DeciderConfig.read(folder)
         if LETTERS_GRAPH not in graphs:
             raise BundleError(f"The bundle of {folder} has no graph {LETTERS_GRAPH!r}. Compile it again.")
-        return cls(config, PromptEncoder(read_tokenizer(folder / TOKENIZER, BundleError), config), checked)
+        encoder = PromptEncoder(read_tokenizer(folder / TOKENIZER, BundleError), config, legacy)
+        return cls(config, encoder, checked, legacy)
 
     def with_options(self, **options: object) -> Self:
         """Return a planner that has these options in place of its own. None leaves one as it is."""
@@ -59,7 +62,7 @@ class DeciderPlanner:
         return ModelCard(self.name, self.config.settings.release_date, description)
 
     def plan(self, body: object) -> DeciderPlan:
-        return self.plan_request(read_body(body, self.options.independent))
+        return self.plan_request(read_body(body, self.options.independent, self.legacy))
 
     def plan_request(self, request: Request) -> DeciderPlan:
         """Tokenise a checked request that has at least one question."""
@@ -94,11 +97,14 @@ class DeciderPlanner:
         limit = self.options.max_state_tokens
         context = self.encoder.context(request.state, min(limit, MAX_PROMPT_TOKENS))
         lost = max(0, context.count - limit)
-        if lost and (
-            self.options.overflow == "error" or any(q.require_full_input for q in request.questions)
-        ):
+        rules = {
+            "error" if q.require_full_input else q.overflow or self.options.overflow
+            for q in request.questions
+        }
+        if lost and "error" in rules:
             message = f"it would lose {lost:,} of its {context.count:,} tokens to the limit of {limit:,}"
-            raise too_long((request.state_key,), f"{message}; shorten it")
+            remedy = 'shorten it, or set overflow: "truncate" reads only its start'
+            raise too_long((request.state_key,), f"{message}; {remedy}")
         return np.concatenate([self.encoder.head, context.ids[:limit]]), lost
 
     def _prompts(self, groups: Sequence[Sequence[Question]], state_tokens: int) -> Iterator[Prompt]:

@@ -13,7 +13,7 @@ The answer is the label that would come next. A prompt is made of parts, which a
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
@@ -24,11 +24,14 @@ from tokenizers import Tokenizer
 
 from s1rt.runtime.families.decider.config import DeciderConfig
 from s1rt.runtime.families.decider.request import NO_YES, Question
+from s1rt.runtime.files.tokenizer import disable_control_tokens
 from s1rt.runtime.requests.tokens import TextEncoder, Tokens
 from s1rt.scoring.arrays import Ints
 
 _FEW_LABELS = "ABCDEFGHIJ"
 """So many options are written as text. With more, each label is put in as a token."""
+_MARKER = re.compile(r"\n(?=Question( \d+)?: .*\nOptions:|Options:\n\(|Answer( \d+)?: \()")
+"""The start of a line in users' text that reads as the prompt's own. Such a line is indented."""
 _LEVEL_NUMBER = re.compile(r"\A\s*-?\d+\s*:\s*")
 _NONES, _NONE_OF_THE_ABOVE = ("none", "n/a", "none of these"), "none of the above"
 _NEUTRAL_NONE = "not listed here"
@@ -63,15 +66,19 @@ def neutralized(question: Question) -> Question:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, config: DeciderConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: DeciderConfig, legacy: bool = False) -> None:
         self._text = TextEncoder(tokenizer)
         self._labels, self._chat = np.array(config.label_ids, np.int32), config.chat
         self.head = self._text.encode(config.chat.head if config.chat else "")
         """The tokens before the context."""
+        self._tail = self._text.encode(config.chat.tail if config.chat else "")
+        if not legacy:
+            disable_control_tokens(tokenizer)
+        self._escaped: Callable[[str], str] = str if legacy else partial(_MARKER.sub, "\n ")
 
     def context(self, state: str, needed: int) -> Tokens:
         """Tokenise the context, or at least so much of its start."""
-        return self._text.encode_start(f"Context:\n{state}", needed)
+        return self._text.encode_start(self._escaped(f"Context:\n{state}"), needed)
 
     def prompts(self, groups: Iterable[Sequence[Question]], limit: int) -> Iterator[Prompt | None]:
         """Yield a prompt for each group of questions, or None if it has more than `limit` tokens."""
@@ -94,17 +101,21 @@ class PromptEncoder:
         """List the parts that lead to the first answer, then those from there to the second, and so on."""
         numbers = [f" {n + 1}" for n in range(len(questions))] if len(questions) > 1 else [""]
         asked = [
-            [f"\n\nQuestion{number}: {question.text}\nOptions:", *self._options(question.options)]
+            [
+                f"\n\nQuestion{number}: {self._escaped(question.text)}\nOptions:",
+                *self._options(question.options),
+            ]
             for number, question in zip(numbers, questions, strict=True)
         ]
         answers = [f"\nAnswer{number}: (" for number in numbers]
         if self._chat:  # the user asks all the questions, and then the assistant answers them
-            first = [*chain.from_iterable(asked), self._chat.tail, answers[0].removeprefix("\n")]
+            first = [*chain.from_iterable(asked), self._tail, answers[0].removeprefix("\n")]
             later: list[list[_Part]] = [[answer] for answer in answers[1:]]
             return [first, *later]
         return [_joined([*parts, answer]) for parts, answer in zip(asked, answers, strict=True)]
 
     def _options(self, options: Sequence[str]) -> Iterator[_Part]:
+        options = list(map(self._escaped, options))
         if len(options) <= len(_FEW_LABELS):
             yield "".join(
                 f"\n({label}) {option}" for label, option in zip(_FEW_LABELS, options, strict=False)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import msgspec
 
@@ -15,12 +16,31 @@ from s1rt.runtime.families.decider.config import (
     Kind,
 )
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.requests.refusals import Location, invalid, require_json, requires_full_input, too_long
+from s1rt.runtime.requests.refusals import (
+    Location,
+    Overflow,
+    invalid,
+    question_overflow,
+    refuse_unknown_keys,
+    require_json,
+    requires_full_input,
+    too_long,
+)
 from s1rt.runtime.requests.texts import unmarked
 
 NO_YES = ("no", "yes")
 
 _NOUL_WITHOUT_INSTRUCTIONS = "Which answer fits the context?"
+_QUESTION_KEYS = (
+    "type",
+    "instructions",
+    "question",
+    "criteria",
+    "options",
+    "isolated",
+    "overflow",
+    "require_full_input",
+)
 _LONG_ARRAY = 8
 """From this length on, each element is shown with its index, so that the model need not count."""
 
@@ -36,6 +56,7 @@ class Question:
     """As the model reads them."""
     may_isolate: bool = True
     require_full_input: bool = False
+    overflow: Overflow | None = None
 
 
 @dataclass(frozen=True)
@@ -48,8 +69,8 @@ class Request:
     """What errors call the state."""
 
 
-def read_body(body: object, independent: bool) -> Request:
-    """Read a System One body. Like the publisher's server, it takes any model name, and any other field."""
+def read_body(body: object, independent: bool, legacy: bool = False) -> Request:
+    """Read a System One body. Like the publisher's server, it takes any model name."""
     if not isinstance(body, dict):
         raise invalid((), "the request body must be a JSON object")
     require_json(body)
@@ -60,6 +81,8 @@ def read_body(body: object, independent: bool) -> Request:
         raise invalid(("model",), "model must be a string", "string_type")
     if body.get("assets"):
         raise invalid(("assets",), "s1rt does not implement images for Decider; send text alone")
+    if not legacy:
+        refuse_unknown_keys(body, ("model", "state", "questions", "independent", "assets"), ())
     given = body["questions"]
     if not isinstance(given, dict) or not given:
         raise invalid(("questions",), "questions must be a non-empty object of named questions")
@@ -68,7 +91,7 @@ def read_body(body: object, independent: bool) -> Request:
         raise too_long(
             ("questions",), f"the ids may have {MAX_ID_CHARACTERS:,} characters in all; shorten them"
         )
-    questions = tuple(_read_question(_text_of(name), fields) for name, fields in given.items())
+    questions = tuple(_read_question(_text_of(name), fields, legacy) for name, fields in given.items())
     state = _state_text(unmarked(body["state"]))
     return Request(state, questions, _independent(body.get("independent", independent)))
 
@@ -113,7 +136,7 @@ def _state_text(state: object) -> str:
     return _text_of(with_indices(state))
 
 
-def _read_question(name: str, fields: object) -> Question:
+def _read_question(name: str, fields: object, legacy: bool) -> Question:
     where = ("questions", name)
     if not isinstance(fields, dict):
         raise invalid(where, "a question must be an object with type, instructions and criteria")
@@ -140,13 +163,19 @@ def _read_question(name: str, fields: object) -> Question:
         raise invalid((*where, "instructions"), f"a {kind} question needs {wanted}", "missing")
     if fields.get("overflow") == "window":
         raise invalid((*where, "overflow"), "Decider does not read a state in windows; leave overflow out")
-    require_full_input = requires_full_input(fields, where)
-    return Question(name, kind, text, names, options, bool(fields.get("isolated", True)), require_full_input)
+    isolated, whole = fields.get("isolated", True), requires_full_input(fields, where)
+    if not legacy:
+        refuse_unknown_keys(fields, _QUESTION_KEYS, where)
+        if not isinstance(isolated, bool | None):
+            raise invalid((*where, "isolated"), "isolated must be true or false", "bool_type")
+    overflow = None if legacy else question_overflow(fields, where)
+    return Question(name, kind, text, names, options, bool(isolated), whole, overflow)
 
 
 def _read_plain_question(number: int, fields: object) -> Question:
     match fields:
         case {"question": str(text), "options": [*given]} if all(isinstance(each, str) for each in given):
+            refuse_unknown_keys(cast(Json, fields), ("question", "options"), ("questions", number))
             if 2 <= len(given) <= MAX_OPTIONS:
                 options = tuple(map(_text_of, given))
                 return Question(f"question {number + 1}", "choice", _text_of(text), options, options)

@@ -7,7 +7,6 @@ from s1rt.runtime.families.fastapi_dialect import Error, FastApiDialect
 from s1rt.runtime.families.schemas import example
 from s1rt.runtime.families.vela import schemas
 from s1rt.runtime.families.vela.planner import VelaPlanner
-from s1rt.runtime.families.vela.system_one_request import BODY_KEYS
 from s1rt.runtime.plan import Plan
 
 
@@ -16,15 +15,15 @@ class VelaApi(FastApiDialect[VelaPlanner]):
 
     def __init__(self, planner: VelaPlanner, name: str | None) -> None:
         super().__init__(planner, (os.environ.get("VELA2_MODEL_NAME") or None) if name is None else name)
-        self.api_key = os.environ.get("VELA2_API_KEY") or None
+        self.api_key = os.environ.get("VELA2_API_KEY")
 
     @property
     def schemas(self) -> Schemas:
         return Schemas(schemas.Request, schemas.Response, Error, example(self.name))
 
     def plan(self, raw: bytes) -> Plan:
-        """Plan a request that names the served model. Its unknown top-level fields are dropped."""
-        body = {key: value for key, value in self.parse(raw).items() if key in BODY_KEYS}
+        """Plan a request that names the served model."""
+        body = self.parse(raw)
         if body.get("model") == ALIAS:
             body["model"] = self.name
         return self.planner.plan(body, self.name, self.max_tokens)

@@ -3,8 +3,8 @@
 The sums overestimate a little. They are the published runtime's, as the place of a cut decides the answer.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.prompt import PromptEncoder, QuestionTokens
@@ -26,15 +26,24 @@ class Demand:
     overhead: int = 0
     repeated: str | None = None
     """The role of the part that a span block repeats."""
+    protected: frozenset[str] = frozenset()
+    """The targets that a question named itself."""
 
-    def with_options(self, tokens: QuestionTokens, targets: Collection[str]) -> "Demand":
-        return Demand(self.targets.union(targets), self.cost + len(tokens) + 1 + tokens.entries)
+    def with_options(self, tokens: QuestionTokens, question: Question) -> "Demand":
+        return replace(self._with_targets(question), cost=self.cost + len(tokens) + 1 + tokens.entries)
 
-    def with_span(self, tokens: QuestionTokens, role: str, *, repeats: bool) -> "Demand":
+    def with_span(self, tokens: QuestionTokens, question: Question, *, repeats: bool) -> "Demand":
         """Add a row's span question, which must come after its other questions."""
         labels = int(tokens.edges[-1] - tokens.edges[0])
         cost = self.cost + labels + tokens.entries
-        return Demand(self.targets | {role}, cost, len(tokens) - labels, role if repeats else None)
+        repeated = question.targets[0] if repeats else None
+        return replace(
+            self._with_targets(question), cost=cost, overhead=len(tokens) - labels, repeated=repeated
+        )
+
+    def _with_targets(self, question: Question) -> "Demand":
+        protected = self.protected.union(question.targets if question.protects else ())
+        return replace(self, targets=self.targets.union(question.targets), protected=protected)
 
 
 @dataclass(frozen=True)
@@ -75,7 +84,10 @@ class ContextBudget:
         excess = sum(lengths.values()) - self.room(lengths, demand)
         kept = dict(lengths)
         untargeted = [role for role in lengths if role not in demand.targets]
-        for role in untargeted[:1] + [role for role in lengths if role in demand.targets]:
+        order = untargeted[:1] + [role for role in lengths if role in demand.targets - demand.protected]
+        if demand.protected:
+            order += untargeted[1:] + sorted(demand.protected, key=lambda role: (-lengths[role], role))
+        for role in order:
             cut = max(0, min(excess, kept[role] - 1))
             kept[role] -= cut
             excess -= cut

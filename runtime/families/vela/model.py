@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any, TypeAlias, TypeVar, cast
 
 from s1rt.runtime.api import guard
+from s1rt.runtime.api.redaction import Redaction
 from s1rt.runtime.execution.steps import CALLER_LEVEL, Steps, awaitable, blocking
 from s1rt.runtime.families.vela.noul_windows import DEFAULT_WINDOW
 from s1rt.runtime.families.vela.planner import VelaPlanner
@@ -39,7 +40,7 @@ class VelaModel(Model[VelaPlanner]):
         threshold: float | None = None,
         labels: Labels | None = None,
         placeholder: str | Callable[[Span], str] = "[{label}]",
-    ) -> Steps[guard.Redaction]:
+    ) -> Steps[Redaction]:
         """Replace the PII in a text of any length, or the spans of `labels`. Reads all of it, or raises."""
         if labels is None:
             labels = list(_required(self.planner.calibration.pii_schema, "pii_schema", "give labels").labels)
@@ -211,17 +212,19 @@ class VelaModel(Model[VelaPlanner]):
         listed = [{"type": role, "text": text} for role, text in parts.items()]
         result = yield from self._predict({"parts": listed, "questions": questions}, PREDICT)
         if lost := result["meta"].get("x_truncated"):  # these methods' results have no place to say so
-            message = (
-                f'Tokens were cut to fit the window: {lost}. Load with overflow="error" to refuse instead.'
+            warnings.warn(
+                f'As overflow is "truncate", tokens were cut to fit the window: {lost}.',
+                stacklevel=CALLER_LEVEL + 1,
             )
-            warnings.warn(message, stacklevel=CALLER_LEVEL + 1)
         answers: list[Json] = result["answers"]
         return answers
 
     def _predict(self, given: object, dialect: Dialect) -> Steps[Any]:
         """Answer one request with its result, or a list of them with a list."""
         requests = given if isinstance(given, (list, tuple)) else [given]
-        layouts = [self.planner.lay_out(read_request(request, dialect)) for request in requests]
+        layouts = [
+            self.planner.lay_out(read_request(request, dialect, self.planner.legacy)) for request in requests
+        ]
         logits = iter((yield [tree for layout in layouts for tree in layout.trees]))
         results = [write_result(layout, list(islice(logits, len(layout.blocks)))) for layout in layouts]
         return results if requests is given else results[0]

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from s1rt.runtime.families.vela.answers import Words
+from s1rt.runtime.families.vela.prompt import PromptEncoder
 from s1rt.runtime.families.vela.refusals import too_many_tokens
 from s1rt.runtime.families.vela.request import Request
 from s1rt.runtime.requests.refusals import too_long
-from s1rt.runtime.requests.tokens import MAX_UNBROKEN_BYTES, TextEncoder, UnbrokenTextError
+from s1rt.runtime.requests.tokens import MAX_UNBROKEN_BYTES, UnbrokenTextError
 from s1rt.scoring.arrays import Ints
 from s1rt.scoring.vela.windows import WINDOW_ABOVE
 from s1rt.scoring.vela.words import align_words, split_words, units_of
@@ -24,7 +25,7 @@ class Part:
 @dataclass(frozen=True)
 class PartEncoder:
     request: Request
-    encoder: TextEncoder
+    prompt: PromptEncoder
     context_length: int
     max_tokens: int
     """The limit on the tokens that the request computes."""
@@ -42,23 +43,24 @@ class PartEncoder:
         asking = [q for q in self.request.questions if role in q.targets and q.reading.own_text is None]
         if spans := sum(question.task == "span" for question in asking):
             return self._span_target(text, spans)
+        text = self.prompt.escaped(text)
         # A row that cuts a part is nearly as long as the context, so a low limit refuses it too.
         if any(question.window for question in asking) or self.max_tokens <= self.context_length // 2:
-            tokens = self.encoder.encode_start(text, self.max_tokens)
+            tokens = self.prompt.text.encode_start(text, self.max_tokens)
             if len(tokens.ids) > self.max_tokens:
                 raise too_many_tokens(self.max_tokens)
         elif self.request.counts_tokens:
-            ids = self.encoder.encode(text)
+            ids = self.prompt.text.encode(text)
             return Part(ids, len(ids))
         else:
-            tokens = self.encoder.encode_start(text, self.context_length)
+            tokens = self.prompt.text.encode_start(text, self.context_length)
         return Part(tokens.ids, tokens.count)
 
     def _span_target(self, text: str, questions: int) -> Part:
         # The target is computed once in a prefix, and once more in the block of each question.
         limit = max(self.max_tokens // (1 + questions), WINDOW_ABOVE)
         try:
-            encoded = self.encoder.encode_with_ranges(text, limit)
+            encoded = self.prompt.text.encode_with_ranges(self.prompt.escaped(text), limit)
         except UnbrokenTextError:
             message = (
                 f"a span question's text may run for {MAX_UNBROKEN_BYTES:,} bytes without a word that ends "

@@ -18,11 +18,32 @@ from s1rt.runtime.families.vela.request import (
 )
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import require_finite
-from s1rt.runtime.requests.refusals import Location, invalid, require_json, requires_full_input
+from s1rt.runtime.requests.refusals import (
+    Location,
+    invalid,
+    question_overflow,
+    refuse_unknown_keys,
+    require_json,
+    requires_full_input,
+)
 from s1rt.scoring.arrays import Floats
 from s1rt.scoring.probabilities import expectation, softmax
 
 _TASKS = ["choice", "score", "set", "span"]
+_QUESTION_KEYS = (
+    "id",
+    "type",
+    "text",
+    "options",
+    "labels",
+    "levels",
+    "values",
+    "abstain",
+    "threshold",
+    "head",
+    "overflow",
+    "require_full_input",
+)
 _MAX_VALUE = 1e300  # so that a weighted sum stays finite
 
 
@@ -40,7 +61,7 @@ PREDICT = Dialect("type", "target_part", abstain=True, several_spans=True)
 GENERIC = Dialect("role", "over", abstain=False, several_spans=False)
 
 
-def read_request(value: object, dialect: Dialect) -> Request:
+def read_request(value: object, dialect: Dialect, legacy: bool = False) -> Request:
     if not isinstance(value, dict):
         raise invalid((), "a request must be an object with parts and questions")
     require_json(value)
@@ -49,7 +70,7 @@ def read_request(value: object, dialect: Dialect) -> Request:
     limit_questions(len(items))
     questions: dict[str, Question] = {}
     for index, item in enumerate(items):
-        question = _read_question(index, item, tuple(parts), dialect)
+        question = _read_question(index, item, tuple(parts), dialect, legacy)
         if questions.setdefault(question.id, question) is not question:
             raise invalid((*question.location, "id"), f"two questions have the id {question.id!r}")
     if not dialect.several_spans and sum(question.task == "span" for question in questions.values()) > 1:
@@ -77,10 +98,14 @@ def _read_parts(items: Sequence[Json], dialect: Dialect) -> dict[str, str]:
     return parts
 
 
-def _read_question(index: int, item: Json, roles: tuple[str, ...], dialect: Dialect) -> Question:
+def _read_question(
+    index: int, item: Json, roles: tuple[str, ...], dialect: Dialect, legacy: bool
+) -> Question:
     location = ("questions", index)
     if item.get("type") not in _TASKS:
         raise invalid((*location, "type"), f"type must be one of {_TASKS}", "literal_error")
+    if not legacy:
+        refuse_unknown_keys(item, (*_QUESTION_KEYS, dialect.target_key), location)
     task = cast(Task, text_of(item["type"]))
     entries = _read_entries(item, location)
     id = f"q{index}" if item.get("id") is None else item["id"]
@@ -96,6 +121,8 @@ def _read_question(index: int, item: Json, roles: tuple[str, ...], dialect: Dial
         head=checked_head(item.get("head"), location) if task == "span" else None,
         values=_read_values(item.get("values"), list(entries), location) if task == "score" else (),
         require_full_input=requires_full_input(item, location),
+        overflow=question_overflow(item, location),
+        protects=not legacy and item.get(dialect.target_key) is not None,
     )
 
 

@@ -1,5 +1,6 @@
 """The model's prompt format. Each piece is tokenised on its own, as in training."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,6 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from s1rt.runtime.families.vela.request import ROLES, Question
+from s1rt.runtime.files.tokenizer import disable_control_tokens
 from s1rt.runtime.requests.tokens import TextEncoder
 from s1rt.scoring.arrays import Ints
 
@@ -20,6 +22,7 @@ _ENDINGS = {
     "set": "\n\nSelect every option supported by the context and instructions.\nDecision:",
     "span": "\n\nMark every span of the target text that carries one of the labels.\nSpans:",
 }
+_TAG = re.compile(r"<(?=/?(segment\b|option>|label>))", re.IGNORECASE)
 _ABSTAIN = ("[ABS]", "None of the shown options applies.")
 
 # Services ask the same questions of every text, so headings and entries are kept. Texts never are.
@@ -44,7 +47,10 @@ class QuestionTokens:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, legacy: bool = False) -> None:
+        if not legacy:
+            disable_control_tokens(tokenizer)
+        self._legacy = legacy
         self.text = TextEncoder(tokenizer)
         encode = self.text.encode
         self._cached = lru_cache(_CACHED_PIECES)(encode)
@@ -52,6 +58,10 @@ class PromptEncoder:
         self.open = {role: encode(f'<segment role="{role}">\n') for role in ROLES}
         self.close = encode("\n</segment>\n")
         self.repeat = encode("\n\nText:\n")
+
+    def escaped(self, text: str) -> str:
+        """Replace the bracket of each tag of the prompt's own by one that looks like it. Offsets stay."""
+        return text if self._legacy else _TAG.sub("\u2039", text)
 
     def prefix(self, parts: Mapping[str, Ints]) -> Ints:
         segments = (piece for role, ids in parts.items() for piece in (self.open[role], ids, self.close))
@@ -67,12 +77,12 @@ class PromptEncoder:
         """Tokenise a question, or return None once its heading and entries pass `limit` tokens."""
         tag, title = ("label", "Labels") if question.task == "span" else ("option", "Options")
         targets = ", ".join(question.targets)
-        texts = [f"\n\nTask type: {question.task}\nTarget: {targets}\nQuestion:\n{question.text}\n{title}:"]
+        asked = self.escaped(question.text)
+        texts = [f"\n\nTask type: {question.task}\nTarget: {targets}\nQuestion:\n{asked}\n{title}:"]
         for name, description in (*entries.items(), _ABSTAIN) if question.abstain else entries.items():
             described = "null" if description is None else encode_basestring(description)
-            texts.append(
-                f'\n<{tag}>\n{{"description":{described},"key":{encode_basestring(name)}}}\n</{tag}>'
-            )
+            entry = self.escaped(f'{{"description":{described},"key":{encode_basestring(name)}}}')
+            texts.append(f"\n<{tag}>\n{entry}\n</{tag}>")
         pieces = []
         for text in texts:
             ids = (

@@ -7,6 +7,7 @@ import numpy as np
 
 from s1rt.runtime.families.vela.answers import SpanScorer, Words
 from s1rt.scoring.arrays import Array, Doubles, Ints
+from s1rt.scoring.values import whole_words
 from s1rt.scoring.vela.spans import ScoredSpan, clip_spans
 
 
@@ -36,7 +37,10 @@ def reported_spans(
         return spans
     best = probabilities.astype(np.float32).max(axis=1, initial=0)
     marked = reported_words(scorer) & ((best > np.float32(threshold)) | (threshold == 0))
-    return [_with_marks(words, span) for span in sorted(spans + _missed(words, marked, probabilities, spans))]
+    spans = [
+        _with_marks(words, span) for span in sorted(spans + _missed(words, marked, probabilities, spans))
+    ]
+    return whole_words(words.text, spans) if reading.whole_addresses and spans else spans
 
 
 def reported_words(scorer: SpanScorer) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from s1rt.runtime.requests.refusals import Location, invalid
+from s1rt.runtime.requests.refusals import Location, Overflow, invalid
 
 Task: TypeAlias = Literal["choice", "score", "set", "span"]
 Head: TypeAlias = Literal["router", "broad"]
@@ -44,6 +44,8 @@ class Reading:
     """Each span names its field."""
     whole_words: bool = False
     """Every word above the threshold ends in a span, which the published decoding does not promise."""
+    whole_addresses: bool = False
+    """A span takes in all of each word and e-mail address that it touches."""
     own_text: str | None = None
     """What it reads in place of the request's parts: all fields, when it asks about several parts."""
     coverage: Coverage | None = None
@@ -68,6 +70,10 @@ class Question:
     reading: Reading = field(default_factory=Reading)
     preset: str | None = None
     require_full_input: bool = False
+    overflow: Overflow | None = None
+    """None leaves it to the model's option."""
+    protects: bool = False
+    """Whether the caller named its targets, which are therefore cut last."""
     window: int | None = None
     """The tokens that a noul reads at a time, if it reads in windows."""
     legend: tuple[object, ...] = ()

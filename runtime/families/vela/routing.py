@@ -56,6 +56,7 @@ class Route:
     """What the model is shown: the question's entries, or the trained label in place of an alias."""
     temperature: float
     threshold: SpanThreshold
+    target_tokens: int
 
 
 class Routing:
@@ -81,7 +82,7 @@ class Routing:
             if self._broad is None:
                 raise invalid((*question.location, "head"), "this model has no broad head; leave head out")
             threshold = given or SpanThreshold(self._broad.threshold, "broad")
-            return Route(head, reason, entries, self._broad.temperature, threshold)
+            return Route(head, reason, entries, self._broad.temperature, threshold, target_tokens)
         if is_hallucination_label(entries) and _UNSUPPORTED not in entries:
             entries = self._trained_label
         try:
@@ -90,7 +91,7 @@ class Routing:
             )
         except UncalibratedError as missing:
             raise uncalibrated(question.location, missing) from missing
-        return Route(head, reason, entries, self._calibration.temperature.span, threshold)
+        return Route(head, reason, entries, self._calibration.temperature.span, threshold, target_tokens)
 
     def _choose_head(self, question: Question) -> tuple[Head, str]:
         if question.head:

@@ -62,7 +62,7 @@ class LayoutBuilder:
         calibration: Calibration,
         routing: Routing,
         max_tokens: int,
-        refuses_overflow: bool,
+        truncates: bool,
     ) -> None:
         _check_sizes(request)
         self._request = request
@@ -70,8 +70,8 @@ class LayoutBuilder:
         self._prompt = budget.prompt
         self._calibration = calibration
         self._routing = routing
-        self._refuses_overflow = refuses_overflow
-        self._encoder = PartEncoder(request, budget.prompt.text, budget.most_tokens, max_tokens)
+        self._truncates = truncates
+        self._encoder = PartEncoder(request, budget.prompt, budget.most_tokens, max_tokens)
         self._forest = Forest(max_tokens)
         self._reply = ReplyBudget(request.reply_bytes)
         self._scorers: dict[str, Scorer] = {}
@@ -86,7 +86,7 @@ class LayoutBuilder:
         for question in questions:
             if question.task != "span" and not question.window:
                 tokens = self._budget.question_tokens(question, question.entries)
-                demand = demand.with_options(tokens, question.targets)
+                demand = demand.with_options(tokens, question)
                 self._budget.check(demand)
                 options.append((question, tokens))
         self._parts, own_part = self._encoder.parts(), self._encoder.own_part()
@@ -102,8 +102,6 @@ class LayoutBuilder:
             elif own_part and question.reading.own_text is not None:
                 self._add_row({question.targets[0]: own_part}, [], Demand(), question)
         truncated = {role: lost for role, lost in self._lost.items() if lost}
-        if truncated and self._refuses_overflow:
-            raise too_long((self._request.parts_key,), self._describe(truncated, self._parts))
         return RequestLayout(
             trees=self._forest.trees(),
             scorers=tuple(self._scorers[question.id] for question in questions),
@@ -123,7 +121,7 @@ class LayoutBuilder:
         span = self._prepare_span(question, parts) if question else None
         windowed = span is not None and parts[span.role].count > WINDOW_ABOVE
         if span:
-            demand = demand.with_span(span.tokens, span.role, repeats=not windowed)
+            demand = demand.with_span(span.tokens, span.question, repeats=not windowed)
         row = self._fit({role: part.ids for role, part in parts.items()}, demand)
         readers = [*(option for option, _ in options), *([span.question] if span and not windowed else [])]
         self._note_cuts(readers, parts, {role: len(ids) for role, ids in row.kept.items()})
@@ -153,8 +151,13 @@ class LayoutBuilder:
         for question in readers if lost else ():
             if question.require_full_input:
                 raise too_long((*question.location, "require_full_input"), self._describe(lost, parts))
-            if self._refuses_overflow and parts is not self._parts:
-                raise too_long((self._request.parts_key,), self._describe(lost, parts))
+            if question.overflow != "truncate" and not (self._truncates and question.overflow != "error"):
+                windows = question.noul and not question.window and lost.keys() <= set(question.targets)
+                remedy = '"window" reads all of it' if windows else '"truncate" reads only its start'
+                where = "the model's overflow" if question.window else "overflow"
+                raise too_long(
+                    (self._request.parts_key,), f"{self._describe(lost, parts)}; or set {where}: {remedy}"
+                )
             for role, count in lost.items():
                 self._lost[role] = max(self._lost.get(role, 0), count)
 
@@ -189,7 +192,7 @@ class LayoutBuilder:
     def _add_noul_windows(self, question: Question, size: int) -> None:
         tokens = self._budget.question_tokens(question, question.entries)
         lengths = {role: len(part.ids) for role, part in self._parts.items()}
-        demand = Demand().with_options(tokens, question.targets)
+        demand = Demand().with_options(tokens, question)
         room = self._budget.room(lengths, demand, least=SMALLEST_WINDOW)
         blocks: list[str] = []
         for number, window in enumerate(plan_noul_windows(lengths, question.targets, room, size), 1):
@@ -214,7 +217,7 @@ class LayoutBuilder:
     def _add_span_windows(self, span: _SpanQuestion) -> None:
         parts = {role: part.ids for role, part in span.parts.items()}
         target = parts[span.role]
-        demand = Demand().with_span(span.tokens, span.role, repeats=True)
+        demand = Demand().with_span(span.tokens, span.question, repeats=True)
         windows = plan_windows(span.words.first_tokens, len(target))
         blocks: dict[str, slice] = {}
         reached, lost = windows[0][0], 0

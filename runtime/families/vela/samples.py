@@ -132,7 +132,8 @@ def _prose(planner: VelaPlanner, tokens: int) -> str:
 
 
 def _body(planner: VelaPlanner, state: object, **questions: Json) -> Json:
-    return {"model": planner.name, "state": state, "questions": questions}
+    cut = {name: question | {"overflow": "truncate"} for name, question in questions.items()}
+    return {"model": planner.name, "state": state, "questions": cut}
 
 
 def _trees(planner: VelaPlanner, body: Json) -> list[Tree]:

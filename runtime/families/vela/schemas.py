@@ -11,6 +11,7 @@ from s1rt.runtime.families.vela.noul_windows import DEFAULT_WINDOW, SMALLEST_WIN
 from s1rt.runtime.families.vela.refusals import MAX_QUESTIONS
 from s1rt.runtime.families.vela.request import Head
 from s1rt.runtime.families.vela.system_one_request import MAX_ENTRIES, MAX_LEVELS
+from s1rt.runtime.requests.refusals import Overflow
 
 Labels: TypeAlias = Annotated[dict[str, Content], Meta(min_length=1, max_length=MAX_ENTRIES)]
 
@@ -19,15 +20,15 @@ class _Question(Struct, tag_field="type", kw_only=True, forbid_unknown_fields=Tr
     instructions: Content = None
     over: Annotated[str | list[str] | None, Meta(description="The fields or parts asked about.")] = None
     require_full_input: Annotated[bool, Meta(description="Refuse, with 413, rather than cut text.")] = False
+    overflow: Annotated[Overflow, Meta(description="For text that does not fit. `window` is for nouls.")] = (
+        "error"
+    )
 
 
 class NoulQuestion(_Question, tag="noul"):
     """Yes or no."""
 
     criteria: dict[Literal["true", "false"], Content] | None = None
-    overflow: Annotated[
-        Literal["truncate", "window"], Meta(description="`window` gives the highest yes of any window.")
-    ] = "truncate"
     x_window_tokens: Annotated[int, Meta(ge=SMALLEST_WINDOW)] = DEFAULT_WINDOW
 
 
@@ -60,13 +61,11 @@ class SpanQuestion(_Question, tag="span"):
     head: Head | None = None
 
 
-class Request(Struct):
+class Request(Struct, forbid_unknown_fields=True):
     model: Name
     state: Annotated[
         str | dict[str, object] | list[object],
-        Meta(
-            description='A string that holds a JSON object counts as that object; {"x_text": ...} does not.'
-        ),
+        Meta(description="A string is text, and is never parsed."),
     ]
     questions: Annotated[
         dict[str, NoulQuestion | ChoiceQuestion | ScoreQuestion | SetQuestion | SpanQuestion],
@@ -86,7 +85,7 @@ class Span(Struct):
 
 
 class SpanInputs(Struct):
-    """The state's keys in which spans were looked for, and the others. `parsed`: it was JSON in a string."""
+    """The state's keys in which spans were looked for, and the others."""
 
     part: str
     read: list[str]

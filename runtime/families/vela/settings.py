@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from s1rt.runtime.families.contract import FittedSettings
@@ -78,6 +79,7 @@ def _span_decision(answer: SpanAnswer) -> SpanDecision:
         answer.decision(),
         scaling=Scaling(temperature, route.temperature, answer.logits * route.temperature, sigmoid),
         threshold_setting=setting,
+        tokens=route.target_tokens if setting == _PII else 0,
         decoder=SpanDecoder(tuple(question.entries), scorer.words.ranges, inputs, partial(_decode, scorer)),
     )
 
@@ -106,12 +108,35 @@ def write_settings(folder: Path, settings: FittedSettings) -> None:
     for name, threshold in settings.thresholds.items():
         if name == _BROAD:
             blocks["broad_head"]["threshold"] = threshold
-        elif name == _PII:  # one anchor gives every length the same threshold
+        elif name == _PII and name in settings.lengths:
+            _move_pii_threshold(blocks, threshold, *settings.lengths[name])
+        elif name == _PII:  # verify replays stored records, of which some name no lengths
             blocks["pii_length_rule"] = {"anchors": [{"n_tokens": 1, "threshold": threshold}]}
             blocks.pop("pii_sparse_gate", None)
         else:
             blocks["thresholds"][name] = threshold
     (folder / CALIBRATION).write_text(json.dumps(blocks, indent=2) + "\n", "ascii")
+
+
+def _move_pii_threshold(blocks: Json, threshold: float, shortest: int, longest: int) -> None:
+    """Give texts of these lengths a threshold. Those under half or over twice as long keep theirs."""
+    old = msgspec.convert(blocks, Calibration)
+    if rule := old.pii_length_rule:
+        anchors: dict[float, float] = {
+            edge: rule.threshold(edge) for edge in (shortest // 2 or 1, 2 * longest)
+        }
+        anchors |= {anchor.n_tokens: anchor.threshold for anchor in rule.anchors}
+        anchors |= {n: threshold for n in (*anchors, shortest, longest) if shortest <= n <= longest}
+        blocks["pii_length_rule"]["anchors"] = [
+            {"n_tokens": n, "threshold": anchors[n]} for n in sorted(anchors)
+        ]
+    else:
+        buckets = blocks["pii_buckets"]
+        before = [each | {"max_tokens": min(each["max_tokens"], shortest - 1)} for each in buckets]
+        fitted = {"name": "fitted", "max_tokens": longest, "threshold": threshold}
+        blocks["pii_buckets"] = [*before, fitted, *buckets]  # the first that holds a text counts
+    if sparse := old.pii_sparse_gate:
+        blocks["pii_sparse_gate"]["x_off_for_tokens"] = [*sparse.x_off_for_tokens, (shortest, longest)]
 
 
 def _move_thresholds(blocks: Json, old: Calibration, task: str, factor: float) -> None:

@@ -37,8 +37,10 @@ class State:
     """The caller marked it as text."""
     is_plain: bool
     """It is one string, which is read as it was given."""
+    legacy: bool
+    """It is read by the publisher's rules."""
     is_parsed: bool
-    """It was a string that held a JSON object."""
+    """It was a string that held a JSON object, which only those rules parse."""
     repeated_keys: tuple[str, ...]
     """Keys that such a string gave twice in one object. Only the last value is read."""
     blank_parts: tuple[str, ...]
@@ -61,14 +63,14 @@ class State:
         return sum(map(json_size, (*self.fields, *self.repeated_keys)))
 
 
-def read_state(state: object) -> State:
+def read_state(state: object, legacy: bool = False) -> State:
     value = given = unmarked(state)
     repeated: list[str] = []
     if isinstance(value, str):
         limit_characters(len(value), "state")
         if is_blank(value):
             raise invalid(_LOCATION, "state must not be empty or whitespace")
-        if not is_text(state):
+        if legacy and not is_text(state):
             value, repeated = _object_or_text(value)
     is_plain = isinstance(value, str)
     if isinstance(value, (str, list, tuple)):
@@ -92,7 +94,14 @@ def read_state(state: object) -> State:
         raise empty_part(blank[0])
     is_parsed = isinstance(given, str) and not is_plain
     return State(
-        parts, fields, is_text(state), is_plain, is_parsed, tuple(dict.fromkeys(repeated)), tuple(blank)
+        parts,
+        fields,
+        is_text(state),
+        is_plain,
+        legacy,
+        is_parsed,
+        tuple(dict.fromkeys(repeated)),
+        tuple(blank),
     )
 
 

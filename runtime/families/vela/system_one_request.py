@@ -1,6 +1,6 @@
 """Checks a System One body. The order of the checks and their wording are those that clients know."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import cast
 
 from s1rt.runtime.families.vela.noul_windows import DEFAULT_WINDOW, SMALLEST_WINDOW
@@ -21,7 +21,15 @@ from s1rt.runtime.families.vela.state import State, read_state
 from s1rt.runtime.families.vela.targets import span_reading, target_roles
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.requests.json_checks import quoted
-from s1rt.runtime.requests.refusals import Location, invalid, require_json, requires_full_input
+from s1rt.runtime.requests.refusals import (
+    Location,
+    Overflow,
+    invalid,
+    question_overflow,
+    refuse_unknown_keys,
+    require_json,
+    requires_full_input,
+)
 from s1rt.runtime.requests.texts import TEXT_KEY
 
 BODY_KEYS = ("state", "model", "questions")
@@ -41,7 +49,13 @@ _NO = "No. The statement or question is not satisfied."
 _YES = "Yes. The statement or question is satisfied."
 
 
-def read_body(body: object, served_name: str | None, presets: Mapping[str, Preset]) -> tuple[str, Request]:
+def read_body(
+    body: object,
+    served_name: str | None,
+    presets: Mapping[str, Preset],
+    overflow: Overflow = "error",
+    legacy: bool = False,
+) -> tuple[str, Request]:
     """Return the model that the body names, and its request."""
     if not isinstance(body, dict):
         raise invalid((), "the request body must be a JSON object")
@@ -49,32 +63,27 @@ def read_body(body: object, served_name: str | None, presets: Mapping[str, Prese
     for key in BODY_KEYS:
         if key not in body:
             raise invalid((key,), "Field required", "missing")
-    _refuse_extra_keys(body, BODY_KEYS, ())
+    refuse_unknown_keys(body, BODY_KEYS, ())
     model = body["model"]
     if not isinstance(model, str) or is_blank(model):
         raise invalid(("model",), "model must not be empty or whitespace")
     if served_name is not None and model != served_name:
         raise invalid(("model",), "Model is not served by this runtime", "value_error.model")
-    state = read_state(body["state"])
+    state = read_state(body["state"], legacy)
     reply = ReplyBudget()
-    questions = _read_questions(body["questions"], state, presets, reply)
+    questions = _read_questions(body["questions"], state, presets, reply, overflow)
     return model, Request(state.parts, questions, "state", reply_bytes=reply.spent)
 
 
-def _refuse_extra_keys(value: Json, allowed: Collection[str], location: Location) -> None:
-    if extra := value.keys() - allowed:
-        raise invalid((*location, min(extra)), "Extra inputs are not permitted", "extra_forbidden")
-
-
 def _read_questions(
-    value: object, state: State, presets: Mapping[str, Preset], reply: ReplyBudget
+    value: object, state: State, presets: Mapping[str, Preset], reply: ReplyBudget, overflow: Overflow
 ) -> tuple[Question, ...]:
     if not isinstance(value, dict) or not value:
         raise invalid(("questions",), "questions must be a non-empty object of named questions")
     limit_questions(len(value))
     questions = []
     for name, item in value.items():
-        questions.append(_read_question(text_of(name), item, state, presets))
+        questions.append(_read_question(text_of(name), item, state, presets, overflow))
         reply.charge(_reply_size(questions[-1], state))
     keys = set(value)
     for question in questions:
@@ -93,7 +102,9 @@ def _reply_size(question: Question, state: State) -> int:
     return (len(question.entries) + 2) * id + 3 * names if question.task == "set" else 2 * (id + names)
 
 
-def _read_question(name: str, value: object, state: State, presets: Mapping[str, Preset]) -> Question:
+def _read_question(
+    name: str, value: object, state: State, presets: Mapping[str, Preset], default: Overflow
+) -> Question:
     if is_blank(name):
         raise invalid(("questions",), "question IDs must not be empty or whitespace")
     if not isinstance(value, dict):
@@ -105,7 +116,7 @@ def _read_question(name: str, value: object, state: State, presets: Mapping[str,
     kind = text_of(value["type"]) if isinstance(value.get("type"), str) else ""
     if kind not in _QUESTION_KEYS:
         raise invalid((*location, "type"), f"type must be one of {list(_QUESTION_KEYS)}", "literal_error")
-    _refuse_extra_keys(value, _QUESTION_KEYS[kind], location)
+    refuse_unknown_keys(value, _QUESTION_KEYS[kind], location)
     instructions, over, criteria = value.get("instructions"), value.get("over"), value.get("criteria")
     if is_blank(instructions):
         raise invalid((*location, "instructions"), "instructions must not be empty or whitespace")
@@ -114,7 +125,8 @@ def _read_question(name: str, value: object, state: State, presets: Mapping[str,
     entries = _preset_entries(criteria, preset, where) if preset else _read_entries(criteria, kind, where)
     about_answer = kind == "span" and (name == "halu" or is_hallucination_label(entries))
     if kind == "span":
-        targets, reading = span_reading(over, targets, state, about_answer)
+        targets, reading = span_reading(over, targets, state, about_answer, pii=value.get("preset") == "pii")
+    overflow = question_overflow(value, location, has_windows=kind in ("noul", "span"))
     question = Question(
         id=name,
         location=location,
@@ -129,24 +141,24 @@ def _read_question(name: str, value: object, state: State, presets: Mapping[str,
         reading=reading,
         preset=text_of(value["preset"]) if preset else None,
         require_full_input=requires_full_input(value, location),
-        window=_read_window(value, kind, location),
+        overflow=None if state.legacy and default == "error" else overflow,
+        protects=over is not None and not state.legacy,
+        window=_read_window(value, kind, overflow or default, location),
         legend=tuple(entries if preset else value["criteria"]) if kind == "score" else (),
     )
-    if state.is_parsed:
+    if state.is_parsed or not state.legacy:
         _refuse_unread_text(question, state, chose_target=over is not None or about_answer)
     return question
 
 
 def _refuse_unread_text(question: Question, state: State, *, chose_target: bool) -> None:
-    """Refuse a question that must read all of a string, if parsing that as JSON hides some of it."""
+    """Refuse a question that must read everything, if it would leave out keys that the caller did not."""
     unread = state.repeated_keys if question.require_full_input or question.window else ()
     if question.require_full_input and not chose_target and (coverage := question.reading.coverage):
         unread = coverage.left
     if unread:
-        message = (
-            f"the state is a string that holds a JSON object, and {quoted(unread[0])} in it would go unread; "
-            f'to have it read as text, send {{"{TEXT_KEY}": TEXT}}'
-        )
+        message = f"{quoted(unread[0])} in the state would go unread; name the keys to read in over"
+        message += f', or have all read by sending {{"{TEXT_KEY}": STATE}}'
         raise invalid(question.location, message)
 
 
@@ -174,14 +186,8 @@ def _preset_entries(criteria: object, preset: Preset, location: Location) -> Map
     return {text_of(name): preset.entries[name] for name in names}
 
 
-def _read_window(question: Json, kind: str, location: Location) -> int | None:
-    overflow, size = question.get("overflow"), question.get("x_window_tokens")
-    allowed = ["truncate", "window"] if kind in ("noul", "span") else ["truncate"]
-    if overflow is not None and overflow not in allowed:
-        message = f"a {kind} question's overflow must be one of {allowed}"
-        raise invalid((*location, "overflow"), message, "literal_error")
-    if overflow == "truncate" and question.get("require_full_input"):
-        raise invalid((*location, "overflow"), "require_full_input forbids truncate; leave one out")
+def _read_window(question: Json, kind: str, overflow: Overflow, location: Location) -> int | None:
+    size = question.get("x_window_tokens")
     if size is None:
         return DEFAULT_WINDOW if kind == "noul" and overflow == "window" else None
     if overflow != "window" or not isinstance(size, int) or size < SMALLEST_WINDOW:

@@ -1,5 +1,7 @@
 """Works out what a System One question reads: its parts and, for a span question, its fields."""
 
+from functools import partial
+
 from s1rt.runtime.families.vela.request import Coverage, Reading
 from s1rt.runtime.families.vela.state import State, empty_part
 from s1rt.runtime.requests.refusals import Location, invalid
@@ -24,17 +26,20 @@ def target_roles(over: object, state: State, location: Location) -> tuple[str, .
 
 
 def span_reading(
-    over: object, roles: tuple[str, ...], state: State, about_answer: bool
+    over: object, roles: tuple[str, ...], state: State, about_answer: bool, *, pii: bool
 ) -> tuple[tuple[str, ...], Reading]:
     """Return a span question's target and how it is read, given the `target_roles` of its `over`.
 
-    `about_answer` marks a hallucination question, which makes sense only of the answer.
+    `about_answer` marks a hallucination question, which makes sense only of the answer. `pii` marks that
+    preset, which reads every key unless `over` narrows it.
     """
+    pii = pii and not state.legacy
+    whole = partial(Reading, whole_words=state.is_text or not state.legacy, whole_addresses=pii)
     if state.is_plain:
-        return roles, Reading(whole_words=state.is_text)
+        return roles, whole()
     if over is None and about_answer and "answer" in state.blank_parts:
         raise empty_part("answer")
-    named_texts = state.is_text
+    named_texts = state.is_text or (pii and (over is None or len(roles) > 1))
     if over is None and "answer" in roles and (about_answer or not named_texts):
         roles = ("answer",)
     elif over is None and not named_texts:
@@ -53,13 +58,13 @@ def span_reading(
     if not named_texts:
         one_field = isinstance(over, str) and over in fields
         coverage = Coverage(tuple(fields), left, state.is_parsed)
-        return roles, Reading(fields if one_field else {}, coverage=coverage)
+        return roles, whole(fields if one_field else {}, coverage=coverage)
     own_text = None
     if len(roles) > 1:
         roles, own_text = ("user",), state.joined.text
         fields = {name: state.joined.fields[name] for name in fields}
     coverage = Coverage(tuple(fields), left, parsed=False)
-    return roles, Reading(fields, names_inputs=True, whole_words=True, own_text=own_text, coverage=coverage)
+    return roles, whole(fields, names_inputs=True, own_text=own_text, coverage=coverage)
 
 
 def _items(over: object) -> list[object]:

@@ -19,7 +19,9 @@ pytestmark = pytest.mark.slow
 
 
 def freeze_boundary(folder, adapter="multimodal"):
-    checkpoint = open_checkpoint(str(bundles.CUA_BASE), adapter=str(bundles.CUA_ADAPTERS / adapter))
+    checkpoint = open_checkpoint(
+        str(bundles.CUA_BASE), family="cua-s1", adapter=str(bundles.CUA_ADAPTERS / adapter)
+    )
     freeze(checkpoint, folder, format="boundary")
     return folder
 

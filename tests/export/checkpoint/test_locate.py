@@ -52,7 +52,7 @@ def test_neither_code_nor_pickles_nor_other_folders_are_downloaded(hub, vela):
 
 
 def test_an_adapter_is_a_hub_id_with_a_subfolder_and_its_own_revision(hub):
-    source = open_checkpoint("org/base", adapter="org/adapters/text@refs/pr/1").source
+    source = open_checkpoint("org/base", family="cua-s1", adapter="org/adapters/text@refs/pr/1").source
     assert ("org/adapters", "refs/pr/1") in hub.revisions
     assert source.adapter == f"org/adapters/text@{COMMIT}"
     assert not any("multimodal" in name for name in hub.downloaded)
@@ -159,7 +159,7 @@ def test_the_lock_file_covers_the_base_and_the_adapter(tmp_path, name):
     folder = copy_of(bundles.CUA_BASE.parent, tmp_path / "locked")
     flip_last_bit(folder / name)
     with refused(name, "weights.lock.json"):
-        open_checkpoint("locked/base", adapter="locked/adapter/text")
+        open_checkpoint("locked/base", family="cua-s1", adapter="locked/adapter/text")
 
 
 def test_a_lock_file_may_lie_inside_the_base(tmp_path):
@@ -204,14 +204,14 @@ def test_an_adapter_and_a_processor_are_checked_before_the_base_is_downloaded(hu
     with edited_json(cua / file) as content:
         content |= change
     with refused(cause):
-        open_checkpoint("org/base", adapter="org/adapters/multimodal")
+        open_checkpoint("org/base", family="cua-s1", adapter="org/adapters/multimodal")
     assert not any(name.startswith("org/base") for name in weights_downloaded(hub))
 
 
 @pytest.mark.parametrize("name", ["org/adapters", "org/adapters/txet"])
 def test_a_wrong_adapter_folder_on_the_hub_is_named(name):
     with refused(name, *(["multimodal, text"] if name == "org/adapters" else [])):
-        open_checkpoint("org/base", adapter=name)
+        open_checkpoint("org/base", family="cua-s1", adapter=name)
 
 
 def test_a_stale_digest_of_a_file_that_is_not_read_does_no_harm(vela):
@@ -230,11 +230,26 @@ def test_a_lock_file_above_a_subfolder_is_fetched(hub, cua, root, subfolder):
     shutil.copy(bundles.CUA_BASE.parent / "weights.lock.json", cua / root)
     flip_last_bit(cua / "adapter/text/adapter_model.safetensors")
     with refused("adapter_model.safetensors does not match", "weights.lock.json"):
-        open_checkpoint("org/base", adapter=f"org/locked/{subfolder}")
+        open_checkpoint("org/base", family="cua-s1", adapter=f"org/locked/{subfolder}")
 
 
 def test_a_download_folder_that_cannot_be_written_is_the_cause_given(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "file/hub"))
     with refused("Cannot download", "HF_HOME"):
+        open_checkpoint("org/vela")
+
+
+def test_offline_a_cache_counts_only_if_a_listing_shows_it_whole(tmp_path, monkeypatch):
+    snapshot = open_checkpoint("org/vela").location.folder
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint("org/vela").source.revision == COMMIT
+    (snapshot / "broad_head.safetensors").unlink()
+    with refused("did not give it"):
+        open_checkpoint("org/vela")
+    shutil.copytree(
+        tmp_path / "hub", tmp_path / "older", symlinks=True, ignore=shutil.ignore_patterns("trees")
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "older"))
+    with refused("only a part"):
         open_checkpoint("org/vela")

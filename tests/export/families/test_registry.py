@@ -62,18 +62,16 @@ def test_any_change_loses_the_published_name(cua, as_published, changed):
         with edited_tensors(max((cua / changed).glob("**/*.safetensors"))) as tensors:
             tensors[max(tensors)] += 1
     (cua / "adapter").rename(cua / PUBLISHED_NAME)
-    checkpoint = opened(cua, f"{PUBLISHED_NAME}/text")
+    checkpoint = opened(cua, f"{PUBLISHED_NAME}/text", family="cua-s1")
     assert checkpoint.planner.name == f"cua-s1-{checkpoint.source.digest[:8]}"
 
 
-@pytest.mark.parametrize(("family", "notices"), [(None, 1), ("cua-s1", 0)])
-def test_another_adapter_has_its_own_name_and_a_notice_unless_its_family_is_stated(
-    cua, s1rt_log, family, notices
-):
+def test_another_adapter_needs_its_family_and_has_its_own_name(cua):
     (cua / "adapter/text").rename(cua / "checkout-agent")
-    checkpoint = opened(cua, "checkout-agent", family=family)
+    with refused("--family cua-s1"):
+        opened(cua, "checkout-agent")
+    checkpoint = opened(cua, "checkout-agent", family="cua-s1")
     assert checkpoint.planner.config.version == f"checkout-agent@{checkpoint.source.digest[:12]}"
-    assert sum("Assuming" in line and "--family cua-s1" in line for line in s1rt_log.messages) == notices
 
 
 def test_it_answers_under_its_own_name_whichever_of_the_two_a_request_gives(cua_text_bundle):

@@ -13,6 +13,7 @@ _INPUTS = {
     "input": ["token_ids", "features"],
     "stage0": ["hidden", "reach"],
     "stage1": ["hidden", "reach", "read_rows"],
+    "head": ["hidden", "rows", "scale"],
 }
 _GRAPHS = {
     "vision": lambda pixels: pixels,

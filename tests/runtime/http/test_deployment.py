@@ -123,5 +123,5 @@ def test_on_a_full_gpu_a_reload_fails_and_does_not_fall_back_to_the_cpu(vela_bun
 
 
 def test_an_option_goes_to_the_families_that_have_it():
-    _, vela = Deployment([CUA, OLD], options={"overflow": "error"}).open()
-    assert vela.planner.refuses_overflow
+    _, vela = Deployment([CUA, OLD], options={"overflow": "truncate"}).open()
+    assert vela.planner.overflow == "truncate"

@@ -1,7 +1,9 @@
 import pytest
 
 from s1rt import RequestError, S1rtError
+from s1rt.runtime.families.vela.api import VelaApi
 from s1rt.runtime.http.keys import ApiKeys
+from tests.support.vela_cases import planner_for
 
 
 def place_of(key, keys):
@@ -33,3 +35,19 @@ def test_a_file_is_read_again_and_an_empty_one_never_opens_the_server(tmp_path, 
     with pytest.raises(S1rtError, match="no API key"):
         keys.read_again()
     assert [place_of(key, keys) for key in ("old", "new", "")] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("variable", ["S1RT_API_KEY", "S1RT_API_KEYS", "VELA2_API_KEY"])
+@pytest.mark.parametrize("blank", ["", " "])
+def test_a_missing_secret_is_an_error(monkeypatch, variable, blank):
+    monkeypatch.setenv(variable, blank)
+    with pytest.raises(S1rtError, match="blank"):
+        ApiKeys((), None, [VelaApi(planner_for(), None).api_key])
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
+def test_only_loopback_is_served_without_a_key(host):
+    with pytest.raises(S1rtError, match="--no-auth"):
+        ApiKeys((), None, ()).require_beyond_loopback(host)
+    ApiKeys(["key"], None, ()).require_beyond_loopback(host)
+    ApiKeys((), None, ()).require_beyond_loopback("::1")

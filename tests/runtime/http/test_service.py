@@ -52,8 +52,8 @@ def small_budget(monkeypatch):
 
 
 def test_too_many_values_are_refused_before_they_are_parsed(vela, vela_model, monkeypatch):
-    commas = request_for(vela_model) | {"ignored": "[," * MAX_BODY_VALUES}
-    assert vela.post(ROUTE, json=commas).is_success
+    commas = request_for(vela_model) | {"stray": "[," * MAX_BODY_VALUES}
+    assert vela.post(ROUTE, json=commas).json()["detail"][0]["loc"] == ["body", "stray"]
     monkeypatch.delattr(VelaApi, "plan")
     reply = vela.post(ROUTE, json=request_for(vela_model, [0] * MAX_BODY_VALUES))
     assert reply.status_code == 413 and "JSON values" in reply.text

@@ -72,7 +72,9 @@ def test_a_merged_model_answers_as_its_adapter_did(mode, tmp_path):
 def test_a_base_that_was_saved_again_answers_as_before(tmp_path):
     folder = save(stock("multimodal"), tmp_path / "base", max_shard_size="1MB")
     assert not (folder / "preprocessor_config.json").exists()
-    checkpoint = open_checkpoint(str(folder), adapter=str(bundles.CUA_ADAPTERS / "multimodal"))
+    checkpoint = open_checkpoint(
+        str(folder), family="cua-s1", adapter=str(bundles.CUA_ADAPTERS / "multimodal")
+    )
     assert_answers_as_recorded(checkpoint, "multimodal", tmp_path / "bundle")
 
 
@@ -90,7 +92,9 @@ def test_a_text_model_may_have_either_prefix_and_a_stale_index(tmp_path):
 
 def test_a_tied_model_may_store_its_output_matrix_if_that_is_equal(cua):
     def digest():
-        return open_checkpoint(str(cua / "base"), adapter=str(cua / "adapter/text")).source.digest
+        return open_checkpoint(
+            str(cua / "base"), family="cua-s1", adapter=str(cua / "adapter/text")
+        ).source.digest
 
     without = digest()
     with edited_tensors(cua / "base" / SHARD) as tensors:

@@ -9,7 +9,7 @@ SHARDS = [f"model.safetensors-0000{number}-of-00002.safetensors" for number in (
 
 
 def opened(cua, mode="multimodal", **options):
-    return open_checkpoint(str(cua / "base"), adapter=str(cua / "adapter" / mode), **options)
+    return open_checkpoint(str(cua / "base"), adapter=str(cua / "adapter" / mode), family="cua-s1", **options)
 
 
 def output_rows(checkpoint):

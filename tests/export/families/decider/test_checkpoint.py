@@ -77,17 +77,17 @@ def test_a_model_that_also_reads_images_compiles_for_text_with_a_notice(chat, s1
         open_checkpoint(chat, modality="multimodal")
 
 
-def test_a_model_without_settings_needs_its_family_and_gets_the_packages_defaults(chat, s1rt_log):
+def test_a_model_without_settings_is_refused_and_empty_ones_give_the_packages_defaults(chat):
     (chat / SETTINGS).unlink()
-    with refused("--family decider"):
-        open_checkpoint(chat)
-    config = open_checkpoint(chat, family="decider").planner.config
+    with refused(SETTINGS):
+        open_checkpoint(chat, family="decider")
+    (chat / SETTINGS).write_text("{}")
+    config = open_checkpoint(chat).planner.config
     assert (config.settings.name, config.settings.neutralize_none, config.layout) == (
         "decider-dev",
         True,
         "plain",
     )
-    assert SETTINGS in s1rt_log.text
 
 
 def test_a_thinking_block_that_the_template_leaves_open_is_closed(chat):

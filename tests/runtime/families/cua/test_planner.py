@@ -121,7 +121,10 @@ def test_tuples_and_string_enums_read_as_their_json():
 
 def test_threads_get_their_serial_plans():
     def ids(case):
-        return [each.ids.tolist() for each in planner_for(case["adapter"]).plan(case["request"]).prompts]
+        return [
+            each.ids.tolist()
+            for each in planner_for(case["adapter"], legacy=True).plan(case["request"]).prompts
+        ]
 
     cases = [load_case(name) for names in CASES.values() for name in names]
     serial = list(map(ids, cases))

@@ -17,6 +17,7 @@ from tests.support.cua_cases import (
     GREY_16_BIT,
     IMAGE_CASES,
     TEXT_CASES,
+    UNSAFE,
     load_case,
     planner_for,
 )
@@ -24,7 +25,7 @@ from tests.support.cua_cases import (
 
 def planned(name):
     case = load_case(name)
-    return case, planner_for(case["adapter"]).plan(case["request"])
+    return case, planner_for(case["adapter"], legacy=name in UNSAFE).plan(case["request"])
 
 
 def status_of(action):
@@ -106,7 +107,7 @@ def test_positions_are_the_recorded_ones_up_to_a_second_image():
 
 @pytest.mark.parametrize("case", ERRORS, ids=str)
 def test_bodies_get_the_recorded_status_over_http_and_in_the_library(case):
-    planner, raw = planner_for(case.adapter), case.raw
+    planner, raw = planner_for(case.adapter, legacy=case.name.startswith("unknown")), case.raw
     assert status_of(lambda: planner.plan(planner.parse_body(raw))) == case.status
     if case.status != 400 or case.name in (
         "array body",

@@ -51,7 +51,7 @@ def edited(folder, name, edit):
 def test_ids_equal_those_of_the_whole_prompt(state, questions):
     shared = shared_parts(state)
     prompts = [prompt_parts(shared, Question("q", goal, ("a",), (label,))) for goal, label in questions]
-    encoded = planner_for("text").tokenizer.encode(prompts, 1000)
+    encoded = planner_for("text", legacy=True).tokenizer.encode(prompts, 1000)
     assert [ids.tolist() for ids in encoded] == [WHOLE.encode("".join(parts)).ids for parts in prompts]
 
 
@@ -93,7 +93,7 @@ def test_far_oversized_text_is_refused_with_little_of_it_encoded(counted, unit, 
     "unit", ["😀", "漢字", "9f3a", "<|object_ref_start|>", "<|object_ref_end|>\u0338", "e\u0301"]
 )
 def test_text_at_the_limit_is_judged_by_tokens(unit):
-    text, tokenizer = unit * 500, planner_for("text").tokenizer
+    text, tokenizer = unit * 500, planner_for("text", legacy=True).tokenizer
     length = len(WHOLE.encode(text).ids)
     assert len(next(tokenizer.encode([[text]], length))) == length
     assert next(tokenizer.encode([[text]], length - 1)) is None

@@ -95,6 +95,7 @@ def test_a_request_that_is_too_large_is_refused(planner, monkeypatch):
 
 
 def test_a_cut_is_reported_or_refused(planner):
+    planner = planner.with_options(overflow="truncate")
     context = planner.encoder.context("", 1).count
     whole, cut = (body("0" * (32_768 - context + extra)) for extra in (0, 5))
     plans = [planner.plan(request) for request in (whole, cut)]

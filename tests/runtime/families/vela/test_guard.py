@@ -3,14 +3,15 @@
 import re
 from itertools import pairwise
 from types import SimpleNamespace
+from unicodedata import normalize
 
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from s1rt.runtime.api import guard
 from s1rt.runtime.errors import RequestError
-from s1rt.runtime.families.vela import guard
 from s1rt.runtime.families.vela.model import VelaModel
 from tests.support.texts import ANY_TEXT
 from tests.support.vela_cases import blocks_of, logit_shape, planner_for, random_logits
@@ -50,11 +51,11 @@ def yes_to_five_sevens(trees):
 @example('{"user": "I am Nora Lind", "answer": "ok"}', random_logits, 0)
 @example("http://a.b 我是 Nora, 가\u11a8 Jose\u0301", one_label, 0)
 def test_each_span_slices_its_text_and_at_threshold_0_no_word_survives(text, run, threshold):
-    result = model_with(run).redact(text, threshold, placeholder=lambda span: "\0" * len(span["text"]))
+    result = model_with(run).redact(text, threshold, placeholder=lambda span: "\ue000" * len(span["text"]))
     assert all(text[span["start"] : span["end"]] == span["text"] != "" for span in result.spans)
     assert all(a["end"] <= b["start"] for a, b in pairwise(result.spans))
     hidden = {index for span in result.spans for index in range(span["start"], span["end"])}
-    assert result.text == "".join("\0" if index in hidden else each for index, each in enumerate(text))
+    assert result.text == "".join("\ue000" if index in hidden else each for index, each in enumerate(text))
     assert threshold is None or not re.search(r"\w", result.text)
 
 
@@ -104,7 +105,7 @@ def test_a_text_beyond_the_limits_of_a_request_is_read_whole():
         (lambda: model_with().redact("Nora", placeholder=None), "placeholder must be"),
         (lambda: model_with(max_length=128).redact("Nora " * 500), "do not fit"),
         (lambda: model_with(calibration_without=["pii_schema"]).redact("Nora"), "give labels"),
-        (lambda: model_with().screen(" ", "Is it?"), "must not be empty"),
+        (lambda: model_with().screen("", " "), "must not be empty"),
         (lambda: model_with().screen("Nora", "Is it?", window=3), "from 16"),
     ],
 )
@@ -121,3 +122,24 @@ def test_no_padding_hides_a_passage_from_screen(max_length):
     for place in range(len(padding) + 1):
         assert model.screen(f"{padding[:place]}77777{padding[place:]}", "Is it?", window=16) > 0.99
     assert model.screen("1 " * 10_000 + "77777", "Is it?") > 0.99
+
+
+def test_a_blank_text_is_harmless():
+    assert model_with().screen("", "Is it?") == model_with().screen(" \n", "Is it?") == 0
+
+
+LETTERS = st.text("aZ7\u00e9\u00fc\u1ec7\u212b\ud55c\u0915\u093f", min_size=1, max_size=4)
+WORDS = st.lists(
+    st.tuples(LETTERS, st.sampled_from("'\u2019-.@\u00ad\u200b\u200d"), LETTERS).map("".join) | LETTERS
+)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=150)
+@given(WORDS, st.sampled_from([random_logits, finds_sevens]))
+def test_canonically_equivalent_texts_are_redacted_alike_and_no_word_in_part(words, run):
+    def redacted(form):
+        return model_with(run).redact(normalize(form, " ".join(words)), 0.9, placeholder="#")
+
+    composed, decomposed = redacted("NFC"), redacted("NFD")
+    assert normalize("NFC", decomposed.text) == composed.text
+    assert set(composed.text.split()) <= {"#", *(normalize("NFC", word) for word in words)}

@@ -30,8 +30,8 @@ from tests.support.vela_cases import (
 )
 
 
-def model_with(run=random_logits, overrides=None):
-    return VelaModel(planner_for(overrides), SimpleNamespace(run=run))
+def model_with(run=random_logits, overrides=None, **options):
+    return VelaModel(planner_for(overrides, **options), SimpleNamespace(run=run))
 
 
 def replaying(case):
@@ -173,7 +173,7 @@ def test_a_method_needs_its_wording_from_the_calibration():
 
 def test_a_method_that_cannot_report_a_cut_warns_of_it():
     with pytest.warns(UserWarning, match="'user': [0-9]+") as caught:
-        model_with(overrides={"max_length": 256}).classify_text("7" * 500, ["a", "b"])
+        model_with(overrides={"max_length": 256}, overflow="truncate").classify_text("7" * 500, ["a", "b"])
     assert caught[0].filename == __file__
 
 

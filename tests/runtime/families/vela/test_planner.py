@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from s1rt.runtime.errors import BackendError, RequestError, S1rtError
+from s1rt.runtime.errors import BackendError, RequestError
 from s1rt.runtime.families.vela.refusals import MAX_CHARACTERS, MAX_QUESTIONS, MAX_TOKENS
 from tests.support.mutations import mutations_of
 from tests.support.vela_cases import (
@@ -72,7 +72,7 @@ def test_block_names_stay_distinct_when_an_id_reads_like_a_window():
 
 
 def test_a_span_question_whose_words_were_all_cut_runs_nothing():
-    plan = planner_for({"max_length": 256}).plan(body("\n \t" * 300 + "word", q=SPAN))
+    plan = planner_for({"max_length": 256}, overflow="truncate").plan(body("\n \t" * 300 + "word", q=SPAN))
     response = plan.respond([])
     assert not plan.trees
     assert (response["answers"]["q"]["noul"], response["spans"]) == (0.0, {"q": []})
@@ -102,33 +102,26 @@ def test_windows_that_cover_a_text_longer_than_the_model_reads_lose_nothing():
     assert "x_truncated" not in plan.respond(random_logits(plan.trees))
 
 
-def test_an_unknown_overflow_mode_is_refused():
-    with pytest.raises(S1rtError, match="overflow"):
-        planner_for(overflow="ignore")
-
-
 @pytest.mark.parametrize("character", ["\U0001f600", "\u9f98", "7"])
 def test_text_is_cut_by_tokens_not_characters(character):
     planner = planner_for({"max_length": 512}, overflow="error")
-    room = len(planner_for({"max_length": 512}).plan(body("7" * 600)).trees[0].prefix)
+    room = len(planner_for({"max_length": 512}, overflow="truncate").plan(body("7" * 600)).trees[0].prefix)
     room -= len(planner.plan(body("7")).trees[0].prefix) - 1
     fitting = room // len(planner.prompt.text.encode(character))
     assert planner.plan(body(character * fitting)).trees
     assert refusal(body(character * (fitting + 1)), planner)[0] == 413
 
 
-@pytest.mark.parametrize("as_text", [False, True])
-def test_nesting_is_limited_alike_in_objects_and_in_json_text(as_text):
+def test_nesting_is_limited():
     def state(depth):
-        text = '{"a":' * depth + "1" + "}" * depth
-        return text if as_text else json.loads(text)
+        return json.loads('{"a":' * depth + "1" + "}" * depth)
 
     assert planner_for().plan(body(state(63))).trees
     assert refusal(body(state(64)))[::2] == (422, "objects and arrays may be nested at most 64 deep")
 
 
-def test_json_text_too_deep_to_parse_is_refused():
-    assert "nested" in refusal(body('{"a":' * 100_000))[2]
+def test_under_the_legacy_rules_json_text_too_deep_to_parse_is_refused():
+    assert "nested" in refusal(body('{"a":' * 100_000), planner_for(legacy=True))[2]
 
 
 def test_questions_are_limited_and_share_their_prefix():
@@ -178,7 +171,7 @@ def test_threads_get_their_serial_answers_and_requests_stay_as_they_were():
     before = copy.deepcopy([case.request for case in cases])
 
     def answer(case):
-        plan = planner_for().plan(case.request)
+        plan = planner_for(legacy=True).plan(case.request)
         return plan.respond(recorded_logits(case, plan))
 
     with ThreadPoolExecutor(8) as pool:

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from s1rt.export.frozen.format import token_ids_of
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.model import VelaModel
 from s1rt.runtime.plan import SpanDecision
@@ -37,7 +38,7 @@ def recorded_blocks(case):
 @pytest.mark.parametrize("name", CASES)
 def test_tokens_and_read_rows_equal_the_recording(name):
     case = load_case(name)
-    trees = planner_for(case.overrides).plan(case.request).trees
+    trees = planner_for(case.overrides, legacy=True).plan(case.request).trees
     planned = {block.name: (tree.prefix, block) for tree in trees for block in tree.blocks}
     recorded = list(recorded_blocks(case))
 
@@ -63,21 +64,23 @@ def test_tokens_and_read_rows_equal_the_recording(name):
 @pytest.mark.parametrize("name", CASES)
 def test_recorded_logits_give_the_recorded_response(name):
     case = load_case(name)
-    plan = planner_for(case.overrides).plan(case.request)
+    plan = planner_for(case.overrides, legacy=True).plan(case.request)
     assert_same(plan.respond(recorded_logits(case, plan)), case.response, 1e-6)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_recorded_logits_give_the_recorded_prediction(name):
     case = load_case(name)
-    model = VelaModel(planner_for(case.overrides), SimpleNamespace(run=lambda trees: replay(case, trees)))
+    model = VelaModel(
+        planner_for(case.overrides, legacy=True), SimpleNamespace(run=lambda trees: replay(case, trees))
+    )
     assert_same(model.predict(case.predict_request), case.predict, 1e-6)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_decisions_agree_with_the_recording(name):
     case = load_case(name)
-    planner = planner_for(case.overrides)
+    planner = planner_for(case.overrides, legacy=True)
     plan = planner.plan(case.request)
     rows = {row["blocks"][-1]["question"]: row for row in case.rows}
     decisions = plan.decisions(recorded_logits(case, plan))
@@ -106,6 +109,31 @@ def test_decisions_agree_with_the_recording(name):
         ]
 
 
+UNSAFE = {
+    "special_tokens": "its text spells special tokens",
+    "state_json_string": "its string is parsed",
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_default_rules_differ_from_the_recordings_only_where_those_are_unsafe(name):
+    case = load_case(name)
+    ours, theirs = (planner_for(case.overrides, overflow="truncate", legacy=each) for each in (False, True))
+    plan = ours.plan(case.request)
+    same = np.array_equal(token_ids_of(plan.trees), token_ids_of(theirs.plan(case.request).trees))
+    assert same == (name not in UNSAFE)
+    if same:
+        response, expected = plan.respond(recorded_logits(case, plan)), dict(case.response)
+        found = response.pop("spans", {})
+        for question, spans in expected.pop(
+            "spans", {}
+        ).items():  # ours also keep accents, and CJK after a link
+            assert {(s["start"], s["label"]) for s in spans} <= {
+                (s["start"], s["label"]) for s in found[question]
+            }
+        assert_same(response, expected, 1e-6)
+
+
 OUR_REFUSALS = {
     "body_not_object": [],
     "crash_span_over_two_parts": ["questions", "q", "over"],
@@ -117,7 +145,7 @@ OUR_REFUSALS = {
 
 @pytest.mark.parametrize("case", ERRORS, ids=lambda case: case["name"])
 def test_bad_requests_get_the_recorded_error_and_never_crash(case):
-    planner = planner_for(case["overrides"])
+    planner = planner_for(case["overrides"], legacy=True)
     with pytest.raises(RequestError) as refusal:
         planner.plan(case["request"], served_name=planner.name)
     error = refusal.value

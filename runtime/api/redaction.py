@@ -1,0 +1,156 @@
+"""Shows a model a text in one canonical form, and puts placeholders for what it finds into the original.
+
+In that form accents are composed, invisible characters are gone, and JSON's escapes are decoded.
+"""
+
+import json
+import re
+import unicodedata
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import accumulate
+from typing import Literal
+
+import numpy as np
+
+from s1rt.runtime.requests.types import Span
+from s1rt.scoring.arrays import Ints
+from s1rt.scoring.values import Found, marks, whole_values
+
+_DEEPEST = 8
+"""JSON in a string of JSON is read as JSON too, to this depth."""
+_DECODER = json.JSONDecoder(parse_int=len)  # it only has to find the end, and `int` refuses long numbers
+_JSON_START = re.compile(r"""[{\[](?=\s*["{\[])|\A\s*\[|\A\s*"(?=(?:[^"\\]|\\.)*+"\s*\Z)""")
+_JSON_VALUE = re.compile(r'"((?:[^"\\]|\\.)*+)"|(-?\d[\d.eE+-]*)')
+_ESCAPE = re.compile(r"(?i)\\ud[89ab]..\\ud[c-f]..|\\u....|\\.")
+_CELL = re.compile(r"\S(?:[^\t-\r\x1c-\x1e\x85\u2028\u2029]*\S)?")
+"""Text between line ends and tabs, without the spaces around it."""
+
+
+@dataclass(frozen=True)
+class Redaction:
+    text: str
+    """The text, with a placeholder for each span."""
+    spans: list[Span] = field(repr=False)
+    """What was replaced, in order and apart. Their offsets count in the original text."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Piece:
+    text: str
+    origins: Ints
+    """[characters, 2]: the range of the original that each one stands for."""
+    depth: int = 0
+    """How many JSON strings it lies in."""
+    kind: Literal["text", "number", "syntax"] = "text"
+
+    def __getitem__(self, part: slice) -> "_Piece":
+        return replace(self, text=self.text[part], origins=self.origins[part])
+
+    def rewritten(self, pattern: re.Pattern[str], rewrite: Callable[[str], str]) -> "_Piece":
+        texts, origins, end = list[str](), list[Ints](), 0
+        for found in pattern.finditer(self.text):
+            if (new := rewrite(found[0])) != found[0] or len(new) > 1:
+                whole = [[self.origins[found.start(), 0], self.origins[found.end() - 1, 1]]]
+                texts += self.text[end : found.start()], new
+                origins += self.origins[end : found.start()], np.repeat(whole, len(new), axis=0)
+                end = found.end()
+        text = "".join([*texts, self.text[end:]])
+        return replace(self, text=text, origins=np.concatenate([*origins, self.origins[end:]]))
+
+
+class CanonicalText:
+    def __init__(self, original: str) -> None:
+        origins = np.arange(len(original), dtype=np.int32)[:, None] + np.array([0, 1], np.int32)
+        self._original, self._pieces = original, list(_pieces(_Piece(original, origins)))
+        self._starts = [0, *accumulate(len(piece.text) for piece in self._pieces)]
+        self.text = "".join(piece.text for piece in self._pieces)
+
+    def redacted(self, found: Iterable[Found[str]], placeholder: Callable[[Span], str]) -> Redaction:
+        """Replace the values that these spans of `text` touch. Line ends, tabs and JSON's syntax stay."""
+        spans, texts, done = list[Span](), list[str](), 0
+        for value in whole_values(self.text, found):
+            for cell in self._cells(value):
+                start, end = max(done, int(cell.origins[0, 0])), int(cell.origins[-1, 1])
+                if start >= end:  # an earlier span has taken this number
+                    continue
+                text = self._original[start:end]
+                spans.append(
+                    Span(label=value.label, start=start, end=end, text=text, probability=value.probability)
+                )
+                shown = (
+                    f'"{_escaped(placeholder(spans[-1]), 1)}"'
+                    if cell.kind == "number"
+                    else placeholder(spans[-1])
+                )
+                texts += self._original[done:start], _escaped(shown, cell.depth)
+                done = end
+        return Redaction("".join([*texts, self._original[done:]]), spans)
+
+    def _cells(self, value: Found[str]) -> Iterator[_Piece]:
+        start, end = value.start, value.end
+        inside = self.text[start:end]
+        start -= self.text[start - 1 : start] == "(" and inside.count(")") > inside.count("(")  # an area code
+        for index in range(bisect_right(self._starts, start) - 1, bisect_right(self._starts, end - 1)):
+            piece, origin = self._pieces[index], self._starts[index]
+            if piece.kind == "number":
+                yield piece
+            elif piece.kind == "text":
+                cells = _CELL.finditer(piece.text, start - origin, end - origin)
+                yield from (piece[slice(*cell.span())] for cell in cells)
+
+
+def _pieces(whole: _Piece) -> Iterator[_Piece]:
+    """Cut a text at the strings and numbers of the JSON in it, and put each piece in the canonical form."""
+    done = 0
+    for start, end in _json_ranges(whole.text) if whole.depth < _DEEPEST else ():
+        yield whole[done:start].rewritten(_clusters(), _composed)
+        done = start
+        for value in _JSON_VALUE.finditer(whole.text, start, end):
+            first, last = value.span(value.lastindex or 0)
+            yield replace(whole[done:first], kind="syntax")
+            if value[2]:
+                yield replace(whole[first:last], kind="number")
+            else:
+                yield from _pieces(
+                    replace(whole[first:last], depth=whole.depth + 1).rewritten(_ESCAPE, _decoded)
+                )
+            done = last
+        yield replace(whole[done:end], kind="syntax")
+        done = end
+    yield whole[done:].rewritten(_clusters(), _composed)
+
+
+def _json_ranges(text: str) -> Iterator[tuple[int, int]]:
+    """Find the JSON that a text is, or holds, as a line of a log does."""
+    end = 0
+    while found := _JSON_START.search(text, end):
+        try:
+            _, end = _DECODER.raw_decode(text, found.end() - 1)
+        except json.JSONDecodeError as error:
+            end = max(error.pos, found.end())
+        except RecursionError:
+            return
+        else:
+            yield found.end() - 1, end
+
+
+@cache
+def _clusters() -> re.Pattern[str]:
+    # The limit is Unicode's own. Ordering a longer run of accents would take quadratic time.
+    return re.compile(rf"\S?{marks()}{{1,30}}|[^\0-\x7f]")
+
+
+def _composed(cluster: str) -> str:
+    return unicodedata.normalize("NFC", "".join(c for c in cluster if unicodedata.category(c) != "Cf"))
+
+
+def _decoded(escape: str) -> str:
+    character: str = json.loads(f'"{escape}"')
+    return character.encode(errors="replace").decode()  # JSON allows half of a surrogate pair
+
+
+def _escaped(text: str, depth: int) -> str:
+    return _escaped(json.dumps(text, ensure_ascii=False)[1:-1], depth - 1) if depth else text
