@@ -58,7 +58,11 @@ def volleys() -> Iterator[Volley]:
     text = "The parcel for Nora Lind is late again. " * 100_000
     spans = {"type": "span", "criteria": {"PERSON": None}, "threshold": 0.5}
     yield Volley("four 4 MB texts, for spans", post(body(text, names=spans)), 4)
-    yield Volley("four 4 MB texts, cut and answered", post(body(text, late={"type": "noul"})), 4)
+    yield Volley(
+        "four 4 MB texts, cut and answered",
+        post(body(text, late={"type": "noul", "overflow": "truncate"})),
+        4,
+    )
     values = post(body("VALUES", late={"type": "noul"}).replace(b'"VALUES"', b"[%s0]" % (b"[]," * 5_590_000)))
     yield Volley("eight 16 MiB bodies of tiny values", values, 8)
     yield Volley("sixteen 16 MiB uploads that stall", values[:-1], 16, patience=2)

@@ -18,6 +18,8 @@ from s1rt.runtime.files.atomic import write_atomically
 from s1rt.runtime.files.text import read_json
 from s1rt.runtime.requests.samples import Mode
 
+_UNKNOWN = "any part that can be named, since the record lists none"
+
 
 @dataclass(frozen=True)
 class Coverage:
@@ -53,23 +55,23 @@ class GpuRun:
     mode: Mode
     date: str
     coverage: Coverage | None = None
-    """The first release did not record it."""
+    """Records beside bundles of format 1 have none."""
 
     def gaps(self, manifest: Manifest, mode: Mode) -> list[str]:
         """Name what this run lacks of the coverage that `mode` asks for."""
-        return self.coverage.gaps(manifest, every_bucket=mode != "fast") if self.coverage else []
+        return self.coverage.gaps(manifest, every_bucket=mode != "fast") if self.coverage else [_UNKNOWN]
 
     def rank(self, manifest: Manifest) -> tuple[int, ...]:
         """Order runs by how much they show."""
         if self.coverage is None:
-            return True, True  # it passes `--require-gpu`, so only a run with no gap replaces it
+            return ()
         whole = (not self.gaps(manifest, mode) for mode in ("fast", "standard"))
         return *whole, self.coverage.each_alone, get_args(Mode).index(self.mode)
 
 
 @dataclass(frozen=True)
 class Qualification:
-    """`gpu`, `mode` and `date` repeat those of the best run, where the first release has them."""
+    """`gpu`, `mode` and `date` are those of the best run. A record of format 1 has no other `runs`."""
 
     gpu: str
     mode: Mode
@@ -93,12 +95,7 @@ class Qualification:
     def notices(self, manifest: Manifest) -> Iterator[str]:
         """Say what each run does not show."""
         for run in self.by_gpu.values():
-            if run.coverage is None:
-                yield (
-                    f"The record for {run.gpu} is from the first release, which compared no engine alone, "
-                    "and may have run no shared pass, no long pass and not every head. Verify there again."
-                )
-            elif gaps := run.gaps(manifest, "standard"):
+            if gaps := run.gaps(manifest, "standard"):
                 yield f"Not run on {run.gpu}: {'; '.join(gaps)}."
             if run.coverage and not run.coverage.each_alone:
                 yield f"The recorded run on {run.gpu} was of a slim bundle, so it compared no engine alone."

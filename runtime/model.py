@@ -1,6 +1,5 @@
 """The model object that `s1rt.load` returns."""
 
-import asyncio
 from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import cached_property
@@ -84,12 +83,16 @@ class Model(Generic[P]):
 
     @blocking
     def system_one_request(self, body: Request | Untyped) -> Steps[Response]:
-        """Answer one System One request, or raise `RequestError`."""
+        """Answer the `body` of one System One request, or raise `RequestError`."""
         return (yield from self._respond(body))
 
     @blocking
     def system_one(self, state: object, questions: Questions, model: str | None = None) -> Steps[Response]:
-        """Answer named questions about a state. A question is a dict or a `typesafe_sdk` object."""
+        """Answer named questions about a state. A question is a dict or a `typesafe_sdk` object.
+
+        `state` is a text, or JSON that holds texts. `model` is the name to put in the request, by default
+        this model's own.
+        """
         body: Json = {"state": state, "model": self.name if model is None else model, "questions": questions}
         if isinstance(questions, Mapping):
             body["questions"] = {name: _plain(question) for name, question in questions.items()}
@@ -98,10 +101,6 @@ class Model(Generic[P]):
     def submit(self, *plans: Plan) -> Future[list[Floats]]:
         """Queue plans as one job. Its future can be cancelled, and gives all their logits in order."""
         return self._scheduler.submit([tree for plan in plans for tree in plan.trees])
-
-    async def run_async(self, plan: Plan) -> list[Floats]:
-        """Run a plan and return the logits that `plan.respond` takes, for callers that plan by themselves."""
-        return await asyncio.wrap_future(self.submit(plan))
 
     @blocking
     def hidden_states(

@@ -44,7 +44,6 @@ SIGNATURES = {
     "RequestError": "status, detail",
     "Model.system_one_request": "self, body",
     "Model.system_one_request_async": "self, body",
-    "Model.run_async": "self, plan",
     "Model.hidden_states": "self, token_ids, image_features=None, position_ids=None",
     "Model.close": "self",
     "Model.system_one": "self, state, questions, model=None",

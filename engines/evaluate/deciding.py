@@ -94,7 +94,7 @@ def run_rows(
 def _answers(model: Model[Planner], rows: Iterator[Row]) -> Iterator[Answer]:
     """Run one group of rows at a time, while the next is planned and the last is scored.
 
-    A group is always packed into the same passes, so every run gives the same digits.
+    A group is always packed into the same passes, so on the CPU every run gives the same digits.
     """
     group: list[Answer] = []
     running = _submit(model, group)

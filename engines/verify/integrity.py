@@ -105,7 +105,7 @@ def check_same_checkpoint(bundle: Bundle, frozen: Frozen) -> Check:
 def check_engines_match_graphs(bundle: Bundle) -> Check | Note:
     """Check that the manifest and each engine itself name the graph that the engine should be built from."""
     if not (build := bundle.manifest.build):
-        return Note("The bundle has no engines yet. `s1rt build` adds them.")
+        return Note("The bundle has no engines." + " `s1rt build` adds them." * bundle.holds("bf16"))
     faults = []
     for name, graph in bundle.engine_graphs(build.kind).items():
         engine, digest = build.engines.get(name), bundle.graph_digest(graph)
@@ -243,7 +243,7 @@ def _is_rounding(fp32: ir.TensorProtocol, bf16: ir.TensorProtocol) -> bool:
 
 
 def _slabs(tensor: ir.ExternalTensor, dtype: type[np.generic]) -> Iterator[Array]:
-    """Read a weight in parts. onnx-ir 1.2 refuses a file with several hard links, as older bundles have."""
+    """Read a weight in parts. onnx-ir 1.2 refuses a file with several hard links, which bundles of format 1 may have."""
     with Path(tensor.path).open("rb") as file:
         file.seek(tensor.offset or 0)
         for start in range(0, tensor.size, _SLAB):

@@ -77,7 +77,7 @@ class Gate:
     reference_drift: float | None = None
     """For reports, where it is what sets the gate."""
     bulk: float | None = None
-    """For the largest error in `bulk_of` a case. Frozen tensors of the first release have none."""
+    """For the largest error in `bulk_of` a case. Frozen tensors in bundles of format 1 have none."""
 
     def has_bulk(self, rows: int) -> bool:
         """Say whether a case of this many rows is judged by its mean and its bulk too."""

@@ -1,6 +1,7 @@
 """Chooses and starts a backend."""
 
 import logging
+from pathlib import Path
 from typing import Protocol, get_args
 
 from s1rt.runtime.backends.contract import Backend
@@ -12,6 +13,7 @@ from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BackendError, BundleError, DeviceLostError, S1rtError
 
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 _log = logging.getLogger("s1rt")
 
 
@@ -82,12 +84,10 @@ def start_backend(
             reasons.append(f"{name}: {reason}")
             continue
         backend = _start(backend_class(name, precision), bundle, device, threads)
-        if reasons:
-            _log.warning(
-                "Using the %s backend (%s). Passed over %s", name, backend.hardware, " ".join(reasons)
-            )
-        else:
-            _log.info("Using the %s backend (%s).", name, backend.hardware)
+        _log.info("Using the %s backend (%s).", name, backend.hardware)
+        if reasons:  # which are news only on a machine that has a GPU
+            level = logging.WARNING if _NVIDIA_DRIVER.exists() else logging.DEBUG
+            _log.log(level, "Passed over %s", " ".join(reasons))
         return backend
     subject = "No backend can" if choice == "auto" else "The backend cannot"
     arithmetic = f" in {precision}" if precision else ""

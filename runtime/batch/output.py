@@ -28,7 +28,7 @@ _log = logging.getLogger("s1rt")
 
 @dataclass(frozen=True)
 class RunDigests:
-    """Digests of everything that decides the output. Older journals have only the first three."""
+    """Digests of everything that decides the output. A stored journal may have only the first three."""
 
     model: str
     questions: str
@@ -110,7 +110,7 @@ class OutputFile:
     def require_precision(self, precision: Precision) -> None:
         """Refuse to mix quantised answers with others. FP32 and BF16 mix, so a run can move to a GPU."""
         earlier = self._digests.answered_by
-        before = earlier.precision if earlier else Precision.FP32  # older journals are from before INT8
+        before = earlier.precision if earlier else Precision.FP32  # such a journal was never INT8's
         if self.tally.rows and (before is Precision.INT8) != (precision is Precision.INT8):
             raise S1rtError(
                 f"{self._path} holds the answers of another model, which ran in {before}, not {precision}. "

@@ -1,4 +1,4 @@
-"""The folders that s1rt writes: how their manifests declare them, and when one may be replaced."""
+"""The folders that s1rt writes, and how their manifests declare them."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -7,8 +7,8 @@ import asyncio
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from inspect import unwrap
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar
+from inspect import signature, unwrap
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, get_args
 
 from s1rt.runtime.execution.scheduler import Scheduler
 from s1rt.runtime.plan import Tree
@@ -45,6 +45,7 @@ def blocking(method: Callable[Concatenate[M, A], Steps[T]]) -> Callable[Concaten
             step = _advance(steps, model.scheduler.run(step))
         return step.result
 
+    _show_result_type(call)
     return call
 
 
@@ -65,7 +66,16 @@ def awaitable(
 
     call.__name__ += "_async"
     call.__qualname__ += "_async"
+    _show_result_type(call)
     return call
+
+
+def _show_result_type(call: Callable[..., object]) -> None:
+    """Make `help` show what a method returns, where it would show the generator that it wraps."""
+    wrapped = signature(call)
+    result = get_args(wrapped.return_annotation)[-1]
+    vars(call)["__signature__"] = wrapped.replace(return_annotation=result)
+    call.__annotations__ = call.__annotations__ | {"return": result}
 
 
 def _advance(steps: Steps[T], logits: list[Floats] | None) -> Sequence[Tree] | _Done[T]:

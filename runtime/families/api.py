@@ -66,7 +66,7 @@ class Api(Generic[P]):
     def plan(self, raw: bytes) -> Plan:
         """Parse, check and tokenise a body, or raise `RequestError`."""
         body = self.parse(raw)
-        if body.get("model") in (ALIAS, self.name):
+        if body.get("model") in (None, ALIAS, self.name):
             body["model"] = self.planner.name  # the planner checks the name, and knows only its own
         return self.planner.plan(body)
 

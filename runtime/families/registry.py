@@ -1,4 +1,4 @@
-"""The model families. Nothing else in the runtime names one."""
+"""The model families, by the names that bundles give them."""
 
 from typing import Any
 

@@ -8,7 +8,9 @@ from s1rt.runtime.api.request import Content
 from s1rt.runtime.api.response import ChoiceAnswer, NoulAnswer, ScoreAnswer, Usage
 from s1rt.runtime.files.text import Json
 
-Name: TypeAlias = Annotated[str, Meta(description="The served name, or jev-latest.")]
+Name: TypeAlias = Annotated[
+    str | None, Meta(description="The served name, or jev-latest. Needed only if several are served.")
+]
 
 
 class _Question(Struct, tag_field="type", kw_only=True):
@@ -34,8 +36,8 @@ class ScoreQuestion(_Question, tag="score"):
     criteria: list[Content]
 
 
-class Request(Struct):
-    model: Name
+class Request(Struct, kw_only=True):
+    model: Name = None
     state: str | dict[str, object] | list[object]
     questions: Annotated[dict[str, NoulQuestion | ChoiceQuestion | ScoreQuestion], Meta(min_length=1)]
 

@@ -118,7 +118,7 @@ class Roster:
 
 
 def route(served: Sequence[Served], raw: bytes) -> Served:
-    """Find the model that a body names. One that names none goes to the first, which says what is wrong."""
+    """Find the model that a body names. A malformed one goes to the first, which says what is wrong."""
     if len(served) == 1:
         return served[0]
     try:
@@ -126,7 +126,7 @@ def route(served: Sequence[Served], raw: bytes) -> Served:
     except (ValueError, RecursionError):
         return served[0]
     name = body.get("model") if isinstance(body, dict) else None
-    if not isinstance(name, str) or name == ALIAS:
+    if not isinstance(body, dict) or name == ALIAS:
         return served[0]
     for each in served:
         if each.name == name:

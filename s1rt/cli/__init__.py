@@ -3,8 +3,10 @@
 import logging
 import sys
 import traceback
+from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from s1rt.cli import (
     ask,
@@ -25,27 +27,35 @@ from s1rt.cli import (
 from s1rt.cli.console import BAD_INPUT, CRASHED, escape_unprintable, stderr
 from s1rt.runtime.errors import S1rtError
 
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        """Typer 0.29 shows a flag as `<bool>`, as if it took a value."""
+        parameters = super().get_params(ctx)
+        for flag in (each for each in parameters if getattr(each, "is_flag", False)):
+            flag.metavar = ""
+        return parameters
+
+
+class _Group(TyperGroup, _Command):
+    pass
+
+
 app = typer.Typer(
-    help="Compile System One decision models to TensorRT engines, verify them, and run them.\n\n"
+    cls=_Group,
+    help="Compile classifiers and System One decision models to TensorRT engines, verify them, and run them.\n\n"
     "Exit status: 0 fine, 1 a check failed, 2 bad input or set-up, 3 a fault in s1rt.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(compile.compile)
-app.command()(export.export)
-app.command()(freeze.freeze)
-app.command()(build.build)
-app.command()(verify.verify)
-app.command()(eval.eval)
-app.command()(compare.compare)
-app.command()(calibrate.calibrate)
-app.command()(ask.ask)
-app.command()(batch.batch)
-app.command()(serve.serve)
-app.command()(slim.slim)
-app.command()(inspect.inspect)
-app.command()(bench.bench)
+for _command in (
+    *(compile.compile, export.export, freeze.freeze, build.build, verify.verify),
+    *(eval.eval, compare.compare, calibrate.calibrate),
+    *(ask.ask, batch.batch, serve.serve),
+    *(slim.slim, inspect.inspect, bench.bench),
+):
+    app.command(cls=_Command)(_command)
 
 
 def _show_version(wanted: bool) -> None:

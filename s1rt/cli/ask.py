@@ -32,6 +32,7 @@ def ask(
     device: options.Device = 0,
     precision: options.PrecisionOption = None,
     threads: options.Threads = None,
+    verbose: options.Verbose = False,
     text: Annotated[
         str | None, Option(help="Ask about this text, with no JSON; - is standard input.")
     ] = None,

@@ -41,6 +41,7 @@ def batch(
     device: options.Device = 0,
     precision: options.PrecisionOption = None,
     threads: options.Threads = None,
+    verbose: options.Verbose = False,
     overflow: options.OverflowOption = None,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster: HOST:PORT, or auto.")

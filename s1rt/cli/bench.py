@@ -1,4 +1,4 @@
-"""bench."""
+"""The `bench` command."""
 
 from collections import Counter
 from pathlib import Path
@@ -30,6 +30,7 @@ def bench(
     device: options.Device = 0,
     precision: options.PrecisionOption = None,
     threads: options.Threads = None,
+    verbose: options.Verbose = False,
     runs: Annotated[int, Option(min=1, help="How often each request is timed.")] = 5,
     clients: Annotated[int, Option(min=1, max=1024, help="Concurrent callers, for the throughput.")] = 8,
     as_json: options.AsJson = False,

@@ -1,4 +1,4 @@
-"""build."""
+"""The `build` command."""
 
 from s1rt.cli import options
 from s1rt.cli.console import print_json, progress

@@ -52,6 +52,7 @@ def compare(
     new_precision: _SidePrecision = None,
     device: options.Device = 0,
     threads: options.Threads = None,
+    verbose: options.Verbose = False,
     overflow: options.OverflowOption = None,
     report: judging.Report = None,
     as_json: options.AsJson = False,

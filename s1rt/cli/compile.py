@@ -1,4 +1,4 @@
-"""compile."""
+"""The `compile` command."""
 
 from s1rt.cli import options
 from s1rt.cli.console import progress

@@ -30,6 +30,7 @@ def eval(
     precision: options.PrecisionOption = None,
     device: options.Device = 0,
     threads: options.Threads = None,
+    verbose: options.Verbose = False,
     overflow: options.OverflowOption = None,
     report: judging.Report = None,
     as_json: options.AsJson = False,

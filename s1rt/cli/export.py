@@ -1,4 +1,4 @@
-"""export."""
+"""The `export` command."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""freeze."""
+"""The `freeze` command."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""inspect."""
+"""The `inspect` command."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,5 +1,6 @@
 """The arguments and options that several commands share."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,6 +10,10 @@ from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.files.atomic import local_path
 from s1rt.runtime.requests.samples import Mode
+
+
+def _log_more(verbose: bool) -> None:
+    logging.getLogger("s1rt").setLevel(logging.DEBUG if verbose else logging.INFO)
 
 
 def local(output: Path | None) -> Path | None:
@@ -78,6 +83,9 @@ ModeOption = Annotated[
 Report = Annotated[
     Path | None,
     Option(callback=local, help="Write HTML, JSON, JUnit, Markdown and Polygraphy files to this folder."),
+]
+Verbose = Annotated[
+    bool, Option("--verbose", "-v", callback=_log_more, help="Also say why other backends were passed over.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 

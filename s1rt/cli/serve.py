@@ -1,5 +1,6 @@
 """The `serve` command."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +27,7 @@ def serve(
     device: options.Device = 0,
     precision: options.PrecisionOption = None,
     threads: options.Threads = None,
+    verbose: options.Verbose = False,
     name: Annotated[
         list[str] | None,
         Option(
@@ -69,6 +71,10 @@ def serve(
     from s1rt.runtime.http import server
     from s1rt.runtime.http.deployment import Deployment
 
+    for handler in logging.getLogger("s1rt").handlers:
+        handler.setFormatter(
+            logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
+        )
     deployment = Deployment(
         paths=[path.absolute() for path in (bundle, *(others or ()))],
         names=[legible(each) for each in name or ()],

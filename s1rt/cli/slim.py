@@ -1,4 +1,4 @@
-"""slim."""
+"""The `slim` command."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""verify."""
+"""The `verify` command."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from s1rt.runtime.backends import selection
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.http.app import create_app
 from tests.support import bundles, commands
@@ -180,3 +181,21 @@ def test_bad_input_exits_2_with_its_cause_and_writes_nothing(s1rt, vela_bundle, 
     assert outcome.status == 2 and outcome.out == ""
     assert cause in outcome.err.partition("error: ")[2]
     assert [path.name for path in tmp_path.iterdir()] == ["bad.json"]
+
+
+def test_a_run_on_a_cpu_advises_on_backends_only_if_asked(capfd, monkeypatch, tmp_path):
+    monkeypatch.setattr(selection, "_NVIDIA_DRIVER", tmp_path / "absent")
+    monkeypatch.setitem(sys.modules, "cuda.bindings.runtime", None)
+    commands.run(capfd, "slim", bundles.FIXTURES / "format-1", "--backend", "cpu", "-o", tmp_path / "slim")
+    quiet, verbose = (
+        commands.run(capfd, "ask", tmp_path / "slim", "--text", "Hi.", "-q", "Is it?", *flags).err
+        for flags in ((), ["--verbose"])
+    )
+    assert len(quiet.splitlines()) == 1 and "tensorrt" not in quiet
+    assert "`s1rt build` on the full bundle" in verbose
+
+
+@pytest.mark.parametrize("command", [(), ("serve",)], ids=str)
+def test_a_flag_is_shown_without_a_value(capfd, command):
+    page = commands.run(capfd, *command, "--help").out
+    assert "--help" in page and "bool" not in page

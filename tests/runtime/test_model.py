@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import pydoc
 import subprocess
 import sys
 import threading
@@ -143,3 +144,9 @@ def test_a_service_imports_no_export_tools_and_exits_with_its_model_open(vela_bu
     )
     command = [sys.executable, "-c", program, vela_bundle.folder]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("kind", [s1rt.VelaModel, s1rt.DeciderModel, s1rt.ClassifierModel])
+def test_help_shows_what_each_method_returns(kind):
+    page = pydoc.render_doc(kind, renderer=pydoc.plaintext)
+    assert "Generator" not in page and "-> s1rt.runtime.requests.types.Response" in page

@@ -75,8 +75,8 @@ class BackboneConfig:
     def stages(self) -> dict[str, range]:
         """The layers of each stage, by its graph's name.
 
-        A stage ends with each full-attention layer, since TensorRT-RTX 1.7 crashes on a Scan that
-        follows an Attention node.
+        A stage ends with each full-attention layer, since TensorRT-RTX 1.7 cannot build a staged engine
+        in which a Scan follows an Attention node.
         """
         stops = {i + 1 for i, kind in enumerate(self.layer_types) if kind == "full_attention"}
         edges = sorted({0, *stops, self.num_hidden_layers})

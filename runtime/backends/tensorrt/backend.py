@@ -248,7 +248,8 @@ def _jit_path(hardware: str, build: Build) -> Path | None:
 
 def _build_of(bundle: Bundle) -> Build:
     if bundle.manifest.build is None:
-        raise BackendError(f"{bundle.folder} has no engines. Run `s1rt build` on it.")
+        which = "it" if bundle.holds("bf16") else "the full bundle that it was slimmed from"
+        raise BackendError(f"{bundle.folder} has no engines. Run `s1rt build` on {which}.")
     return bundle.manifest.build
 
 

@@ -121,7 +121,9 @@ class Engines:
         try:
             content = path.read_bytes()  # if it were mapped, writing over the file would end the process
         except OSError as cause:
-            raise BackendError(f"Cannot read {path}: {cause}. Run `s1rt build` on the bundle.") from cause
+            raise BackendError(
+                f"Cannot read {path}: {cause}. Run `s1rt build` on the full bundle."
+            ) from cause
         refusal = self._library.why_unloadable(self._runtime, content) if content else "the file is empty"
         engine = None if refusal else self._runtime.deserialize_cuda_engine(content)
         if engine is None:
@@ -132,7 +134,7 @@ class Engines:
         if _tensors(engine) != declared or engine.num_optimization_profiles != profiles:
             raise BackendError(
                 f"{path} does not have the tensors and profiles of the graph {graph.name}. "
-                "Run `s1rt build` on the bundle."
+                "Run `s1rt build` on the full bundle."
             )
         self._graphs[graph.name], self._engines[graph.name] = graph, engine
 

@@ -99,7 +99,6 @@ class Mixers:
 
     def _load(self, folder: Path, kernel: Kernel) -> object:
         if kernel.path not in self._modules:
-            # PTX is text, which must end in a zero byte; the buffer adds one.
             image = ctypes.create_string_buffer((folder / kernel.path).read_bytes())
             (self._modules[kernel.path],) = self._call("cuModuleLoadData", ctypes.addressof(image))
         (function,) = self._call("cuModuleGetFunction", self._modules[kernel.path], kernel.name.encode())

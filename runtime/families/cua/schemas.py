@@ -20,8 +20,8 @@ class Question(Struct):
     require_full_input: bool = False
 
 
-class TextRequest(Struct):
-    model: Name
+class TextRequest(Struct, kw_only=True):
+    model: Name = None
     state: Content
     questions: Annotated[dict[str, Question], Meta(min_length=1, max_length=MAX_TEXT_QUESTIONS)]
 
@@ -30,8 +30,8 @@ class Screenshot(Struct, forbid_unknown_fields=True):
     image: Annotated[str, Meta(pattern="^data:image/(png|jpeg);base64,")]
 
 
-class ImageRequest(Struct, forbid_unknown_fields=True):
-    model: Name
+class ImageRequest(Struct, forbid_unknown_fields=True, kw_only=True):
+    model: Name = None
     state: Screenshot
     questions: Annotated[dict[str, Question], Meta(min_length=1, max_length=MAX_IMAGE_QUESTIONS)]
 

@@ -55,7 +55,11 @@ class DeciderModel(Model[DeciderPlanner]):
     def system_one(
         self, state: object, questions: Questions, model: str | None = None, **options: Unpack[CallOptions]
     ) -> Steps[Response]:
-        """Answer named questions about a state. A question is a dict or a `typesafe_sdk` object."""
+        """Answer named questions about a state. A question is a dict or a `typesafe_sdk` object.
+
+        `model` has no effect. The `options` `independent`, `isolated` and `max_state_tokens` replace those of
+        `load` for this call.
+        """
         if unknown := options.keys() - CallOptions.__optional_keys__:
             raise TypeError(f"system_one() got an unexpected keyword argument {min(unknown)!r}")
         adjusted = Model(self.planner.with_options(**options), self.scheduler)
@@ -70,7 +74,7 @@ class DeciderModel(Model[DeciderPlanner]):
     ) -> Steps[list[PlainAnswer]]:
         """Choose an option for each question. They share one prompt, so each sees those before it.
 
-        `max_ctx_tokens` replaces the option `max_state_tokens`.
+        Each has a "question" and a list of "options". `max_ctx_tokens` replaces `max_state_tokens`.
         """
         (answers,) = yield from self._decide([(context, questions)], max_ctx_tokens)
         return answers
@@ -79,7 +83,7 @@ class DeciderModel(Model[DeciderPlanner]):
     def decide_batch(
         self, requests: Sequence[PlainRequest], max_ctx_tokens: int | None = None
     ) -> Steps[list[list[PlainAnswer]]]:
-        """Answer as `decide` does, for several contexts in shared passes."""
+        """Answer as `decide` does, for `requests` of (context, questions), in shared passes."""
         if not isinstance(requests, list | tuple) or not all(
             isinstance(pair, list | tuple) and len(pair) == 2 for pair in requests
         ):

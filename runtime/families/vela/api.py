@@ -24,6 +24,6 @@ class VelaApi(FastApiDialect[VelaPlanner]):
     def plan(self, raw: bytes) -> Plan:
         """Plan a request that names the served model."""
         body = self.parse(raw)
-        if body.get("model") == ALIAS:
+        if body.get("model") in (None, ALIAS):
             body["model"] = self.name
         return self.planner.plan(body, self.name, self.max_tokens)

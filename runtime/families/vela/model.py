@@ -41,7 +41,12 @@ class VelaModel(Model[VelaPlanner]):
         labels: Labels | None = None,
         placeholder: str | Callable[[Span], str] = "[{label}]",
     ) -> Steps[Redaction]:
-        """Replace the PII in a text of any length, or the spans of `labels`. Reads all of it, or raises."""
+        """Replace the PII in a text of any length, or the spans of `labels`. Reads all of it, or raises.
+
+        `labels` are names, or names with descriptions; by default, the model's own PII types.
+        A word is removed if its probability is above `threshold`, by default the model's own. `placeholder`
+        is a string, in which "{label}" stands for the span's label, or a function of the span.
+        """
         if labels is None:
             labels = list(_required(self.planner.calibration.pii_schema, "pii_schema", "give labels").labels)
         described = _described(labels)
@@ -62,7 +67,7 @@ class VelaModel(Model[VelaPlanner]):
     ) -> Steps[float]:
         """Put a yes/no question to each `window` tokens of a text, and return the highest probability of yes.
 
-        Windows overlap by a quarter. `criteria` may describe "true" and "false".
+        Windows overlap by a quarter. `criteria` may describe "true" and "false". A blank text gives 0.
         """
         asked = {"type": "noul", "instructions": question, "criteria": criteria}
         windows = {"overflow": "window", "x_window_tokens": window}
@@ -70,7 +75,11 @@ class VelaModel(Model[VelaPlanner]):
 
     @blocking
     def predict(self, req: Json | Sequence[Json]) -> Steps[Any]:
-        """Answer a request of `parts` and `questions`, or a list of them in shared passes."""
+        """Answer a request of `parts` and `questions`, or a list of them in shared passes.
+
+        Each part has a `type` and a `text`. Each question has an `id`, a `type`, a `text`, a `target_part`,
+        and `options` or `labels`. A result has `answers` and `meta`.
+        """
         return (yield from self._predict(req, PREDICT))
 
     @blocking
@@ -90,7 +99,12 @@ class VelaModel(Model[VelaPlanner]):
         abstain: bool = True,
         context: str | None = None,
     ) -> Steps[Json]:
-        """Choose the label, or with `multi_label` the labels, for one task or for several named tasks."""
+        """Choose the label, or with `multi_label` the labels, for one task or for several named tasks.
+
+        `labels` are names, names with descriptions, or such labels by task. With `multi_label`, those above
+        `threshold` are chosen. `include_confidence` gives each with its probability. `question` replaces the
+        default wording, `abstain` shows the model an option for "none", and `context` is a further text.
+        """
         require_json(labels, ("labels",))
         named = isinstance(labels, dict) and not all(
             isinstance(value, str | None) for value in labels.values()
@@ -128,7 +142,12 @@ class VelaModel(Model[VelaPlanner]):
         question: str | None = None,
         head: str | None = None,
     ) -> Steps[Entities]:
-        """Find the spans of each label. PII types without descriptions are asked in the trained wording."""
+        """Find the spans of each label. PII types without descriptions are asked in the trained wording.
+
+        `threshold` replaces the model's own, `question` the default wording, and `head` its choice between
+        "router" and "broad". With `include_confidence` or `include_spans`, each entity comes with its offsets
+        and probability.
+        """
         labels = _described(labels)
         if (pii := self.planner.calibration.pii_schema) and self._are_pii(labels):
             name, default, described = "pii", pii.text, {label: pii.labels[label] for label in labels}
@@ -149,7 +168,10 @@ class VelaModel(Model[VelaPlanner]):
     def detect_hallucination(
         self, context: str, answer: str, question: str | None = None, threshold: float | None = None
     ) -> Steps[Hallucinations]:
-        """Find the spans of `answer` that `context` does not support. `question` is what the user asked."""
+        """Find the spans of `answer` that `context` does not support. `question` is what the user asked.
+
+        A word is unsupported if its probability is above `threshold`, by default the model's own.
+        """
         schema = _required(self.planner.calibration.halu_schema, "halu_schema")
         if not isinstance(question, str | None):
             raise invalid(("question",), "question must be a string")
@@ -183,7 +205,11 @@ class VelaModel(Model[VelaPlanner]):
         values: Sequence[float] | Mapping[str, float] | None = None,
         target_part: str | Sequence[str] = "user",
     ) -> Steps[Score]:
-        """Place a text on ordered levels."""
+        """Place a text on ordered levels.
+
+        `levels` are names, or names with descriptions, lowest first. `values` say what each is worth; by
+        default they run evenly from 0 to 1. `target_part` is "user" for `text`, "context", or both.
+        """
         asked: Json = {"id": "score", "type": "score", "text": question, "levels": levels}
         asked |= {"values": values, "target_part": target_part}
         (answer,) = yield from self._ask(_parts(text, context), asked)

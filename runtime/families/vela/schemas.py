@@ -61,8 +61,8 @@ class SpanQuestion(_Question, tag="span"):
     head: Head | None = None
 
 
-class Request(Struct, forbid_unknown_fields=True):
-    model: Name
+class Request(Struct, forbid_unknown_fields=True, kw_only=True):
+    model: Name = None
     state: Annotated[
         str | dict[str, object] | list[object],
         Meta(description="A string is text, and is never parsed."),

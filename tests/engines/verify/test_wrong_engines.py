@@ -207,11 +207,11 @@ def test_require_gpu_checks_a_slim_release_with_no_gpu_and_fails_on_a_gap(qualif
     assert "span_router; span_broad; a shared pass; the profile of 2,050 tokens" in detail
 
 
-def test_a_record_of_the_first_release_passes_with_a_notice(qualified, tmp_path):
+def test_a_record_with_no_coverage_covers_nothing(qualified, tmp_path):
     with edited_json(qualified.folder / RECORD) as record:
         del record["runs"]
     verification = verify(slim(qualified, tmp_path / "slim", "tensorrt").folder, RELEASE)
-    assert verification.passed and any("first release" in note for note in verification.notes)
+    assert not verification.passed and "the record lists none" in verification.first_failure.detail
 
 
 def test_the_record_lapses_when_a_kernel_changes(qualified):
