@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := cpu,rtx,ray,export,verify,eval,serve,dev
-SOURCES := scoring runtime export engines
+SOURCES := scoring runtime store evaluate export engines
 DEMO := build/demo
 
 # The tests start many interpreters, and each would compile its imports again.

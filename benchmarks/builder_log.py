@@ -12,10 +12,10 @@ import onnx
 
 from s1rt.engines.build.log import Log
 from s1rt.engines.build.worker import BuilderOptions, _config
-from s1rt.export.storage.cache import cached
 from s1rt.runtime.backends.tensorrt.library import Library, library_for
 from s1rt.runtime.errors import BuildError
 from s1rt.runtime.files.digests import digest_of
+from s1rt.store.cache import cached
 
 _STEP = re.compile(r"^Name: (.*?), LayerType: (\w+), Inputs: (.*?), Constants: (.*?), Outputs: (.*)", re.M)
 _TENSOR = re.compile(r"Dimensions: \[([-\d,]*)\].*?Datatype: (\w+)")

@@ -27,7 +27,6 @@ from s1rt.engines.verify.coverage import samples_of
 from s1rt.engines.verify.emulation import is_cast_to_bf16, open_graph
 from s1rt.engines.verify.expected import Emulated, as_kernels, emulate_graphs
 from s1rt.engines.verify.run import steps_of
-from s1rt.export.frozen.read import read_frozen
 from s1rt.runtime.bundle.bundle import FROZEN, Bundle
 from s1rt.runtime.bundle.manifest import EngineKind, Graph
 from s1rt.runtime.bundle.shapes import axis_limits
@@ -35,6 +34,7 @@ from s1rt.runtime.execution.packing import Piece
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.loading import open_planner
 from s1rt.scoring.arrays import Array, Floats
+from s1rt.store.frozen.read import read_frozen
 
 FACTORS = (1.004, 1.006, 1.01, 1.015, 1.02, 1.03, 1.05, 1.1)
 

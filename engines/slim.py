@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from s1rt.export.storage.bundles import rewritten, write_manifest
-from s1rt.export.storage.staging import clone_or_copy
 from s1rt.runtime.backends.names import BackendName
 from s1rt.runtime.backends.selection import backend_class, precision_for
 from s1rt.runtime.bundle.bundle import FROZEN, MODEL, Bundle
 from s1rt.runtime.bundle.formats import QUALIFICATION
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BundleError
+from s1rt.store.bundles import rewritten, write_manifest
+from s1rt.store.staging import clone_or_copy
 
 
 def slim(bundle: Bundle, output: Path, backend: BackendName, precision: str | None = None) -> Bundle:

@@ -9,20 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from s1rt.export.backbones.contract import TraceableBackbone
+from s1rt.export.cache_keys import TOOLS
 from s1rt.export.checkpoint.graphs import GraphSource
 from s1rt.export.families.open import Checkpoint, write_model_files
-from s1rt.export.frozen.format import FrozenCase
-from s1rt.export.frozen.gates import Gates
-from s1rt.export.frozen.read import read_frozen
 from s1rt.export.graphs import GRAPHS, graph_key, take_listing, write_graph
 from s1rt.export.int8_graphs import add_int8_graphs, choose_requests
 from s1rt.export.reference.freeze import frozen_entry
 from s1rt.export.split_graphs import write_split_graphs
-from s1rt.export.storage.bundles import write_manifest
-from s1rt.export.storage.cache import cached, is_cached, tool_versions
-from s1rt.export.storage.keys import TOOLS
-from s1rt.export.storage.outputs import staged_output
-from s1rt.export.storage.staging import require_disk, same_disk
 from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.runtime.bundle.bundle import FROZEN, KNOWN_ANSWER, MODEL, Bundle
 from s1rt.runtime.bundle.manifest import FORMAT, Graph, Manifest
@@ -35,6 +28,13 @@ from s1rt.runtime.files.text import Json, write_json
 from s1rt.runtime.known_answer import KnownAnswer
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.samples import Mode
+from s1rt.store.bundles import write_manifest
+from s1rt.store.cache import cached, is_cached, tool_versions
+from s1rt.store.frozen.format import FrozenCase
+from s1rt.store.frozen.gates import Gates
+from s1rt.store.frozen.read import read_frozen
+from s1rt.store.outputs import staged_output
+from s1rt.store.staging import require_disk, same_disk
 
 _SPLIT_LISTING = "split"
 

@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from s1rt.export.cache_keys import code_key
 from s1rt.export.checkpoint.graphs import GraphSource
 from s1rt.export.checkpoint.tensors import Weight, raw_bytes
 from s1rt.export.lowering.base import Lowering, stored_weights_of
 from s1rt.export.lowering.cpu import CpuLowering
 from s1rt.export.lowering.engine import EngineLowering
-from s1rt.export.storage.keys import code_key
 from s1rt.export.tracing.ops import Traceable
 from s1rt.export.tracing.trace import trace
 from s1rt.runtime.bundle.manifest import Graph, GraphFile, Variant

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from s1rt.export.cache_keys import runtime_key
 from s1rt.export.checkpoint.graphs import GraphSource
 from s1rt.export.families.open import Checkpoint
 from s1rt.export.graphs import GRAPHS, append_array, append_weight, graph_key, take_listing, write_variant
@@ -20,8 +21,6 @@ from s1rt.export.lowering.base import stored_weights_of
 from s1rt.export.lowering.int8 import Int8Lowering
 from s1rt.export.lowering.observing import ObservingLowering
 from s1rt.export.lowering.quantise import channel_energy, smoothing_factors
-from s1rt.export.storage.cache import cached
-from s1rt.export.storage.keys import runtime_key
 from s1rt.export.tracing.trace import trace
 from s1rt.runtime.backends.ort.cpu import cpu_session
 from s1rt.runtime.backends.ort.session import failing_as_backend_error
@@ -36,6 +35,7 @@ from s1rt.runtime.plan import Plan
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.files import plan_all, with_model
 from s1rt.scoring.arrays import Array, Floats
+from s1rt.store.cache import cached
 
 ENOUGH_TOKENS = 16_384
 """Smoothing takes no further request once it has this many tokens."""

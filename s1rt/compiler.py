@@ -7,14 +7,12 @@ from os import PathLike
 from pathlib import Path
 
 from s1rt.engines.build.build import build, profile_tokens, require_builder
-from s1rt.engines.qualification import carry_qualification
 from s1rt.engines.reports.folder import prepare_report_folder, write_report
 from s1rt.engines.verify.results import Check, Verification
 from s1rt.engines.verify.targets import require_device
 from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.exporter import export, wants_int8
 from s1rt.export.families.open import open_checkpoint
-from s1rt.export.storage.outputs import staged_output
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.bundle import FROZEN
 from s1rt.runtime.bundle.formats import FAILED
@@ -25,6 +23,8 @@ from s1rt.runtime.files.atomic import local_path
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.files import read_requests
 from s1rt.runtime.requests.samples import Mode
+from s1rt.store.outputs import staged_output
+from s1rt.store.qualification import carry_qualification
 
 
 class _Rejected(Exception):

@@ -18,9 +18,6 @@ from s1rt.engines.build.memory import MemoryBudget, memory_summary
 from s1rt.engines.build.worker import BuilderOptions, BuilderProcess, BuildJob, Footprint, ShapeRange
 from s1rt.engines.kernels.compile import KERNEL_TARGETS, compile_kernels
 from s1rt.engines.kernels.launches import KERNELS, require_32_bit_indices
-from s1rt.export.storage.bundles import require_writable, rewritten, write_manifest
-from s1rt.export.storage.cache import CacheEntry, cached, is_cached
-from s1rt.export.storage.staging import clone_or_copy, require_disk
 from s1rt.runtime.backends.tensorrt import library as tensorrt_library
 from s1rt.runtime.backends.tensorrt.device import Device
 from s1rt.runtime.backends.tensorrt.library import Library, Rtx, library_for
@@ -40,6 +37,9 @@ from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import digest_of
 from s1rt.runtime.files.text import read_json, write_json
 from s1rt.runtime.progress import Timeline
+from s1rt.store.bundles import require_writable, rewritten, write_manifest
+from s1rt.store.cache import CacheEntry, cached, is_cached
+from s1rt.store.staging import clone_or_copy, require_disk
 
 ENGINES = "engines"
 """The folder of a bundle, and of the cache, that holds them."""

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import s1rt.engines.kernels
 from s1rt.engines.kernels.launches import KERNELS, Interface, Launch, Usage, buffers_of, launches_of
-from s1rt.export.storage.cache import CacheEntry, cached, source_digest
 from s1rt.runtime.bundle.manifest import Kernel, Mixer
 from s1rt.runtime.bundle.shapes import CHUNK
 from s1rt.runtime.errors import BuildError, S1rtError
 from s1rt.runtime.execution.tables import ChunkColumn
 from s1rt.runtime.files.text import read_json, write_json
 from s1rt.runtime.progress import Timeline
+from s1rt.store.cache import CacheEntry, cached, source_digest
 
 SHARED_MEMORY: Mapping[int, int] = {
     target: kib * 1024 for target, kib in {80: 163, 86: 99, 89: 99, 90: 227, 120: 99, 121: 99}.items()

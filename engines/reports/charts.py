@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from s1rt.engines.build.gpus import CARDS, Card
 from s1rt.engines.build.memory import RESERVE_BYTES
 from s1rt.engines.verify.results import Check, Measure
-from s1rt.export.frozen.gates import ROTARY
 from s1rt.runtime.bundle.manifest import Build
+from s1rt.store.frozen.gates import ROTARY
 
 _MOST_TICKS = 4
 _NEGLIGIBLE = 1e-3

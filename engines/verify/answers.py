@@ -6,12 +6,12 @@ import numpy as np
 
 from s1rt.engines.verify.compare import differences
 from s1rt.engines.verify.results import Change
-from s1rt.export.frozen.gates import SUMMED_PROBABILITIES, Leeway
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Decision, OptionDecision, SpanDecision
 from s1rt.scoring.arrays import Array
 from s1rt.scoring.differences import difference
 from s1rt.scoring.outcomes import Outcome
+from s1rt.store.frozen.gates import SUMMED_PROBABILITIES, ChangeMargins
 
 _LATER_FIELD = "x_span_inputs"
 """Frozen responses from before this field existed lack it. One that has it must match."""
@@ -47,19 +47,19 @@ def _as_frozen(expected: Json | None, actual: Json) -> Json:
     return {key: value for key, value in actual.items() if key != _LATER_FIELD or key in (expected or {})}
 
 
-def tolerance_of(decision: Decision, leeway: Leeway) -> float:
+def tolerance_of(decision: Decision, allowed_change: ChangeMargins) -> float:
     """Return how far the numbers in a question's answer may move, if its scores stay within their gate."""
     if isinstance(decision, SpanDecision):
         return (
-            leeway.score / 2
+            allowed_change.score / 2
         )  # a word's logit moves by at most twice the gate, and the sigmoid's slope is 1/4
-    return leeway.score * min(2 * len(decision.names), SUMMED_PROBABILITIES)
+    return allowed_change.score * min(2 * len(decision.names), SUMMED_PROBABILITIES)
 
 
 def change_of(
-    target: str, case: str, before: Decision, after: Decision, leeway: Leeway | None
+    target: str, case: str, before: Decision, after: Decision, allowed_change: ChangeMargins | None
 ) -> Change | None:
-    """Describe how a question's outcome changed, if it did. With no `leeway`, no change is allowed."""
+    """Describe how a question's outcome changed, if it did. With no `allowed_change`, none may."""
     old, new = _outcome(before), _outcome(after)
     found = difference(old, new)
     if isinstance(before, SpanDecision):
@@ -67,7 +67,9 @@ def change_of(
         lost, gained = found.lost, found.gained
         if not found.changed and before.threshold == after.threshold:
             return None
-        allowed = leeway is not None and _only_close_words_changed(before, after, leeway.score)
+        allowed = allowed_change is not None and _only_close_words_changed(
+            before, after, allowed_change.score
+        )
         description = f"Of {len(before.spans)} spans, {len(lost)} lost; {len(gained)} gained."
         if before.threshold != after.threshold:
             description += f" The threshold moved from {before.threshold:.3g} to {after.threshold:.3g}."
@@ -76,11 +78,13 @@ def change_of(
     if not found.changed:
         return None
     # If all probabilities lie within the gate, only those that close to a threshold can have crossed it.
-    allowed = leeway is not None and bool(np.abs(after.scores - before.scores).max() <= leeway.score)
+    allowed = allowed_change is not None and bool(
+        np.abs(after.scores - before.scores).max() <= allowed_change.score
+    )
     description = f"{', '.join(old.picked) or 'Nothing'} became {', '.join(new.picked) or 'nothing'}."
     if before.threshold is None:
         second, first = np.sort(before.probabilities)[-2:]
-        allowed = allowed and leeway is not None and bool(first - second < leeway.lead)
+        allowed = allowed and allowed_change is not None and bool(first - second < allowed_change.lead)
         description += f" It had led by {first - second:.3f}."
     return Change(target, case, before.question, allowed, description)
 

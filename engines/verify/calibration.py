@@ -6,19 +6,10 @@ from functools import partial, reduce
 
 import numpy as np
 
-from s1rt.engines.recalibration import (
-    Files,
-    Recalibration,
-    model_files,
-    planner_of,
-    read_recalibration,
-    with_settings,
-)
 from s1rt.engines.verify import targets
 from s1rt.engines.verify.cases import PlannedCase, plan_cases
 from s1rt.engines.verify.compare import differences
 from s1rt.engines.verify.results import Check, Finding, Note
-from s1rt.export.frozen.format import Frozen
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.families.contract import FittedSettings
 from s1rt.runtime.families.registry import family_named
@@ -26,6 +17,15 @@ from s1rt.runtime.files.text import decode_text
 from s1rt.runtime.loading import open_planner
 from s1rt.runtime.plan import Planner, SpanDecision
 from s1rt.scoring.probabilities import sigmoid
+from s1rt.store.frozen.format import Frozen
+from s1rt.store.recalibration import (
+    Files,
+    Recalibration,
+    model_files,
+    planner_of,
+    read_recalibration,
+    with_settings,
+)
 
 _ROUNDING = 1e-6
 

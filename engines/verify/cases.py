@@ -7,16 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from s1rt.engines.verify.run import GraphOutputs, graphs_of, run_on_cpu
-from s1rt.export.frozen.format import (
-    FINAL,
-    Frozen,
-    FrozenCase,
-    Recording,
-    block_starts,
-    sample_tokens,
-    token_ids_of,
-)
-from s1rt.export.frozen.gates import ROTARY, Gates
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.bundle.bundle import Bundle
@@ -29,6 +19,16 @@ from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Image, Plan, Planner, SpanDecision, Tree
 from s1rt.scoring.arrays import Floats, Ints
+from s1rt.store.frozen.format import (
+    FINAL,
+    Frozen,
+    FrozenCase,
+    Recording,
+    block_starts,
+    sample_tokens,
+    token_ids_of,
+)
+from s1rt.store.frozen.gates import ROTARY, Gates
 
 _LOOSE = 0.25
 """A gate on probabilities that is wider than this lets almost any answer pass."""

@@ -13,8 +13,8 @@ from polygraphy.comparator import Comparator, RunResults, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
 from s1rt.engines.verify.results import Check, ComparedArrays, Finding, Measure, Subject
-from s1rt.export.frozen.gates import NEARLY_ALL, Gate, bulk_of, error_scale
 from s1rt.scoring.arrays import Array
+from s1rt.store.frozen.gates import NEARLY_ALL, Gate, bulk_of, error_scale
 
 _KEPT_VALUES = 1 << 17
 """Polygraphy gets this many values of each output: those furthest off, which decide the verdict.

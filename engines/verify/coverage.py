@@ -33,7 +33,7 @@ class Sample:
 
 
 @dataclass(frozen=True, eq=False)
-class Filling:
+class ProbePass:
     """The samples of one pass, in order. A sample may come many times."""
 
     samples: Sequence[Sample]
@@ -103,7 +103,7 @@ def samples_of(
     return [*samples, *(_probe(samples[0], min(tokens, context, capacity.tokens)) for tokens in probes)]
 
 
-def fillings(samples: Sequence[Sample], build: Build, buckets: Sequence[range]) -> Iterator[Filling]:
+def probe_passes(samples: Sequence[Sample], build: Build, buckets: Sequence[range]) -> Iterator[ProbePass]:
     """Fill a pass for each of these ranges of tokens. Each starts at another sample."""
     for turn, bucket in enumerate(buckets):
         limits = next(each.limits for each in build.profiles if bucket[-1] <= each.limits["tokens"])
@@ -121,7 +121,7 @@ def fillings(samples: Sequence[Sample], build: Build, buckets: Sequence[range]) 
         if size.tokens < bucket.start:  # a --max-tokens just above a bucket leaves a narrow one
             chosen.append(_probe(samples[0], bucket.start - size.tokens))
         if sum((sample.piece.size for sample in chosen), Size()).within(capacity):
-            yield Filling(chosen)
+            yield ProbePass(chosen)
 
 
 def _probe(source: Sample, tokens: int) -> Sample:

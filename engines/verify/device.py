@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from s1rt.engines.qualification import Coverage, token_buckets
 from s1rt.engines.verify.alone import Errors, limits_for
 from s1rt.engines.verify.cases import PlannedCase
 from s1rt.engines.verify.compare import Pair, compare_or_fail, grouped
-from s1rt.engines.verify.coverage import Filling, Sample, fillings, graphs_reached, samples_of
+from s1rt.engines.verify.coverage import ProbePass, Sample, graphs_reached, probe_passes, samples_of
 from s1rt.engines.verify.expected import Emulated, emulate_graphs
 from s1rt.engines.verify.judge import Setup
 from s1rt.engines.verify.results import Check, ComparedArrays, Finding, Measure, Note
@@ -22,6 +21,7 @@ from s1rt.runtime.execution.packing import Piece
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.requests.samples import Mode
 from s1rt.scoring.arrays import Floats
+from s1rt.store.qualification import Coverage, token_buckets
 
 _Runs = Mapping[Piece, Emulated]
 
@@ -34,9 +34,9 @@ class DeviceChecks:
         assert build is not None
         self._setup, self._target, self._backend, self._build = setup, target, backend, build
         samples = samples_of(cases, backend.limits, setup.bundle.manifest.backbone.max_tokens)
-        self._filled = list(fillings(samples, build, _buckets(build, setup.mode)))
+        self._filled = list(probe_passes(samples, build, _buckets(build, setup.mode)))
         self._samples = list(dict.fromkeys([*samples, *(s for each in self._filled for s in each.samples)]))
-        self._singles = [Filling([sample]) for sample in self._samples]
+        self._singles = [ProbePass([sample]) for sample in self._samples]
 
     @property
     def coverage(self) -> Coverage:
@@ -81,14 +81,14 @@ class DeviceChecks:
         probed: dict[Sample, Floats] = {}
         labelled = []
         with self._setup.timeline.activity(f"verify {name} passes of every size"):
-            for filling in order:
-                packed = Pass(filling.pieces(), self._setup.bundle.manifest, backend.graphs)
+            for probe_pass in order:
+                packed = Pass(probe_pass.pieces(), self._setup.bundle.manifest, backend.graphs)
                 try:
                     blocks = packed.logits(backend.run(packed.program))
                 except BackendError as error:
                     yield Check.from_faults(name, "structure", "whole passes", [str(error)])
                     return
-                for number, sample in enumerate(filling.samples, 1):
+                for number, sample in enumerate(probe_pass.samples, 1):
                     for branch in sample.piece.branches:
                         _, logits = next(blocks)
                         case = sample.case
@@ -96,7 +96,7 @@ class DeviceChecks:
                             case.frozen.logits[branch.index] if case else probed.setdefault(sample, logits)
                         )
                         gates = self._setup.gates.of_case(sample.name).at(Precision.BF16)
-                        label = f"block {branch.block.name} of request {number}, {filling.label(sample)}"
+                        label = f"block {branch.block.name} of request {number}, {probe_pass.label(sample)}"
                         pair = Pair(expected, logits, gates.tensors.get(branch.head))
                         labelled.append((branch.head, label, pair))
         for head, pairs in grouped(labelled):
@@ -104,13 +104,13 @@ class DeviceChecks:
             yield from compare_or_fail(name, "logits", f"{head} in whole passes", pairs, gate)
 
     def _head_alone(
-        self, graph: Graph, place: str, runs: _Runs, passes: Mapping[Filling, Pass]
+        self, graph: Graph, place: str, runs: _Runs, passes: Mapping[ProbePass, Pass]
     ) -> Iterator[Finding]:
         """Hold a head to the FP32 gate, since it computes in FP32 everywhere."""
         pairs = {}
-        for filling in self._singles:
-            for name, values in self._run(graph, filling, passes[filling], runs).items():
-                (sample,) = filling.samples
+        for probe_pass in self._singles:
+            for name, values in self._run(graph, probe_pass, passes[probe_pass], runs).items():
+                (sample,) = probe_pass.samples
                 exact = runs[sample.piece].outputs[name].exact
                 gate = self._setup.gates.of_case(sample.name).heads_alone.get(graph.name)
                 pairs[f"{sample.name}, output {name}"] = Pair(exact, values.reshape(len(values), -1), gate)
@@ -119,16 +119,16 @@ class DeviceChecks:
         )
 
     def _graph_alone(
-        self, graph: Graph, place: str, runs: _Runs, passes: Mapping[Filling, Pass]
+        self, graph: Graph, place: str, runs: _Runs, passes: Mapping[ProbePass, Pass]
     ) -> Iterator[Finding]:
         limits = dict(zip(runs, limits_for([run.outputs for run in runs.values()]), strict=True))
         found: list[tuple[str, Errors]] = []
-        for filling in self._singles if graph.role == "encoder" else passes:
-            for name, values in self._run(graph, filling, passes[filling], runs).items():
-                own = [limits[sample.piece][name] for sample in filling.samples]
+        for probe_pass in self._singles if graph.role == "encoder" else passes:
+            for name, values in self._run(graph, probe_pass, passes[probe_pass], runs).items():
+                own = [limits[sample.piece][name] for sample in probe_pass.samples]
                 parts = np.split(values, np.cumsum([len(each.exact) for each in own])[:-1])
-                for sample, limit, part in zip(filling.samples, own, parts, strict=True):
-                    where = f"In {filling.label(sample)}, {name}"
+                for sample, limit, part in zip(probe_pass.samples, own, parts, strict=True):
+                    where = f"In {probe_pass.label(sample)}, {name}"
                     if not np.isfinite(part).all():
                         yield Check(self._target, "alone", place, False, f"{where} holds NaN or an infinity.")
                         yield ComparedArrays.failing(self._target, place)
@@ -136,9 +136,9 @@ class DeviceChecks:
                     found.append((where, limit.errors(part)))
         yield from self._judged(place, found)
 
-    def _run(self, graph: Graph, filling: Filling, packed: Pass, runs: _Runs) -> dict[str, Floats]:
+    def _run(self, graph: Graph, probe_pass: ProbePass, packed: Pass, runs: _Runs) -> dict[str, Floats]:
         """Run a pass's steps of one graph on the samples' emulated inputs, laid end to end."""
-        earlier = [runs[sample.piece].earlier for sample in filling.samples if sample.piece in runs]
+        earlier = [runs[sample.piece].earlier for sample in probe_pass.samples if sample.piece in runs]
         results: dict[str, Floats] = {}
         for step in steps_of(packed, graph):
             sources = (value for value in step.inputs.values() if isinstance(value, str))

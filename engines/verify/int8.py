@@ -21,13 +21,13 @@ from s1rt.engines.verify.judge import Setup
 from s1rt.engines.verify.results import Check, Finding, Note
 from s1rt.engines.verify.run import steps_of
 from s1rt.engines.verify.taps import tap
-from s1rt.export.frozen.gates import INT8_BUDGET, Gate
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Graph
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.execution.passes import Pass
 from s1rt.scoring.arrays import Array, Doubles, Floats
+from s1rt.store.frozen.gates import INT8_BUDGET, Gate
 
 EMULATION_GATE = 1e-5
 """On any value, as a share of its token's largest. Integer sums are exact, so only the scales round."""

@@ -15,18 +15,9 @@ import numpy as np
 import onnx_ir as ir
 
 import s1rt.engines.verify
-from s1rt.engines.qualification import (
-    GpuRun,
-    Qualification,
-    qualification_of,
-    read_qualification,
-    write_qualification,
-)
 from s1rt.engines.verify import targets
 from s1rt.engines.verify.emulation import is_cast_to_bf16, read_graph
 from s1rt.engines.verify.results import FROZEN_TENSORS, Check, Note
-from s1rt.export.frozen.format import Frozen
-from s1rt.export.storage.cache import CacheEntry, cached, source_digest
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import MANIFEST
 from s1rt.runtime.bundle.manifest import EngineKind, GraphFile, Variant
@@ -34,6 +25,15 @@ from s1rt.runtime.errors import BackendError, BundleError, StorageError
 from s1rt.runtime.files.digests import FileRecord, damaged_files, record_of
 from s1rt.runtime.requests.samples import Mode
 from s1rt.scoring.arrays import Array
+from s1rt.store.cache import CacheEntry, cached, source_digest
+from s1rt.store.frozen.format import Frozen
+from s1rt.store.qualification import (
+    GpuRun,
+    Qualification,
+    qualification_of,
+    read_qualification,
+    write_qualification,
+)
 
 _BUNDLE = targets.BUNDLE.name
 _SLAB = 1 << 24
@@ -243,7 +243,7 @@ def _is_rounding(fp32: ir.TensorProtocol, bf16: ir.TensorProtocol) -> bool:
 
 
 def _slabs(tensor: ir.ExternalTensor, dtype: type[np.generic]) -> Iterator[Array]:
-    """Read a weight in parts. onnx-ir 1.2 refuses a file with several hard links, which bundles of format 1 may have."""
+    """Read a weight in parts. onnx-ir 1.2 refuses hard links, which bundles of format 1 may have."""
     with Path(tensor.path).open("rb") as file:
         file.seek(tensor.offset or 0)
         for start in range(0, tensor.size, _SLAB):

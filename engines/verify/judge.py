@@ -28,8 +28,6 @@ from s1rt.engines.verify.run import (
     running_order,
     stretches,
 )
-from s1rt.export.frozen.format import Frozen
-from s1rt.export.frozen.gates import Gates, PrecisionGates, coarsest
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.bundle.bundle import Bundle
@@ -40,6 +38,8 @@ from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.plan import Planner
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.samples import Mode
+from s1rt.store.frozen.format import Frozen
+from s1rt.store.frozen.gates import Gates, PrecisionGates, coarsest
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,20 +208,20 @@ def _check_answers(target: _Loaded, outputs: GraphOutputs) -> Iterator[Finding]:
         response, decisions, found = plan.respond(logits), plan.decisions(frozen.logits), list[str]()
         questions = [decision.question for decision in decisions]
         for before, after in zip(decisions, plan.decisions(logits), strict=True):
-            question, leeway = before.question, gates.leeway(before.kind)
+            question, allowed_change = before.question, gates.allowed_change(before.kind)
             if before.scores.size:
                 pair = Pair(before.scores, after.scores, gates.answers.get(before.kind))
                 labelled.append((before.kind, f"{frozen.name}, question {question}", pair))
-            if change := change_of(target.name, frozen.name, before, after, leeway):
+            if change := change_of(target.name, frozen.name, before, after, allowed_change):
                 yield change
                 faults += (
                     []
                     if change.allowed
                     else [f"In {frozen.name}, question {question} changed: {change.description}"]
                 )
-            elif leeway:
+            elif allowed_change:
                 found += answer_differences(
-                    frozen.response, response, question, questions, tolerance_of(before, leeway)
+                    frozen.response, response, question, questions, tolerance_of(before, allowed_change)
                 )
         if (tolerance := gates.response_tolerance) is not None:
             found += response_differences(frozen.response, response, tolerance)

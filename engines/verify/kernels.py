@@ -10,9 +10,9 @@ import numpy as np
 import s1rt.engines.kernels
 from s1rt.engines.kernels.interpret import check_mixer
 from s1rt.engines.verify.results import Check, Evidence, Finding, Measure, Target
-from s1rt.export.storage.cache import cached, source_digest
 from s1rt.runtime.bundle.manifest import Manifest, Mixer
 from s1rt.runtime.progress import Timeline
+from s1rt.store.cache import cached, source_digest
 
 _NAME, _TITLE = "kernels", "The kernels' source, in Triton's interpreter"
 _FILE = "errors.npz"

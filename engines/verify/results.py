@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from s1rt.engines.qualification import Coverage, Qualification
 from s1rt.runtime.bundle.manifest import Build, Graph, Source
 from s1rt.runtime.plan import MarkedSpan
 from s1rt.runtime.progress import Activity
 from s1rt.scoring.arrays import Array
+from s1rt.store.qualification import Coverage, Qualification
 
 _FAULTS_SHOWN = 3
 

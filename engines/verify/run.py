@@ -10,8 +10,6 @@ import numpy as np
 import s1rt.engines.verify
 import s1rt.runtime.backends
 from s1rt.engines.verify.results import GraphInputs
-from s1rt.export.storage.cache import cached, source_digest
-from s1rt.export.storage.staging import require_disk
 from s1rt.runtime.backends.contract import BACKBONE, Backend, Program, Step
 from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.runtime.bundle.bundle import Bundle
@@ -20,6 +18,8 @@ from s1rt.runtime.errors import BackendError, BundleError, StorageError
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.files.digests import array_digest
 from s1rt.scoring.arrays import Array, Floats
+from s1rt.store.cache import cached, source_digest
+from s1rt.store.staging import require_disk
 
 _CACHED_SPLIT_TOKENS = 4096
 """A split graph hands on about ten times a stage's bytes, which for more tokens would flood the cache."""

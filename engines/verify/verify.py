@@ -8,7 +8,6 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from s1rt.engines.qualification import GpuRun, Qualification
 from s1rt.engines.verify import integrity, judge, targets
 from s1rt.engines.verify.calibration import frozen_planner
 from s1rt.engines.verify.cases import (
@@ -39,10 +38,6 @@ from s1rt.engines.verify.results import (
 )
 from s1rt.engines.verify.run import GraphError
 from s1rt.engines.verify.targets import TargetBackend
-from s1rt.export.frozen.format import DamagedError, Frozen
-from s1rt.export.frozen.gates import require_tightening
-from s1rt.export.frozen.read import read_frozen
-from s1rt.export.storage.cache import not_keeping, tool_versions
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.ort.session import onnx_runtime
@@ -50,6 +45,11 @@ from s1rt.runtime.bundle.bundle import FROZEN, Bundle
 from s1rt.runtime.errors import BackendError, BundleError, UnavailableError
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.samples import Mode
+from s1rt.store.cache import not_keeping, tool_versions
+from s1rt.store.frozen.format import DamagedError, Frozen
+from s1rt.store.frozen.gates import require_tightening
+from s1rt.store.frozen.read import read_frozen
+from s1rt.store.qualification import GpuRun, Qualification
 
 T = TypeVar("T")
 

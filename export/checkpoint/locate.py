@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from s1rt.export.checkpoint.checksums import LOCK, LOCK_LEVELS, SUMS, check_listed, lock_file
 from s1rt.runtime.errors import CheckpointError, require
 from s1rt.runtime.files.digests import records_of
-from s1rt.runtime.files.text import legible
+from s1rt.runtime.files.text import valid_unicode
 
 _HUB_ID = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<subfolder>\w[\w./-]*?))?/?(?:@(?P<revision>\S+))?"
@@ -42,7 +42,7 @@ class Location:
     @property
     def label(self) -> str:
         """A name for what lies here, which gives away no folder above it."""
-        return str(self.repo / self.subfolder) if self.repo else legible(self.folder.resolve().name)
+        return str(self.repo / self.subfolder) if self.repo else valid_unicode(self.folder.resolve().name)
 
     @property
     def lock(self) -> Path | None:

@@ -6,7 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from s1rt.export.frozen.gates import (
+from s1rt.export.reference.run import States, TokenPath
+from s1rt.runtime.plan import Plan, SpanDecision
+from s1rt.scoring.arrays import Array, Floats
+from s1rt.store.frozen.gates import (
     ROTARY,
     Drift,
     GateByPrecision,
@@ -17,9 +20,6 @@ from s1rt.export.frozen.gates import (
     gate_for_states,
     gate_for_words,
 )
-from s1rt.export.reference.run import States, TokenPath
-from s1rt.runtime.plan import Plan, SpanDecision
-from s1rt.scoring.arrays import Array, Floats
 
 _ENOUGH_QUESTIONS = 32
 

@@ -5,12 +5,8 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from s1rt.export.cache_keys import TOOLS, code_key, runtime_key
 from s1rt.export.families.open import Checkpoint
-from s1rt.export.frozen.format import FORMAT, read_native, write_frozen
-from s1rt.export.frozen.gates import Gates
-from s1rt.export.storage.cache import CacheEntry, cached, not_keeping, tool_versions
-from s1rt.export.storage.keys import TOOLS, code_key, runtime_key
-from s1rt.export.storage.outputs import staged_output
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.families.registry import CUA
 from s1rt.runtime.files.text import Json
@@ -18,6 +14,10 @@ from s1rt.runtime.plan import Plan
 from s1rt.runtime.progress import Timeline
 from s1rt.runtime.requests.files import plan_all
 from s1rt.runtime.requests.samples import Mode
+from s1rt.store.cache import CacheEntry, cached, not_keeping, tool_versions
+from s1rt.store.frozen.format import FORMAT, read_native, write_frozen
+from s1rt.store.frozen.gates import Gates
+from s1rt.store.outputs import staged_output
 
 NATIVE, BOUNDARY = "native", "boundary"
 

@@ -6,8 +6,6 @@ import numpy as np
 import torch
 
 from s1rt.export.families.contract import ExportableModel
-from s1rt.export.frozen.format import FrozenCase, Recording, block_starts, sample_tokens, token_ids_of
-from s1rt.export.frozen.gates import ROTARY, Drift, Gates, error_scale
 from s1rt.export.reference.drift import gates_for_traffic, gates_from
 from s1rt.export.reference.run import ReferenceRun, States, TokenPath, paths_of
 from s1rt.runtime.errors import CheckpointError
@@ -15,6 +13,8 @@ from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Plan
 from s1rt.runtime.progress import Timeline
 from s1rt.scoring.arrays import Floats, Ints
+from s1rt.store.frozen.format import FrozenCase, Recording, block_starts, sample_tokens, token_ids_of
+from s1rt.store.frozen.gates import ROTARY, Drift, Gates, error_scale
 
 _GROUP_VALUES = 1 << 27
 """Of one layer's output: 2 GB in both precisions, with the next layer's beside it."""

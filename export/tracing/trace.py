@@ -10,9 +10,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from s1rt.export.storage.cache import cached
-from s1rt.export.storage.keys import code_key
+from s1rt.export.cache_keys import code_key
 from s1rt.export.tracing.ops import Traceable
+from s1rt.store.cache import cached
 
 OPSET = 23
 _FILE = "trace.onnx"

@@ -31,7 +31,7 @@ class Actors:
     threads: int
 
     @classmethod
-    def filling(
+    def probe_pass(
         cls,
         nodes: Sequence[Node],
         backend: BackendChoice,

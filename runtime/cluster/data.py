@@ -82,7 +82,9 @@ class RayCluster:
         losses: Counter[int] = Counter()  # by the rows that were done, so that progress starts a new count
         with _connected(self.address):
             while True:
-                actors = Actors.filling(_nodes(), backend, self.actors, choice.threads, or_fewer=bool(losses))
+                actors = Actors.probe_pass(
+                    _nodes(), backend, self.actors, choice.threads, or_fewer=bool(losses)
+                )
                 _log.info(
                     "Ray actors: %d. Backend: %s. Threads each: %d.",
                     actors.count,

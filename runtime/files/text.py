@@ -107,7 +107,7 @@ def encode_json(value: object, order: Literal["deterministic"] | None = None) ->
         return msgspec.json.encode(_legible_strings(msgspec.to_builtins(value)), order=order)
 
 
-def legible(name: str) -> str:
+def valid_unicode(name: str) -> str:
     """Make a file name or argument printable: bytes that the locale rejected become UTF-8 or escapes."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
@@ -117,4 +117,4 @@ def _legible_strings(value: object) -> object:
         return {_legible_strings(key): _legible_strings(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_legible_strings(item) for item in value]
-    return legible(value) if isinstance(value, str) else value
+    return valid_unicode(value) if isinstance(value, str) else value

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from starlette.requests import Request
 
 from s1rt.runtime.execution.jobs import Job
-from s1rt.runtime.http.roster import Served
+from s1rt.runtime.http.models import Served
 
 REQUEST_ID_HEADERS = ("x-typesafe-request-id", "x-request-id")
 _HARMLESS_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")

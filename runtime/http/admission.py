@@ -62,7 +62,7 @@ class ByteBudget:
         """When a client last sent some of a body, or read some of a large reply."""
         self._paced_until = 0.0
         self._limit = limit
-        self._large: dict[Share, None] = {}  # oldest first
+        self._large: dict[Reservation, None] = {}  # oldest first
         self._lock = threading.Lock()
 
     @property
@@ -70,7 +70,7 @@ class ByteBudget:
         with self._lock:
             return sum(share.size for share in self._large)
 
-    def grow(self, share: "Share", size: int) -> None:
+    def grow(self, share: "Reservation", size: int) -> None:
         """Let a share hold `size` bytes, or raise a 429."""
         with self._lock:
             if size > SMALL_BYTES and not share.evicted:
@@ -83,11 +83,11 @@ class ByteBudget:
         self._paced_until = max(now, self._paced_until) + size / _BYTES_PER_SECOND
         await asyncio.sleep(self._paced_until - now)
 
-    def release(self, share: "Share") -> None:
+    def release(self, share: "Reservation") -> None:
         with self._lock:
             self._large.pop(share, None)
 
-    def _make_room(self, share: "Share", size: int) -> None:
+    def _make_room(self, share: "Reservation", size: int) -> None:
         others = [other for other in self._large if other is not share]
         lacking = size + sum(other.size for other in others) - self._limit
         whole = max(size, (share.moving and share.moving.upload_bytes) or 0)
@@ -107,7 +107,7 @@ class ByteBudget:
             moving.stop()
 
 
-class Share:
+class Reservation:
     """The bytes of one body or reply. Close it to give them back."""
 
     def __init__(self, budget: ByteBudget) -> None:

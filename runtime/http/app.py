@@ -19,7 +19,7 @@ from starlette.types import Lifespan
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.errors import BackendError, RequestError, S1rtError
 from s1rt.runtime.families.registry import family_named
-from s1rt.runtime.files.text import Json, legible
+from s1rt.runtime.files.text import Json, valid_unicode
 from s1rt.runtime.http.access_log import REQUEST_ID_HEADERS, Record, log_access, open_access_log
 from s1rt.runtime.http.metrics import Metrics
 from s1rt.runtime.http.openapi import ModelCard, Models, describe
@@ -70,7 +70,7 @@ def create_app(
         models = [(served, _loaded(each, backend, device, stack)) for served, each in given]
         apis = [family_named(each.family).make_api(each.planner, served) for served, each in models]
         service = Service(apis, [each.max_queue for _, each in models], settings)
-        service.roster.start([each for _, each in models])
+        service.models.start([each for _, each in models])
         owned = stack.pop_all()
 
     @contextlib.asynccontextmanager
@@ -98,8 +98,8 @@ class SystemOneApp(FastAPI):
     """The routes. Each is a coroutine that does no heavy work, so that probes are answered under load."""
 
     def __init__(self, service: Service, lifespan: Lifespan[FastAPI] | None = None) -> None:
-        super().__init__(title=", ".join(service.roster.names), redoc_url=None, lifespan=lifespan)
-        self._service, self._roster = service, service.roster
+        super().__init__(title=", ".join(service.models.names), redoc_url=None, lifespan=lifespan)
+        self._service, self._served_models = service, service.models
         self._metrics = Metrics(service)
         if service.settings.access_log:
             open_access_log()
@@ -140,36 +140,38 @@ class SystemOneApp(FastAPI):
             record.key = self._service.keys.check(request.headers)
         except RequestError as error:
             return self._finish(self._refusal(error, record), record)
-        digests = {each.name: each.model.digest for each in self._roster.served}
+        digests = {each.name: each.model.digest for each in self._served_models.served}
         cards = [
             ModelCard(api.name, card.release_date, card.description, digests.get(api.name, ""))
-            for api in self._roster.apis
+            for api in self._served_models.apis
             for card in [api.planner.card]
         ]
         return self._finish(JSONResponse(msgspec.to_builtins(Models(cards))), record)
 
     async def _health(self) -> Response:
         """Answer in the first model's form, for all the models."""
-        state, body = self._roster.state, self._roster.apis[0].health
+        state, body = self._served_models.state, self._served_models.apis[0].health
         if state == "ready":
             return JSONResponse(body)
         if state == "loading":
             return JSONResponse(body | {"status": state})
         failures = [
-            f"{each.name}: {why}" for each in self._roster.served if (why := each.model.scheduler.failure)
+            f"{each.name}: {why}"
+            for each in self._served_models.served
+            if (why := each.model.scheduler.failure)
         ]
         reason = " ".join(failures) or "A model did not load. The server's log says why."
-        return JSONResponse(body | {"status": state, "reason": legible(reason)}, 503)
+        return JSONResponse(body | {"status": state, "reason": valid_unicode(reason)}, 503)
 
     async def _ready(self) -> Response:
-        ready = self._roster.state == "ready"
+        ready = self._served_models.state == "ready"
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 
     async def _metrics_page(self) -> Response:
         return Response(self._metrics.page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def _refusal(self, error: RequestError, record: Record) -> Response:
-        api = record.served.api if record.served else self._roster.apis[0]
+        api = record.served.api if record.served else self._served_models.apis[0]
         return JSONResponse(api.error_body(error), error.status, _ADVICE.get(error.status))
 
     def _finish(self, response: Response, record: Record) -> Response:

@@ -8,7 +8,7 @@ from starlette.requests import Request
 
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.api import media_type
-from s1rt.runtime.http.admission import Share
+from s1rt.runtime.http.admission import Reservation
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -42,7 +42,7 @@ def encoding_of(headers: Mapping[str, str]) -> str:
     return headers.get("content-encoding", "").strip().lower() or "identity"
 
 
-async def read(request: Request, limit: int, seconds: float, share: Share) -> list[bytes]:
+async def read(request: Request, limit: int, seconds: float, share: Reservation) -> list[bytes]:
     """Read the body as it was sent, counting it in `share`. Joining the chunks is work for a thread."""
     chunks: list[bytes] = []
     try:

@@ -18,7 +18,7 @@ from s1rt.runtime.execution.scheduler import MAX_QUEUE
 from s1rt.runtime.families.api import Api
 from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.http.host_memory import available_bytes
-from s1rt.runtime.http.roster import Roster
+from s1rt.runtime.http.models import ServedModels
 from s1rt.runtime.loading import open_planner, start_model
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
@@ -87,17 +87,17 @@ class Deployment:
             started.pop_all()
         return [models[n] for n in range(len(opened))]
 
-    def reload(self, roster: Roster) -> None:
+    def reload(self, served_models: ServedModels) -> None:
         """Load every bundle again and swap the models. If any fails, the old ones all keep serving."""
         try:
-            models = self._load_beside([each.model for each in roster.served])
+            models = self._load_beside([each.model for each in served_models.served])
         except Exception as error:
-            roster.reloads["failed"] += 1
+            served_models.reloads["failed"] += 1
             expected = isinstance(error, S1rtError | OSError)
             _log.error("The reload failed, and the old models keep serving: %s", error, exc_info=not expected)
         else:
-            roster.replace(models)
-            roster.reloads["done"] += 1
+            served_models.replace(models)
+            served_models.reloads["done"] += 1
             _log.info("Reloaded.")
         release_freed_memory()
 

@@ -32,7 +32,7 @@ class Metrics(Collector):
         self._truncations = Counter(
             "s1rt_model_truncations", "Answers whose text was cut to fit.", ["model"], registry=self._registry
         )
-        for name in service.roster.names:  # so that they start at 0, and the first event shows in a rate
+        for name in service.models.names:  # so that they start at 0, and the first event shows in a rate
             self._waits.labels(name)
             self._truncations.labels(name)
         ProcessCollector(registry=self._registry)
@@ -50,23 +50,33 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        service, roster = self._service, self._service.roster
-        yield GaugeMetricFamily("s1rt_ready", "1 while every model can answer.", roster.state == "ready")
+        service, served_models = self._service, self._service.models
+        yield GaugeMetricFamily(
+            "s1rt_ready", "1 while every model can answer.", served_models.state == "ready"
+        )
         yield GaugeMetricFamily("s1rt_requests_admitted", "Read, and not yet answered.", service.slots.used)
         yield GaugeMetricFamily("s1rt_held_bytes", "Large bodies and replies in memory.", service.budget.used)
-        yield from self._by_model(GaugeMetricFamily, "requests_queued", "Waiting for a pass.", roster.queued)
         yield from self._by_model(
-            CounterMetricFamily, "passes", "The passes run.", lambda name: roster.work_done(name).passes
+            GaugeMetricFamily, "requests_queued", "Waiting for a pass.", served_models.queued
         )
         yield from self._by_model(
-            CounterMetricFamily, "tokens", "The tokens in them.", lambda name: roster.work_done(name).tokens
+            CounterMetricFamily,
+            "passes",
+            "The passes run.",
+            lambda name: served_models.work_done(name).passes,
+        )
+        yield from self._by_model(
+            CounterMetricFamily,
+            "tokens",
+            "The tokens in them.",
+            lambda name: served_models.work_done(name).tokens,
         )
         reloads = CounterMetricFamily("s1rt_reloads", "Reloads on SIGHUP.", labels=["outcome"])
-        for outcome, count in roster.reloads.items():
+        for outcome, count in served_models.reloads.items():
             reloads.add_metric([outcome], count)
         ready = GaugeMetricFamily("s1rt_model_ready", "1 while the model can answer.", labels=["model"])
         identities = InfoMetricFamily("s1rt_model", "What answers under each name.", labels=["model"])
-        for each in roster.served:
+        for each in served_models.served:
             ready.add_metric([each.name], each.model.healthy)
             facts = {
                 key: str(getattr(each.model, key)) for key in ("digest", "family", "backend", "precision")
@@ -82,7 +92,7 @@ class Metrics(Collector):
         read: Callable[[str], int],
     ) -> Iterator[Metric]:
         """Give a number for each model, and their sum."""
-        values = {model: read(model) for model in self._service.roster.names}
+        values = {model: read(model) for model in self._service.models.names}
         family = kind(f"s1rt_model_{name}", text, labels=["model"])
         for model, value in values.items():
             family.add_metric([model], value)

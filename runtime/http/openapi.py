@@ -45,7 +45,7 @@ class Readiness(msgspec.Struct):
 
 
 def describe(service: Service) -> Json:
-    apis = service.roster.apis
+    apis = service.models.apis
     schemas = [api.schemas for api in apis]
     bodies = (kind for each in schemas for kind in (each.request, each.response, each.error))
     (models, health, readiness, *references), components = msgspec.json.schema_components(

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.http.admission import SMALL_BYTES, ByteBudget, Share
+from s1rt.runtime.http.admission import SMALL_BYTES, ByteBudget, Reservation
 
 _JSON = "application/json"
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
@@ -29,7 +29,7 @@ def encode(response: Json, *, large: bool) -> bytes:
 def reply_with(content: bytes, budget: ByteBudget, seconds: float) -> Response:
     if len(content) <= SMALL_BYTES:
         return Response(content, media_type=_JSON)
-    share = Share(budget)
+    share = Reservation(budget)
     share.take(len(content))
     return _LargeReply(content, share, seconds)
 
@@ -37,7 +37,7 @@ def reply_with(content: bytes, budget: ByteBudget, seconds: float) -> Response:
 class _LargeReply(Response):
     """Goes out as fast as the client reads it, and counts in the budget until it has gone."""
 
-    def __init__(self, content: bytes, share: Share, seconds: float) -> None:
+    def __init__(self, content: bytes, share: Reservation, seconds: float) -> None:
         super().__init__(content, media_type=_JSON)
         self._share, self._seconds = share, seconds
 

@@ -43,16 +43,16 @@ def serve(deployment: Deployment, settings: Settings, host: str, port: int | Non
         server = _Server(service)
         with _listen(
             host,
-            service.roster.apis[0].port if port is None else port,
+            service.models.apis[0].port if port is None else port,
             None if settings.no_auth else service.keys,
         ) as listener:
             thread = threading.Thread(target=server.run, args=([listener],), name="s1rt-server", daemon=True)
             _announce(service, listener)
             thread.start()
             try:
-                service.roster.start(deployment.start(opened))
+                service.models.start(deployment.start(opened))
             except BaseException:
-                service.roster.start(())
+                service.models.start(())
                 server.should_exit = True
                 thread.join()
                 service.stop_threads()
@@ -61,7 +61,7 @@ def serve(deployment: Deployment, settings: Settings, host: str, port: int | Non
             try:
                 _serve_until_drained(server, thread, service, reloader)
             finally:
-                for each in service.roster.served:
+                for each in service.models.served:
                     each.model.close()
 
 
@@ -113,7 +113,7 @@ class _Reloader:
             service.keys.read_again()
         except S1rtError as error:
             _log.error("The API keys stay as they were: %s", error)
-        self._deployment.reload(service.roster)
+        self._deployment.reload(service.models)
 
 
 class _Server(uvicorn.Server):
@@ -194,4 +194,4 @@ def _listen(host: str, port: int, keys: ApiKeys | None) -> socket.socket:
 def _announce(service: Service, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    _log.info("Listening on %s, and loading %s.", url, ", ".join(service.roster.names))
+    _log.info("Listening on %s, and loading %s.", url, ", ".join(service.models.names))

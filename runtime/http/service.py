@@ -14,10 +14,10 @@ from s1rt.runtime.execution.jobs import Job
 from s1rt.runtime.families.api import Api
 from s1rt.runtime.http import bodies, replies
 from s1rt.runtime.http.access_log import Record
-from s1rt.runtime.http.admission import ByteBudget, Share, Slots
+from s1rt.runtime.http.admission import ByteBudget, Reservation, Slots
 from s1rt.runtime.http.keys import ApiKeys
 from s1rt.runtime.http.lanes import Lane, make_lanes
-from s1rt.runtime.http.roster import Roster, Served, not_running, route
+from s1rt.runtime.http.models import Served, ServedModels, not_running, route
 from s1rt.runtime.http.settings import Settings
 from s1rt.runtime.plan import Plan, Planner
 from s1rt.runtime.requests.json_checks import MAX_BODY_VALUES, holds_too_many_values
@@ -31,7 +31,7 @@ BUDGET_BYTES = 96 * 2**20
 class _Upload:
     headers: Mapping[str, str]
     chunks: list[bytes]
-    share: Share
+    share: Reservation
     limit: int
 
 
@@ -46,7 +46,7 @@ class Service:
     """Answers requests. It starts before the models load, and early requests wait for them."""
 
     def __init__(self, apis: Sequence[Api[Planner]], max_queues: Sequence[int], settings: Settings) -> None:
-        self.roster = Roster(apis, settings.max_request_tokens)
+        self.models = ServedModels(apis, settings.max_request_tokens)
         self.settings = settings
         self.keys = ApiKeys(settings.api_keys, settings.api_key_file, (api.api_key for api in apis))
         self.slots = Slots(sum(max_queues), "requests")
@@ -61,16 +61,16 @@ class Service:
 
     async def answer(self, request: Request, record: Record) -> Response:
         """Answer a request. Raise `RequestError` to refuse it, and `ClientDisconnect` if the client left."""
-        if len(served := self.roster.served) == 1:
+        if len(served := self.models.served) == 1:
             record.served = served[0]
         record.key = self.keys.check(request.headers)
         limit = self._max_body_bytes
         bodies.check_headers(request.headers, limit)
-        if len(apis := self.roster.apis) == 1:
+        if len(apis := self.models.apis) == 1:
             apis[0].check_headers(request.headers)
         self.slots.check()
         with contextlib.ExitStack() as stack:
-            share = stack.enter_context(contextlib.closing(Share(self.budget)))
+            share = stack.enter_context(contextlib.closing(Reservation(self.budget)))
             chunks = await bodies.read(request, limit, self.settings.body_timeout, share)
             stack.callback(chunks.clear)
             record.body_bytes = share.size
@@ -84,11 +84,11 @@ class Service:
 
     @property
     def _max_body_bytes(self) -> int:
-        return max(api.max_body_bytes for api in self.roster.apis)
+        return max(api.max_body_bytes for api in self.models.apis)
 
     async def _work(self, upload: _Upload, record: Record, held: contextlib.ExitStack) -> bytes:
-        await self.roster.wait_until_loaded()
-        models = held.enter_context(self.roster.lease())
+        await self.models.wait_until_loaded()
+        models = held.enter_context(self.models.lease())
         small, medium, _ = self._lanes
         # Only decompressing a body tells its size, so it moves on until a lane is wide enough.
         for lane in self._lanes:

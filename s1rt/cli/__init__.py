@@ -43,7 +43,7 @@ class _Group(TyperGroup, _Command):
 
 app = typer.Typer(
     cls=_Group,
-    help="Compile classifiers and System One decision models to TensorRT engines, verify them, and run them.\n\n"
+    help="Compile classifiers and decision models to TensorRT engines, verify them, and run them.\n\n"
     "Exit status: 0 fine, 1 a check failed, 2 bad input or set-up, 3 a fault in s1rt.",
     no_args_is_help=True,
     add_completion=False,

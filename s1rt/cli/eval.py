@@ -37,9 +37,9 @@ def eval(
 ) -> None:
     """Score a model against your labels. Exits with 1 if a limit is missed, or a row refused."""
     judging.prepare(report, bundle)
-    from s1rt.engines.evaluate.evaluate import evaluate
-    from s1rt.engines.evaluate.limits import Rule
     from s1rt.engines.reports.evaluation.scores import evaluation_report
+    from s1rt.evaluate.evaluate import evaluate
+    from s1rt.evaluate.limits import Rule
     from s1rt.runtime.batch.model_choice import ModelChoice
 
     rules = [Rule.parse(rule, "minimum") for rule in minimums or ()]

@@ -13,11 +13,11 @@ from typer import Argument, Exit, Option
 from s1rt.cli import options, row_options
 from s1rt.cli.console import CHECK_FAILED, print_json, stderr, stdout
 from s1rt.runtime.errors import S1rtError, require
-from s1rt.runtime.files.text import legible
+from s1rt.runtime.files.text import valid_unicode
 
 if TYPE_CHECKING:
-    from s1rt.engines.evaluate.labels import LabelledRows
     from s1rt.engines.reports.evaluation.document import Document
+    from s1rt.evaluate.labels import LabelledRows
 
 Labelled = Annotated[
     Path,
@@ -58,10 +58,10 @@ def labelled_rows(
     id: str | None,
     encoding: str | None,
 ) -> Iterator["LabelledRows"]:
-    from s1rt.engines.evaluate.labels import LabelledRows, label_columns
+    from s1rt.evaluate.labels import LabelledRows, label_columns
     from s1rt.runtime.batch.columns import require_columns
 
-    chosen = [legible(label) for label in labels or ()]
+    chosen = [valid_unicode(label) for label in labels or ()]
     asked = row_options.questions_of(questions, presets)
     columns = label_columns([*asked], chosen)
     name = "stdin" if input == Path("-") else str(input)

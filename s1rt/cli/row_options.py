@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from s1rt.runtime.files.text import Json, legible
+from s1rt.runtime.files.text import Json, valid_unicode
 
 if TYPE_CHECKING:
     from s1rt.runtime.batch.rows import InputRows
@@ -49,9 +49,9 @@ def open_rows(
     return InputRows.open(
         input,
         questions or None,
-        texts=[legible(name) for name in text or ()],
-        id=id and legible(id),
+        texts=[valid_unicode(name) for name in text or ()],
+        id=id and valid_unicode(id),
         encoding=encoding,
         labels=labels,
-        carried=[legible(name) for name in carried],
+        carried=[valid_unicode(name) for name in carried],
     )

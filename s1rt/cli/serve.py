@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from s1rt.cli import options
 from s1rt.runtime.errors import require
-from s1rt.runtime.files.text import legible
+from s1rt.runtime.files.text import valid_unicode
 from s1rt.runtime.http.settings import BODY_TIMEOUT, Settings
 
 
@@ -77,7 +77,7 @@ def serve(
         )
     deployment = Deployment(
         paths=[path.absolute() for path in (bundle, *(others or ()))],
-        names=[legible(each) for each in name or ()],
+        names=[valid_unicode(each) for each in name or ()],
         backend=backend,
         device=device,
         precision=precision,

@@ -12,10 +12,10 @@ from safetensors.numpy import load_file
 
 import s1rt
 from s1rt.engines.kernels.launches import launches_of
-from s1rt.export.frozen.read import read_frozen
 from s1rt.runtime.backends.contract import Program, Step
 from s1rt.runtime.families.letters import LetterReadout
 from s1rt.runtime.plan import Block, Tree
+from s1rt.store.frozen.read import read_frozen
 from tests.support import bundles
 from tests.support.cua_cases import (
     CASES,

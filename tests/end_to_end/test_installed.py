@@ -31,7 +31,9 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 DEPENDENCIES, EXTRAS = PYPROJECT["project"]["dependencies"], PYPROJECT["project"]["optional-dependencies"]
-PACKAGES = {"s1rt": "s1rt"} | {name: f"s1rt/{name}" for name in ("engines", "export", "runtime", "scoring")}
+PACKAGES = {"s1rt": "s1rt"} | {
+    name: f"s1rt/{name}" for name in ("engines", "evaluate", "export", "runtime", "scoring", "store")
+}
 
 
 def environment():

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import s1rt
-from s1rt.export.frozen.read import read_frozen
 from s1rt.runtime.backends.contract import Program, Step
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.families.vela.readouts import AXIS_LIMITS, OptionReadout, SpanReadout
 from s1rt.runtime.plan import SpanDecision
+from s1rt.store.frozen.read import read_frozen
 from tests.support import bundles
 from tests.support.checkpoints import copy_of, edited_json
 from tests.support.runners import BF16_FORMS, STAND_INS, running

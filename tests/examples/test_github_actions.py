@@ -12,7 +12,7 @@ import yaml
 from typer.main import get_command
 
 from s1rt.cli import app
-from s1rt.export.storage.cache import cached, is_cached
+from s1rt.store.cache import cached, is_cached
 
 ROOT = Path(__file__).parents[2]
 WORKFLOW = ROOT / "examples" / "github-actions.yml"

@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 import s1rt
-from s1rt.export.storage.bundles import write_manifest
 from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.bundle.bundle import KNOWN_ANSWER
+from s1rt.store.bundles import write_manifest
 from tests.support.stand_in import stand_in_device
 from tests.support.traffic import request_for
 

@@ -10,11 +10,11 @@ import onnx.parser
 import pytest
 
 from s1rt.engines.build.build import build
-from s1rt.export.storage.bundles import write_manifest
 from s1rt.runtime.backends.contract import Program, Step
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Backbone, Graph, GraphFile, Manifest, Source, TensorSpec
 from s1rt.runtime.files.digests import records_of
+from s1rt.store.bundles import write_manifest
 
 HIDDEN, VOCABULARY, PIXELS = 32, 50, 16
 ELEMENT_TYPES = {"bf16": onnx.TensorProto.BFLOAT16, "fp32": onnx.TensorProto.FLOAT}

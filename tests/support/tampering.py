@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from safetensors.numpy import load_file, save_file
 
-from s1rt.export.storage.bundles import write_manifest
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest_file import with_checksum
 from s1rt.runtime.files.digests import records_of
 from s1rt.runtime.files.text import write_json
+from s1rt.store.bundles import write_manifest
 
 VARIANTS = ("cpu", "fp32", "bf16")
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from s1rt.engines.qualification import Qualification
 from s1rt.engines.verify.results import Change, Check, Evidence, Measure, Target, Verification
 from s1rt.runtime.bundle.manifest import Build, Engine, Profile, Source
 from s1rt.runtime.plan import MarkedSpan
 from s1rt.runtime.progress import Activity
+from s1rt.store.qualification import Qualification
 
 TARGETS = (
     Target("bundle", "Files and engines", Evidence.BUILT),

@@ -1,6 +1,5 @@
 """The report of `s1rt compare`."""
 
-from s1rt.engines.evaluate.results import Comparison, Paired, QuestionChanges
 from s1rt.engines.reports.evaluation.document import (
     Cell,
     Document,
@@ -16,6 +15,7 @@ from s1rt.engines.reports.evaluation.document import (
     speed_table,
 )
 from s1rt.engines.reports.parts.text import counted, number
+from s1rt.evaluate.results import Comparison, Paired, QuestionChanges
 
 
 def comparison_report(found: Comparison) -> Document:

@@ -6,9 +6,9 @@ from typing import Literal
 
 import msgspec
 
-from s1rt.engines.evaluate.results import Confusion, Estimate, Example, Limit, Paired, Run
 from s1rt.engines.reports.parts.files import FORMAT, FORMAT_VERSION
 from s1rt.engines.reports.parts.text import counted, duration
+from s1rt.evaluate.results import Confusion, Estimate, Example, Limit, Paired, Run
 from s1rt.runtime.files.text import Json
 
 INTERVALS = "Small figures are 95% intervals. A dash marks what is undefined on these rows."

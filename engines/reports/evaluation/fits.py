@@ -1,6 +1,5 @@
 """The report of `s1rt calibrate`."""
 
-from s1rt.engines.evaluate.results import CalibrationResult, Estimate, Fit, Paired
 from s1rt.engines.reports.evaluation.document import (
     Cell,
     Document,
@@ -14,6 +13,7 @@ from s1rt.engines.reports.evaluation.document import (
     title_of,
 )
 from s1rt.engines.reports.parts.text import counted
+from s1rt.evaluate.results import CalibrationResult, Estimate, Fit, Paired
 
 _SHOWN = ("log_loss", "calibration_error", "precision", "recall", "f1")
 _ADVICE = (

@@ -1,6 +1,5 @@
 """The report of `s1rt eval`."""
 
-from s1rt.engines.evaluate.results import Evaluation, QuestionScores
 from s1rt.engines.reports.evaluation.document import (
     Cell,
     Document,
@@ -15,6 +14,7 @@ from s1rt.engines.reports.evaluation.document import (
     title_of,
 )
 from s1rt.engines.reports.parts.text import counted
+from s1rt.evaluate.results import Evaluation, QuestionScores
 from s1rt.scoring.metrics import LOSSES, OVERLAP_SHARES, SHARES
 
 _MOST_LABELS = 30

@@ -14,7 +14,6 @@ from s1rt.export.backbones.qwen35.vision import VisionConfig, VisionTower
 from s1rt.export.backbones.reference import Reference
 from s1rt.export.checkpoint.graphs import UnboundGraph, weights_digest
 from s1rt.export.checkpoint.locate import Location
-from s1rt.export.checkpoint.processor import PROCESSOR_FILES
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.export.families.cua.config import read_cua_config
 from s1rt.export.families.cua.published import name_and_version, published_modality
@@ -24,6 +23,7 @@ from s1rt.runtime.families.cua.plan import VISION_GRAPH
 from s1rt.runtime.families.cua.prompt import IMAGE_PAD, LETTERS
 from s1rt.runtime.families.cua.tokens import TOKENIZER_FILES, PromptTokenizer
 from s1rt.runtime.files.text import as_utf8, read_settings
+from s1rt.runtime.images.processor import PROCESSOR_FILES
 
 _log = logging.getLogger("s1rt")
 

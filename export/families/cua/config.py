@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from s1rt.export.checkpoint.processor import processor_file, read_vision
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.families.cua.config import (
     DEFAULT_MAX_PIXELS,
@@ -13,6 +12,7 @@ from s1rt.runtime.families.cua.config import (
     largest_image,
 )
 from s1rt.runtime.files.text import read_settings
+from s1rt.runtime.images.processor import processor_file, read_vision
 from s1rt.runtime.images.vision import Size
 
 _TEXT_TOKENS, _MULTIMODAL_TOKENS = 16_384, 4096

@@ -5,7 +5,7 @@ import re
 from s1rt.export.backbones.qwen35.lora import ADAPTER_WEIGHTS, Adapter, LoraConfig
 from s1rt.export.checkpoint.locate import Location
 from s1rt.runtime.families.cua.config import PUBLISHED_NAME, PUBLISHED_VERSION
-from s1rt.runtime.files.text import legible
+from s1rt.runtime.files.text import valid_unicode
 
 ADAPTER_DIGESTS = {
     "9b59c5aed96171a50b26526613766bbf44347a5c7af70f81efe6bcc6e9dbfb0e": "text",
@@ -42,7 +42,7 @@ def name_and_version(base: Location, adapter: Adapter | None, modality: str, dig
     source = adapter.location if adapter else base
     name = re.sub(r"/(text|multimodal)$", "", source.label)
     if name in ("text", "multimodal"):  # a subfolder, as in the published layout
-        name = legible(source.folder.resolve().parent.name)
+        name = valid_unicode(source.folder.resolve().parent.name)
     if name.rpartition("/")[2] in ("", PUBLISHED_NAME):
         name = f"cua-s1-{digest[:8]}"
     return name, f"{name}@{digest[:12]}"

@@ -72,7 +72,7 @@ class DeciderPlanner:
             Asked(each, isolate and request.independent and each.kind == "score" and each.may_isolate)
             for each in request.questions
         )
-        put = self._as_put(asked)
+        put = self._one_per_block(asked)
         state, lost = self._state(request)
         prompts = list(self._prompts([[each] for each in put] if request.independent else [put], len(state)))
         tree = _tree(state, prompts, [name for each in asked for name in each.block_names], put)
@@ -80,7 +80,7 @@ class DeciderPlanner:
         own = temperatures is settings.temperatures
         return DeciderPlan(self.name, asked, tree, lost, temperatures, own, self.options.rounded)
 
-    def _as_put(self, asked: Sequence[Asked]) -> list[Question]:
+    def _one_per_block(self, asked: Sequence[Asked]) -> list[Question]:
         """List the questions as the model reads them, one for each block."""
         limit_questions(sum(len(each.block_names) for each in asked))
         characters = sum(len(each.question.text) * len(each.block_names) for each in asked)

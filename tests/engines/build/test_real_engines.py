@@ -11,8 +11,8 @@ import pytest
 import s1rt
 from s1rt.engines.build.build import build
 from s1rt.engines.build.worker import BuilderProcess, Footprint
-from s1rt.export.frozen.read import read_frozen
 from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.store.frozen.read import read_frozen
 from tests.support import bundles
 from tests.support.checkpoints import FULL, LINEAR, random_vela
 from tests.support.runners import skip_without_card

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from s1rt.engines.qualification import Qualification
 from s1rt.engines.reports.parts.text import number, printable
 from s1rt.engines.reports.wording import gpu_evidence, outcomes, verdict
 from s1rt.engines.verify.results import Check, Evidence, Target
+from s1rt.store.qualification import Qualification
 from tests.support.verifications import TARGETS, failing, passing
 
 RECORD = Qualification("RTX 4090", "audit", "2026-01-01", {})

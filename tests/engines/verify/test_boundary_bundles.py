@@ -8,10 +8,10 @@ import pytest
 
 from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.families.open import open_checkpoint
-from s1rt.export.frozen import cua_boundary as boundary
 from s1rt.export.reference.freeze import freeze
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.loading import open_planner
+from s1rt.store.frozen import cua_boundary as boundary
 from tests.support import bundles
 from tests.support.tampering import copy_of, edit_weight, reseal
 

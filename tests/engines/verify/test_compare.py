@@ -6,12 +6,12 @@ from polygraphy.comparator import Comparator
 
 from s1rt.engines.verify.answers import answer_differences, change_of
 from s1rt.engines.verify.compare import Pair, compare, differences, run_results
-from s1rt.export.frozen.gates import Drift, Gate, Gates, Leeway, gate_for_states
 from s1rt.export.reference.drift import gates_for_traffic
 from s1rt.runtime.plan import MarkedSpan, OptionDecision, SpanDecision
+from s1rt.store.frozen.gates import ChangeMargins, Drift, Gate, Gates, gate_for_states
 
 VALUES = np.random.default_rng(0).standard_normal((200, 16)).astype(np.float32)
-LEEWAY = Leeway(score=0.1, lead=0.05)
+LEEWAY = ChangeMargins(score=0.1, lead=0.05)
 
 
 def check(actual, expected=VALUES, gate=Gate(1e-3), subject="states"):  # noqa: B008
@@ -140,11 +140,11 @@ def choice(first):
 
 
 @pytest.mark.parametrize(
-    ("lead", "leeway", "allowed"), [(0.51, LEEWAY, True), (0.53, LEEWAY, False), (0.51, None, False)]
+    ("lead", "allowed_change", "allowed"), [(0.51, LEEWAY, True), (0.53, LEEWAY, False), (0.51, None, False)]
 )
-def test_a_choice_may_change_only_in_bf16_and_only_if_it_was_close(lead, leeway, allowed):
-    assert change_of("t", "case", choice(lead), choice(0.6), leeway) is None
-    assert change_of("t", "case", choice(lead), choice(0.49), leeway).allowed is allowed
+def test_a_choice_may_change_only_in_bf16_and_only_if_it_was_close(lead, allowed_change, allowed):
+    assert change_of("t", "case", choice(lead), choice(0.6), allowed_change) is None
+    assert change_of("t", "case", choice(lead), choice(0.49), allowed_change).allowed is allowed
 
 
 @pytest.mark.parametrize(("logit", "allowed"), [(0.05, True), (2.0, False)])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from s1rt.engines.verify.verify import VerifyOptions, verify
-from s1rt.export.frozen.read import read_frozen
+from s1rt.store.frozen.read import read_frozen
 from tests.support import bundles, checkpoints
 from tests.support.checkpoints import FULL, LINEAR
 from tests.support.tampering import copy_of, edit_weight, reseal

@@ -11,9 +11,9 @@ from s1rt.engines.reports.folder import write_report
 from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.reference.freeze import freeze
-from s1rt.export.storage.bundles import write_manifest
 from s1rt.runtime.families.cua.plan import PlacedImage
 from s1rt.runtime.families.vela import rows as vela_layout
+from s1rt.store.bundles import write_manifest
 from tests.support import bundles, checkpoints
 from tests.support.stand_in import stand_in_device
 from tests.support.tampering import (

@@ -11,15 +11,11 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from s1rt.engines.qualification import Coverage, GpuRun, qualification_of, token_buckets
 from s1rt.engines.reports.folder import write_report
 from s1rt.engines.verify.emulation import Bf16Emulation, TwinBackend
 from s1rt.engines.verify.results import Evidence
 from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.families.open import open_checkpoint
-from s1rt.export.frozen.format import token_ids_of
-from s1rt.export.frozen.gates import Gates
-from s1rt.export.frozen.read import read_frozen
 from s1rt.export.reference.freeze import freeze
 from s1rt.runtime.backends.contract import Program, Step
 from s1rt.runtime.errors import BackendError, S1rtError
@@ -27,6 +23,10 @@ from s1rt.runtime.execution.packing import Size, split
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.families.vela.samples import samples
 from s1rt.runtime.loading import open_planner
+from s1rt.store.frozen.format import token_ids_of
+from s1rt.store.frozen.gates import Gates
+from s1rt.store.frozen.read import read_frozen
+from s1rt.store.qualification import Coverage, GpuRun, qualification_of, token_buckets
 from tests.support import bundles, checkpoints
 from tests.support.stand_in import stand_in_device
 from tests.support.tampering import copy_of, edit_weight, edited_json, reseal

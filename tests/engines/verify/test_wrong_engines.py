@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from s1rt.engines.qualification import read_qualification
 from s1rt.engines.reports.folder import write_report
 from s1rt.engines.slim import slim
 from s1rt.engines.verify.verify import VerifyOptions, verify
-from s1rt.export.storage.bundles import write_manifest
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.shapes import axis_limits
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.execution.tables import ChunkColumn
+from s1rt.store.bundles import write_manifest
+from s1rt.store.qualification import read_qualification
 from tests.support.stand_in import stand_in_device
 from tests.support.tampering import copy_of, edited_json
 

@@ -1,10 +1,10 @@
 import pytest
 
-from s1rt.export.storage.bundles import write_manifest
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Backbone, Graph, GraphFile, Manifest, Source, TensorSpec
 from s1rt.runtime.files.digests import records_of
 from s1rt.runtime.files.text import write_json
+from s1rt.store.bundles import write_manifest
 
 
 @pytest.fixture

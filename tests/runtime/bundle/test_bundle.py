@@ -1,6 +1,5 @@
 import pytest
 
-from s1rt.export.storage.outputs import staged_output
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import MANIFEST, QUALIFICATION
 from s1rt.runtime.bundle.manifest import (
@@ -11,6 +10,7 @@ from s1rt.runtime.bundle.manifest_file import with_checksum
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.files.digests import FileRecord
 from s1rt.runtime.files.text import write_json
+from s1rt.store.outputs import staged_output
 
 
 def replace_with_nothing(target):

@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 
 import s1rt
-from s1rt.export.storage.bundles import write_manifest
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import MANIFEST
 from s1rt.runtime.bundle.manifest import Build, GraphFile, Kernel, Source, TensorSpec
 from s1rt.runtime.bundle.manifest_file import with_checksum
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BundleError
+from s1rt.store.bundles import write_manifest
 from tests.support import bundles
 from tests.support.vela_cases import assert_same, read
 

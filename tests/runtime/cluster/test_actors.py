@@ -18,16 +18,16 @@ HEAD = Node(cpus=0, gpus=0)
     ],
 )
 def test_actors_fill_the_cluster(nodes, backend, count, expected):
-    assert Actors.filling(nodes, backend, count) == expected
+    assert Actors.probe_pass(nodes, backend, count) == expected
 
 
 def test_threads_set_the_size_of_an_actor():
     nodes = [Node(8, 1), Node(7, 1)]
-    assert Actors.filling(nodes, "cpu", None, threads=4) == Actors(3, "cpu", 4)
-    assert Actors.filling(nodes, "cuda", None, threads=6) == Actors(2, "cuda", 6)
-    assert Actors.filling(nodes, "cpu", 4, threads=4, or_fewer=True) == Actors(3, "cpu", 4)
+    assert Actors.probe_pass(nodes, "cpu", None, threads=4) == Actors(3, "cpu", 4)
+    assert Actors.probe_pass(nodes, "cuda", None, threads=6) == Actors(2, "cuda", 6)
+    assert Actors.probe_pass(nodes, "cpu", 4, threads=4, or_fewer=True) == Actors(3, "cpu", 4)
     with pytest.raises(S1rtError, match="each needs 9 CPUs"):
-        Actors.filling(nodes, "cpu", None, threads=9, or_fewer=True)
+        Actors.probe_pass(nodes, "cpu", None, threads=9, or_fewer=True)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_threads_set_the_size_of_an_actor():
 )
 def test_actors_that_ray_would_wait_for_in_vain_are_refused(nodes, backend, count):
     with pytest.raises(S1rtError, match="has room for"):
-        Actors.filling(nodes, backend, count)
+        Actors.probe_pass(nodes, backend, count)
 
 
 @pytest.mark.parametrize(("backend", "gpus"), [("cpu", 0), ("cuda", 1), ("tensorrt", 1), ("auto", 1)])

@@ -7,8 +7,8 @@ import pytest
 
 from s1rt import DeciderModel, RequestError, S1rtError, VelaModel, as_text
 from s1rt.export.families.open import open_checkpoint
-from s1rt.export.frozen.format import token_ids_of
 from s1rt.runtime.families.registry import FAMILIES, VELA
+from s1rt.store.frozen.format import token_ids_of
 from tests.support import cua_cases
 from tests.support.decider_cases import DECIDER
 from tests.support.vela_cases import TINY, blocks_of, logit_shape, planner_for, random_logits

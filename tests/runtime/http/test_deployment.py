@@ -28,12 +28,12 @@ BODY = {"model": "jev-latest", "state": "My card was charged twice.", "questions
 def deployed(deployment):
     opened = deployment.open()
     service = Service(deployment.apis(opened), [8], Settings(body_timeout=10 * PATIENCE))
-    service.roster.start(deployment.start(opened))
+    service.models.start(deployment.start(opened))
     try:
         with serving(SystemOneApp(service)) as client:
-            yield client, service.roster
+            yield client, service.models
     finally:
-        for each in service.roster.served:
+        for each in service.models.served:
             each.model.close()
 
 
@@ -47,8 +47,8 @@ def put(source, path, *, link):
 def test_requests_finish_on_the_model_that_they_began_on(vela_bundle, vela_model, tmp_path, link):
     put(OLD, path := tmp_path / "current", link=link)
     deployment = Deployment([path], ["guard"], "cpu")
-    with deployed(deployment) as (client, roster), ThreadPoolExecutor() as pool:
-        [old] = roster.served
+    with deployed(deployment) as (client, served_models), ThreadPoolExecutor() as pool:
+        [old] = served_models.served
         old_worker = old.model.scheduler._worker
         before, raw = client.post(ROUTE, json=BODY), json.dumps(BODY).encode()
         uploading = begin_post(client, raw[:5], length=len(raw))
@@ -61,8 +61,8 @@ def test_requests_finish_on_the_model_that_they_began_on(vela_bundle, vela_model
             passes.release()
             early = pool.submit(client.post, ROUTE, json=BODY)
             wait_until(lambda: passes.started)
-            reloading = pool.submit(deployment.reload, roster)
-            wait_until(lambda: roster.served != (old,))
+            reloading = pool.submit(deployment.reload, served_models)
+            wait_until(lambda: served_models.served != (old,))
             late = client.post(ROUTE, json=BODY)
             assert old.model.healthy and not early.done()
             swapped = True
@@ -75,21 +75,21 @@ def test_requests_finish_on_the_model_that_they_began_on(vela_bundle, vela_model
         assert status_on(uploading) == 200
         assert (
             metric(client, "s1rt_passes_total")
-            == old.model.counters.passes + roster.served[0].model.counters.passes
+            == old.model.counters.passes + served_models.served[0].model.counters.passes
         )
 
 
 def test_a_reload_that_fails_changes_nothing_and_says_why(tmp_path, monkeypatch, s1rt_log):
     put(OLD, path := tmp_path / "second", link=False)
     deployment = Deployment([OLD, path], ["a", "b"], "cpu")
-    with deployed(deployment) as (client, roster):
-        served, before = roster.served, client.post(ROUTE, json=BODY | {"model": "b"}).json()
+    with deployed(deployment) as (client, served_models):
+        served, before = served_models.served, client.post(ROUTE, json=BODY | {"model": "b"}).json()
 
         def fails_with(reason):
             s1rt_log.clear()
-            deployment.reload(roster)
+            deployment.reload(served_models)
             assert "old models keep serving" in s1rt_log.text and reason in s1rt_log.text
-            assert "Traceback" not in s1rt_log.text and roster.served == served
+            assert "Traceback" not in s1rt_log.text and served_models.served == served
             assert client.post(ROUTE, json=BODY | {"model": "b"}).json() == before
 
         with monkeypatch.context() as patch:
@@ -112,13 +112,13 @@ def test_a_reload_that_fails_changes_nothing_and_says_why(tmp_path, monkeypatch,
 
 def test_on_a_full_gpu_a_reload_fails_and_does_not_fall_back_to_the_cpu(vela_bundle, s1rt_log):
     deployment = Deployment([vela_bundle.folder])
-    with stand_in_device(vela_bundle) as gpu, deployed(deployment) as (client, roster):
-        served = roster.served
+    with stand_in_device(vela_bundle) as gpu, deployed(deployment) as (client, served_models):
+        served = served_models.served
         gpu.memory_bytes = max(gpu.allocated_bytes, vela_bundle.manifest.build.device_bytes)
         theirs = gpu.allocate(gpu.memory_bytes - gpu.allocated_bytes)
-        deployment.reload(roster)
+        deployment.reload(served_models)
         del gpu.blocks[theirs]
-        assert roster.served == served and "GB free" in s1rt_log.text
+        assert served_models.served == served and "GB free" in s1rt_log.text
         assert client.post(ROUTE, json=BODY).is_success
 
 

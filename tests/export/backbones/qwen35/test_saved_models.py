@@ -12,7 +12,7 @@ import transformers
 import s1rt
 from s1rt.export.exporter import export
 from s1rt.export.families.open import open_checkpoint
-from s1rt.export.frozen.read import read_frozen
+from s1rt.store.frozen.read import read_frozen
 from tests.support import bundles, commands
 from tests.support.checkpoints import StockBackbone, all_tensors, edited_json, edited_tensors, refused
 from tests.support.cua_cases import load_case

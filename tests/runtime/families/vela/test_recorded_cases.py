@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from s1rt.export.frozen.format import token_ids_of
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.model import VelaModel
 from s1rt.runtime.plan import SpanDecision
+from s1rt.store.frozen.format import token_ids_of
 from tests.support.vela_cases import (
     CASES,
     ERRORS,
