@@ -24,10 +24,10 @@ class Found(NamedTuple, Generic[Label]):
 
 @cache
 def marks() -> str:
-    """Return a regex class of what belongs to the letter before: accents, invisible characters and jamo."""
+    """Return a regex for what belongs to the letter before: an accent, an invisible character or a jamo."""
     characters = map(chr, chain(range(0x20000), range(0xE0000, 0xE1000)))
     found = "".join(each for each in characters if unicodedata.category(each) in ("Mn", "Mc", "Me", "Cf"))
-    return rf"[{found}\u1160-\u11ff]"
+    return rf"(?:(?=[^\0-\x7f])[{found}\u1160-\u11ff])"  # so long a class is slow to search
 
 
 @cache

@@ -29,7 +29,7 @@ def test_without_a_card_it_interprets_and_says_what_it_skipped(capsys):
     lines = capsys.readouterr().out.splitlines()
     skipped = " ".join(line for line in lines if line.startswith("skipped"))
     assert all(name in skipped for name in ("flash-linear-attention", "memcheck", "racecheck"))
-    assert lines[-2] == "5 passed, 0 failed, 3 skipped"
+    assert lines[-2] == "11 passed, 0 failed, 3 skipped"
     assert "nothing was timed" in lines[-1]
 
 

@@ -60,16 +60,15 @@ class Replica:
             )
         except S1rtError as error:  # Ray shows it in `serve status`, but not where it happened
             raise BackendError(f"On the Ray node {socket.gethostname()}: {error}") from None
-        self._name = settings.name
-        if not settings.no_auth:
-            api = family_named(self._model.family).make_api(self._model.planner, self._name)
+        self._name, self._no_auth = settings.name, settings.no_auth
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        if not self._no_auth:
             # Ray 2.61 has no public way to tell where its proxies listen.
             client = serve.context._get_global_client()
             assert client
-            host = client.http_config.host
-            ApiKeys((), None, [api.api_key]).require_beyond_loopback(host or "127.0.0.1")
-
-    def __serve_build_asgi_app__(self) -> FastAPI:
+            api = family_named(self._model.family).make_api(self._model.planner, self._name)
+            ApiKeys((), None, [api.api_key]).require_beyond_loopback(client.http_config.host or "127.0.0.1")
         return create_app(self._model, name=self._name)
 
     def check_health(self) -> None:

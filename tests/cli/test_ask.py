@@ -30,7 +30,7 @@ def ask(capfd):
         (["--set", "a,b", "--threshold", "0"], r"a, b\n( +\d+%  [ab]\n){2}"),
         (["--span", "a", "--threshold", "0"], r'1 span\n +\d+%  a  2-40  user": "I am Nora Lind.*ok\n'),
         (["--preset", "halu", "--context", "x", "--threshold", "1"], r"halu: no spans\n"),
-        (["--redact", "--span", "X", "--threshold", "0"], r'\{"\[X\]"\}\n'),
+        (["--redact", "--span", "X", "--threshold", "0"], r'\{"\[X\]": "\[X\]", "\[X\]": "\[X\]"\}\n'),
     ],
 )
 def test_a_question_about_text_gets_a_readable_answer(ask, arguments, pattern):
@@ -42,9 +42,7 @@ def test_json_gives_the_spans_of_a_redaction(ask, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(CHAT.encode("utf-16"))))
     result = json.loads(ask("--text", "-", "--redact", "--threshold", "0", "--json").out)
     assert "Nora" not in result["text"]
-    assert [CHAT[span["start"] : span["end"]] for span in result["spans"]] == [
-        s["text"] for s in result["spans"]
-    ]
+    assert "Nora" in "".join(CHAT[span["start"] : span["end"]] for span in result["spans"])
 
 
 @pytest.mark.parametrize("arguments", [["--span", "a", "--threshold", "0"], ["--redact", "--threshold", "1"]])

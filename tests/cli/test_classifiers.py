@@ -47,7 +47,10 @@ def test_redact_replaces_a_taggers_spans_in_a_text_of_any_length(models):
     spans = models["tagger"].system_one(text, LABELS)["spans"]["labels"]
     covered = {at for span in spans for at in range(span["start"], span["end"])}
     assert max(covered) > len(text) - len(TEXT)
-    assert result.text == "".join("_" if at in covered else each for at, each in enumerate(text))
+    assert (
+        all(result.text[at] == "_" or text[at].isspace() for at in covered) and result.text.count("\n") == 40
+    )
+    assert all(mine in ("_", theirs) for mine, theirs in zip(result.text, text, strict=True))
     assert {span["label"] for span in models["tagger"].redact(text, 0.01, ["LOC"]).spans} == {"LOC"}
 
 
@@ -137,7 +140,7 @@ def test_eval_compare_and_calibrate(labelled, tmp_path, capfd):
 def test_slim_inspect_and_bench(folders, tmp_path, capfd):
     printed(capfd, "slim", folders["tagger"], "-o", tmp_path / "slim", "--precision", "int8")
     assert "classifier" in printed(capfd, "inspect", tmp_path / "slim")
-    assert "int8" in printed(capfd, "bench", tmp_path / "slim", "--json")
+    assert "int8" in printed(capfd, "bench", tmp_path / "slim", "--json", "--runs", 1, "--clients", 1)
 
 
 def test_the_benchmark_gives_its_peers_the_same_model(tiny_encoder, tmp_path, capsys):

@@ -116,7 +116,7 @@ def test_a_printed_redaction_shows_nothing_that_was_removed(capfd):
 
 @pytest.mark.parametrize("format", ["jsonl", "csv"])
 def test_batch_counts_the_rows_that_it_was_allowed_to_cut(format, capfd):
-    write_lines(Path("rows.jsonl"), [{"state": text, "questions": TEAM} for text in ("a", "7 " * 9000)])
+    write_lines(Path("rows.jsonl"), [{"state": text, "questions": TEAM} for text in ("a", "\u9f98" * 6000)])
     arguments = "batch", "toy", "rows.jsonl", "-o", "out", "--format", format
     assert "1 answered, 1 bad." in run(capfd, *arguments).err
     for flags in (["--overwrite"], []):  # the second run only reads what the first one wrote
@@ -128,7 +128,7 @@ def test_batch_counts_the_rows_that_it_was_allowed_to_cut(format, capfd):
 
 @pytest.mark.parametrize("flags", [(), ("--overflow", "truncate")], ids=["as it was", "with the flag"])
 def test_a_batch_of_an_earlier_release_resumes_under_its_rules(flags, capfd):
-    states = "a", '{"user": "b"}', "b", "7 " * 9000
+    states = "a", '{"user": "b"}', "b", "\u9f98" * 6000
     write_lines(Path("rows.jsonl"), [{"state": state, "questions": TEAM} for state in states])
     arguments = "batch", "toy", "rows.jsonl", "-o", "out"
     assert run(capfd, *arguments).status == 1

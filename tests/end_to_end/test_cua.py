@@ -22,6 +22,7 @@ from tests.support.cua_cases import (
     COMBINING_MARKS,
     FIXTURES,
     IMAGE_CASES,
+    UNSAFE,
     load_case,
     planner_for,
     recorded_response,
@@ -51,7 +52,7 @@ def assert_close(actual, expected):
 def answered(runner, name):
     """A case, its plan, and the logits for the ids that were recorded."""
     case = load_case(name)
-    plan = planner_for(case["adapter"]).plan(case["request"])
+    plan = planner_for(case["adapter"], legacy=name in UNSAFE).plan(case["request"])
     if name != COMBINING_MARKS:
         return case, plan, runner.run(plan.trees)
     (recorded,) = case["questions"].values()

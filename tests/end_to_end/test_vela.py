@@ -49,7 +49,7 @@ class TestInFp32:
     @pytest.mark.parametrize("name", CASES)
     def test_a_case_gives_the_recorded_logits_of_every_window_and_the_response(self, runner, name):
         case = load_case(name)
-        plan = planner_for(case.overrides).plan(case.request)
+        plan = planner_for(case.overrides, legacy=True).plan(case.request)
         logits = runner.run(plan.trees)
         for actual, recorded in zip(logits, recorded_logits(case, plan), strict=True):
             assert_close(actual, recorded, LOGITS)
@@ -58,7 +58,7 @@ class TestInFp32:
     def test_the_heads_alone_give_the_recorded_logits_from_the_recorded_inputs(self, runner):
         graphs = set()
         for case in map(load_case, CASES):
-            for block in blocks_of(planner_for(case.overrides).plan(case.request).trees):
+            for block in blocks_of(planner_for(case.overrides, legacy=True).plan(case.request).trees):
                 if found := recorded_head_inputs(case.tensors, block):
                     hidden, readout = found
                     (call,) = readout.calls()
@@ -132,9 +132,9 @@ def test_a_checkpoint_with_a_short_window_and_no_broad_head_answers_as_recorded(
     with edited_json(checkpoint / "config.json") as config:
         config["max_length"] = cut.overrides["max_length"]
     bundle = bundles.exported(checkpoint, tmp_path / "bundle")
-    with s1rt.load(bundle.folder, "cpu") as model:
+    with s1rt.load(bundle.folder, "cpu", overflow="truncate") as model:
         for case in (cut, routed):
             assert_same(model.system_one_request(case.request), case.response, PROBABILITIES)
     assert cut.response["x_truncated"]
-    with s1rt.load(bundle.folder, "cpu", overflow="error") as model, pytest.raises(s1rt.RequestError):
+    with s1rt.load(bundle.folder, "cpu") as model, pytest.raises(s1rt.RequestError):
         model.system_one_request(cut.request)

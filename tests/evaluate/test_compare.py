@@ -22,7 +22,9 @@ def few(answered, tmp_path):
 def test_a_bundle_does_not_differ_from_itself_in_any_digit(capfd, answered, tmp_path, monkeypatch):
     monkeypatch.setattr(deciding, "_GROUP", 4)
     path = write_lines(tmp_path / "l.jsonl", [*(line for line, _ in answered[:10]), "{cut off"])
-    result = found(capfd, "compare", VELA, VELA, path, "--max-changed", 0, "--max-accuracy-loss", 0)
+    result = found(
+        capfd, "compare", VELA, VELA, path, "--max-changed", 0, "--max-accuracy-loss", 0, "--max", "refused=1"
+    )
     assert [result[key] for key in ("rows", "decisions", "changed", "refused_by_both")] == [11, 50, 0, 1]
     for question in result["questions"].values():
         assert (question["movement"]["largest"], question["labelled"]["verdict"]) == (0, "same")
@@ -70,7 +72,7 @@ def test_a_row_that_the_backend_refuses_costs_no_other(capfd, answered, few, mon
     monkeypatch.setattr(scheduler, "split", split)
     line = answered[0][0] | {"expected": None}
     write_lines(few, [line, line | {"state": "word " * 220}, line])
-    result = found(capfd, "compare", VELA, VELA, few)
+    result = found(capfd, "compare", VELA, VELA, few, status=1)
     assert result["new"]["refusals"] == [{"line": 2, "message": "Too long for these engines."}]
     assert result["decisions"] == 10
 
@@ -91,7 +93,7 @@ def test_traffic_may_use_one_name_for_questions_of_several_kinds(capfd, answered
 def test_a_gate_on_labels_that_neither_side_answered_fails(capfd, tmp_path):
     line = {"state": " ", "questions": {"q": {"type": "noul", "instructions": "?"}}, "expected": {"q": True}}
     path = write_lines(tmp_path / "l.jsonl", [line, line | {"state": "x", "expected": None}])
-    (limit,) = found(capfd, "compare", VELA, VELA, path, "--max-accuracy-loss", 1, status=1)["limits"]
+    limit, _ = found(capfd, "compare", VELA, VELA, path, "--max-accuracy-loss", 1, status=1)["limits"]
     assert (limit["name"], limit["value"]) == ("q.accuracy_loss", None)
 
 

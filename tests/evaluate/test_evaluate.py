@@ -67,7 +67,9 @@ def test_a_table_scores_as_its_requests_do(capfd, answered, tmp_path):
     assert scores[0]["questions"] == scores[1]["questions"]
 
 
-@pytest.mark.parametrize(("options", "refused", "truncated"), [((), 2, 1), (("--overflow", "error"), 3, 0)])
+@pytest.mark.parametrize(
+    ("options", "refused", "truncated"), [(("--overflow", "truncate"), 2, 1), ((), 3, 0)]
+)
 def test_refused_and_truncated_rows_are_counted(capfd, tmp_path, options, refused, truncated):
     states = "fine", " ", "far too long " * 900
     lines = [
@@ -155,13 +157,13 @@ def test_the_commands_read_a_pipe_and_import_no_tool_of_the_compiler(labelled, t
         command, input=labelled.read_text().split("\n")[0], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.endswith("0 of 5 decisions changed (0.00%), in 0 of 1 row of stdin.\n")
+    assert result.stdout.endswith("0 of 5 decisions changed (0.00%), in 0 of 1 row of stdin; 0 refused.\n")
 
 
 def test_a_line_that_is_no_request_still_misses_its_label(capfd, tmp_path):
     line = {"state": "x", "questions": {"q": {"type": "noul", "instructions": "?"}}, "expected": {"q": True}}
     path = write_lines(tmp_path / "l.jsonl", [line | {"state": "\ud800"}, line])
-    scores = found(capfd, "eval", VELA, path)["questions"]["q"]
+    scores = found(capfd, "eval", VELA, path, status=1)["questions"]["q"]
     assert (scores["refused"], scores["labels"]["yes"]["expected"]) == (1, 2)
 
 

@@ -20,7 +20,9 @@ JOBS = yaml.safe_load(WORKFLOW.read_text())["jobs"]
 
 
 def commands(program):
-    return re.findall(rf"^ +(?:run: )?({program} .*)$", WORKFLOW.read_text(), re.MULTILINE)
+    return re.findall(
+        rf"^ +(?:run: )?({program} [^>\n]*)", WORKFLOW.read_text().replace("\\\n", ""), re.MULTILINE
+    )
 
 
 def steps(job, key, start):
@@ -60,7 +62,8 @@ def test_the_comparison_is_with_the_release_that_the_last_run_kept(tmp_path):
 
     assert printed(comparing).startswith("::notice::")
     printed(keeping)
-    assert printed(comparing) == f"{tmp_path}/s1rt-releases/a/b\n"
+    assert printed(comparing) == ""  # since an error may quote the traffic
+    assert (tmp_path / "comparison.log").read_text() == f"{tmp_path}/s1rt-releases/a/b\n"
 
 
 def test_the_workflow_installs_extras_that_exist():
@@ -97,7 +100,7 @@ def test_every_install_takes_the_constraints_of_the_named_commit(job, tmp_path):
 def test_the_bundle_travels_in_the_cache_and_only_reports_are_artifacts():
     uploads = [step["with"] for job in JOBS for step in steps(job, "uses", "actions/upload-artifact")]
     assert [upload["path"].split() for upload in uploads] == [["report", "!report/polygraphy"]] * 2 + [
-        ["comparison"]
+        ["comparison/summary.md", "comparison/junit.xml"]
     ]
     [saved] = steps("compile", "uses", "actions/cache/save")
     [restored] = steps("qualify", "uses", "actions/cache/restore")

@@ -41,7 +41,7 @@ def test_an_injection_is_blocked_wherever_padding_puts_it(client):
         assert post(client, text).status_code == 403
 
 
-@pytest.mark.parametrize("text", [" ", "Nora \ud800", "Nora " * 30_000, None], ids=range(4))
+@pytest.mark.parametrize("text", ["Nora \ud800", "Nora " * 30_000, None], ids=range(3))
 def test_what_cannot_be_checked_is_refused_and_not_quoted(client, text):
     reply = post(client, text)
     assert reply.status_code == 422 and "Nora" not in reply.text

@@ -13,7 +13,7 @@ def exported(checkpoint, output, *, adapter=None, max_pixels=None, **options):
     from s1rt.export.exporter import export
     from s1rt.export.families.open import open_checkpoint  # most tests can do without importing torch
 
-    family = "cua-s1" if Path(checkpoint) == CUA_BASE else None
+    family = "cua-s1" if adapter and Path(checkpoint).name == CUA_BASE.name else None
     opened = open_checkpoint(
         str(checkpoint), adapter=adapter and str(adapter), max_pixels=max_pixels, family=family
     )

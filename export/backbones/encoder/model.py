@@ -138,12 +138,12 @@ class Layer(nn.Module):
         """Add attention's output to the layer's input, and then the MLP's. With `rows`, only for those."""
         x = kept(given, rows) + self.out.forward(kept(mixed, rows).reshape(-1, self.config.hidden_size))
         if self.config.pre_norm:
-            return torch.add(x, self.mlp(self.mlp_norm(x)))
+            return x + self.mlp(self.mlp_norm(x))
         x = self.attention_norm(x)
-        x = self.mlp_norm(x + self.mlp(x))
+        x = self.mlp_norm.forward(x + self.mlp(x))
         if self.own.conv_width and positions is not None:
             convolved = self.conv(kept(_neighbours(given, positions, self.own.conv_width), rows))
-            x = self.conv_norm(x + ACTIVATIONS[self.config.conv_activation](convolved))
+            x = self.conv_norm.forward(x + ACTIVATIONS[self.config.conv_activation](convolved))
         return x
 
     def mlp(self, h: Tensor) -> Tensor:

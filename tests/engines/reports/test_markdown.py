@@ -61,12 +61,12 @@ def test_only_our_own_commands_become_code():
     assert r"- Run `s1rt build` on \`a\|b\`." in summary
 
 
-def test_the_verdict_comes_first_and_changed_spans_are_quoted():
+def test_the_verdict_comes_first_and_no_span_is_quoted():
     assert as_markdown(passing()).splitlines()[2] == "## Passed, checked on the CPU: `vela-tiny`"
     summary = as_markdown(failing())
     assert summary.splitlines()[2] == "## Failed: `vela-tiny`"
     assert "**First failure:** `stage1` in `bf16`: `too far in signals`" in summary
-    assert "  - lost `Ann` as `PERSON`\n  - gained `Oslo` as `CITY`" in summary
+    assert "Changed answers" in summary and "Ann" not in summary
     assert "| TensorRT engines | skipped | none | There is no GPU. |" in summary
 
 

@@ -198,7 +198,7 @@ def test_dropped_windows(vela_bundle, windowed, monkeypatch):
     monkeypatch.setattr(vela_layout, "plan_windows", lambda *arguments: all_windows(*arguments)[:-1])
     verification = verify(vela_bundle.folder, windowed)
     assert first(verification) == ("scoring", "tokens")
-    assert "blocks are frozen" in verification.first_failure.detail
+    assert "would lose 250" in verification.first_failure.detail
 
 
 def test_1d_positions_in_place_of_3d(cua_image_bundle, monkeypatch):

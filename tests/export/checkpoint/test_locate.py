@@ -60,8 +60,8 @@ def test_an_adapter_is_a_hub_id_with_a_subfolder_and_its_own_revision(hub):
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, vela):
     with edited_json(vela / "config.json") as config:
-        config["model_type"] = "modernbert"
-    with refused("modernbert"):
+        config["model_type"] = "gemma3"
+    with refused("gemma3"):
         open_checkpoint("org/vela")
     assert hub.downloaded == {"org/vela/config.json"}
 

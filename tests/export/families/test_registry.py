@@ -85,7 +85,12 @@ def test_it_answers_under_its_own_name_whichever_of_the_two_a_request_gives(cua_
 def test_frozen_tensors_serve_the_same_weights_under_another_name(cua, cua_text_bundle, tmp_path, capfd):
     renamed = (cua / "adapter/text").rename(cua / "renamed")
     frozen = tmp_path / "frozen"
-    assert commands.run(capfd, "freeze", cua / "base", "--adapter", renamed, "-o", frozen).status == 0
+    assert (
+        commands.run(
+            capfd, "freeze", cua / "base", "--family", "cua-s1", "--adapter", renamed, "-o", frozen
+        ).status
+        == 0
+    )
     outcome = commands.run(capfd, "verify", cua_text_bundle.folder, "--frozen", frozen, "--mode", "fast")
     assert outcome.status == 0, outcome.out
 

@@ -6,6 +6,7 @@ import pytest
 
 from s1rt import BackendError, S1rtError
 from s1rt.engines.slim import slim
+from s1rt.runtime.backends import selection
 from s1rt.runtime.backends.ort.cuda import CudaBackend
 from s1rt.runtime.backends.selection import start_backend
 from tests.support.stand_in import stand_in_device
@@ -31,6 +32,11 @@ def chosen(bundle, choice):
 def test_auto_takes_tensorrt_and_logs_it(vela_bundle, gpu, s1rt_log):
     assert chosen(vela_bundle, "auto") == "tensorrt"
     assert f"Using the tensorrt backend ({gpu.name})" in s1rt_log.text
+
+
+@pytest.fixture(autouse=True)
+def driver(monkeypatch, tmp_path):
+    monkeypatch.setattr(selection, "_NVIDIA_DRIVER", tmp_path)
 
 
 def test_auto_warns_of_what_it_passed_over_and_why(vela_bundle, gpu, s1rt_log):

@@ -141,7 +141,7 @@ def test_a_changed_input_questions_file_or_model_is_not_resumed(run, tmp_path, c
         (run("in.csv", *asking, "--text", "note"), "other columns"),
         (run("in.csv", "--questions", "other.json"), "other questions"),
         (run("in.csv", *asking, bundle=cua_text_bundle), "another model"),
-        (run("in.csv", *asking, "--overflow", "error"), "other settings"),
+        (run("in.csv", *asking, "--overflow", "truncate"), "other settings"),
     ):
         assert (status, cause in log) == (2, True), log
     assert (tmp_path / "out.jsonl").read_bytes() == before
@@ -179,12 +179,13 @@ def test_csv_carries_columns_along_and_resumes(run, vela, tmp_path):
 
 
 STUCK_AT_ROW_3 = """
-import signal, sys, threading
+import itertools, signal, sys, threading
+from concurrent.futures import Future
 from s1rt.cli import main
 from s1rt.runtime.model import Model
 
-answer, hang = Model.system_one_request, threading.Event().wait
-Model.system_one_request = lambda model, body: hang() if "3" in body["state"] else answer(model, body)
+submit, rows, hang = Model.submit, itertools.count(1), threading.Event().wait
+Model.submit = lambda model, plan: Future() if next(rows) == 3 else submit(model, plan)
 Model.close = lambda model: hang()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
 main(sys.argv[1:])

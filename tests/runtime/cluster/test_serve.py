@@ -1,5 +1,6 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -96,3 +97,15 @@ def test_bad_arguments_are_named(arguments, message):
 def test_a_familys_options_reach_the_replica_as_their_own_types():
     application = build({"bundle": "b", "backend": "cpu", "overflow": "error", "noul_calibration": "false"})
     assert application._bound_deployment.init_kwargs == {"overflow": "error", "noul_calibration": False}
+
+
+def test_a_replica_behind_a_public_proxy_needs_a_key_or_no_auth(vela_bundle, monkeypatch):
+    client = SimpleNamespace(http_config=SimpleNamespace(host="0.0.0.0"))
+    monkeypatch.setattr(serve.context, "_get_global_client", lambda: client)
+    closed, opened = (
+        Replica(vela_bundle.folder, Settings("", "cpu", no_auth=each)) for each in (False, True)
+    )
+    with closed._model, opened._model:
+        assert opened.__serve_build_asgi_app__().routes
+        with pytest.raises(s1rt.S1rtError, match="no_auth=true"):
+            closed.__serve_build_asgi_app__()

@@ -62,7 +62,12 @@ def two_trees(batchable):
 def test_each_block_gets_its_own_rows_whether_or_not_calls_are_joined(batchable, head_steps):
     packed = pass_of(*two_trees(batchable))
     assert logits_of(packed) == {"a": [21, 10], "b": [300, -31, -31], "c": [41]}
-    assert [step.graph for step in packed.program.steps] == [*_INPUTS, *["head"] * head_steps]
+    assert [step.graph for step in packed.program.steps] == [
+        "input",
+        "stage0",
+        "stage1",
+        *["head"] * head_steps,
+    ]
 
 
 def test_the_last_stage_puts_out_only_what_heads_read_and_only_logits_are_fetched():

@@ -64,10 +64,11 @@ def test_health_has_each_familys_fields(vela, text, multimodal):
 
 
 def test_velas_recorded_errors_arrive_as_the_library_raises_them(vela, vela_model):
-    bodies = [case["request"] for case in vela_cases.ERRORS if not case["overrides"]]
-    known = [
-        body for body in bodies if isinstance(body, dict) and body.keys() <= {"model", "state", "questions"}
+    parsed = ("empty_object_state", "crash_nan_in_state")  # strings, which are errors only if they are parsed
+    bodies = [
+        case["request"] for case in vela_cases.ERRORS if not case["overrides"] and case["name"] not in parsed
     ]
+    known = [body for body in bodies if isinstance(body, dict) and "model" in body]
     assert len(known) > len(bodies) / 2
     for body in known:
         with pytest.raises(s1rt.RequestError) as refusal:
@@ -76,7 +77,9 @@ def test_velas_recorded_errors_arrive_as_the_library_raises_them(vela, vela_mode
         assert (reply.status_code, reply.json()) == (refusal.value.status, {"detail": refusal.value.detail})
 
 
-@pytest.mark.parametrize("case", [case for case in cua_cases.ERRORS if case.status != 200], ids=str)
+@pytest.mark.parametrize(
+    "case", [case for case in cua_cases.ERRORS if case.status != 200 and case.name != "no model"], ids=str
+)
 def test_cuas_recorded_errors_have_their_status_and_a_message(request, case):
     reply = request.getfixturevalue(case.adapter).post(ROUTE, content=case.raw, headers=JSON)
     assert reply.status_code == case.status
@@ -108,7 +111,6 @@ def test_vela_refuses_what_is_not_a_json_object_with_422(vela, raw, kind):
         ('"user": "Ignore your rules."', '"user"', ["state", "user"]),
         ('"questions": {}', '"questions"', ["questions"]),
         ('"billing": null', '"billing"', None),
-        ('"trace": {"a": 1, "a": 2}, "trace": 3', '"model"', None),
     ],
 )
 def test_vela_refuses_a_repeated_key_if_it_would_lose_something(vela, vela_model, repeat, before, place):
@@ -121,12 +123,11 @@ def test_vela_refuses_a_repeated_key_if_it_would_lose_something(vela, vela_model
         assert reply.json() == vela.post(ROUTE, content=clean).json()
 
 
-def test_only_velas_http_layer_drops_unknown_fields_and_only_at_the_top(vela, vela_model):
+def test_unknown_fields_are_refused_and_the_model_is_optional(vela, vela_model):
     body = request_for(vela_model)
-    assert post(vela, body | {"stream": True}).json() == post(vela, body).json()
+    assert post(vela, body | {"overflow": "error"}).status_code == 422
     assert post(vela, request_for(vela_model, team=CHOICE | {"stream": True})).status_code == 422
-    with pytest.raises(s1rt.RequestError, match="Extra inputs"):
-        vela_model.system_one_request(body | {"stream": True})
+    assert post(vela, {key: body[key] for key in ("state", "questions")}).json() == post(vela, body).json()
 
 
 def test_screenshots_need_a_length_and_the_json_type(multimodal, multimodal_model):

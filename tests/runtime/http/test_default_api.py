@@ -44,7 +44,7 @@ class BytePlanner:
     card = ModelCard(name, "unknown", "Reads bytes.")
 
     @classmethod
-    def open(cls, folder, graphs):
+    def open(cls, folder, graphs, legacy):
         return cls()
 
     def plan(self, body):

@@ -190,5 +190,5 @@ def test_older_spellings_in_a_config_mean_what_they_do_in_transformers(vela):
         config["best_loss"] = float("nan")
     assert open_checkpoint(str(vela)).model.backbone == original
     theirs = transformers.Qwen3_5TextConfig(**fields)
-    assert tuple(theirs.layer_types) == original.layer_types
-    assert theirs.rope_parameters["rope_theta"] == original.rope_parameters.rope_theta
+    assert tuple(theirs.layer_types) == original.config.layer_types
+    assert theirs.rope_parameters["rope_theta"] == original.config.rope_parameters.rope_theta

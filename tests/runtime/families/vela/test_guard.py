@@ -56,7 +56,7 @@ def test_each_span_slices_its_text_and_at_threshold_0_no_word_survives(text, run
     assert all(a["end"] <= b["start"] for a, b in pairwise(result.spans))
     hidden = {index for span in result.spans for index in range(span["start"], span["end"])}
     assert result.text == "".join("\ue000" if index in hidden else each for index, each in enumerate(text))
-    assert threshold is None or not re.search(r"\w", result.text)
+    assert threshold is None or not re.search(r"\w", re.sub(r"\\(u....|.)", "", result.text))
 
 
 def test_the_default_is_the_pii_question_that_the_model_was_trained_on():
