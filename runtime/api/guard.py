@@ -31,7 +31,9 @@ def redact(
     canonical = CanonicalText(_checked(text))
     found = [
         Found(origin + span["start"], origin + span["end"], span["label"], span["probability"])
-        for origin, response in (yield from _ask_of_all(planner, canonical.text, name, question))
+        for origin, response in (
+            yield from _ask_of_all(planner, canonical.text, canonical.parts, name, question)
+        )
         for span in response["spans"][name]
     ]
     if callable(placeholder):
@@ -41,7 +43,8 @@ def redact(
 
 def screen(planner: Planner, text: str, question: Json) -> Steps[float]:
     """Return the highest probability of yes that a noul gives in any window of the text; 0 if it is blank."""
-    responses = yield from _ask_of_all(planner, _checked(text), "screen", question)
+    text = _checked(text)
+    responses = yield from _ask_of_all(planner, text, [(0, len(text))], "screen", question)
     return max((response["answers"]["screen"]["noul"] for _, response in responses), default=0.0)
 
 
@@ -51,12 +54,14 @@ def _checked(text: object) -> str:
     return text_of(text)
 
 
-def _ask_of_all(planner: Planner, text: str, name: str, question: Json) -> Steps[list[tuple[int, Response]]]:
-    """Answer a question on pieces that cover all but the blank text. Returns where each piece starts."""
+def _ask_of_all(
+    planner: Planner, text: str, parts: list[tuple[int, int]], name: str, question: Json
+) -> Steps[list[tuple[int, Response]]]:
+    """Answer a question on pieces that cover these ranges of a text. Returns where each piece starts."""
     body = {"model": planner.name, "questions": {name: question | {"require_full_input": True}}}
     if not text.strip():
         planner.plan(body | {"state": "a"})  # so that a bad question fails on every text
-    responses, pending = [], [(0, len(text))]
+    responses, pending = [], [*parts]
     while pending:
         start, end = pending.pop()
         if end - start > _LONGEST_PIECE:

@@ -21,6 +21,8 @@ from s1rt.scoring.values import Found, marks, whole_values
 
 _DEEPEST = 8
 """JSON in a string of JSON is read as JSON too, to this depth."""
+_MOST_FAILURES = 1000
+"""Of tries to read JSON in one text. Each takes time in proportion to the text before it."""
 _DECODER = json.JSONDecoder(parse_int=len)  # it only has to find the end, and `int` refuses long numbers
 _JSON_START = re.compile(r"""[{\[](?=\s*["{\[])|\A\s*\[|\A\s*"(?=(?:[^"\\]|\\.)*+"\s*\Z)""")
 _JSON_VALUE = re.compile(r'"((?:[^"\\]|\\.)*+)"|(-?\d[\d.eE+-]*)')
@@ -46,6 +48,10 @@ class _Piece:
     """How many JSON strings it lies in."""
     kind: Literal["text", "number", "syntax"] = "text"
 
+    @property
+    def is_prose(self) -> bool:
+        return self.kind == "text" and len(self.text.split(maxsplit=1)) > 1
+
     def __getitem__(self, part: slice) -> "_Piece":
         return replace(self, text=self.text[part], origins=self.origins[part])
 
@@ -62,29 +68,32 @@ class _Piece:
 
 
 class CanonicalText:
+    """`text` holds the prose, and then what is left of any JSON: its keys, numbers and single words.
+
+    A model reads those two `parts` apart. JSON's punctuation would confuse it in prose, whereas a single
+    word needs its key.
+    """
+
     def __init__(self, original: str) -> None:
         origins = np.arange(len(original), dtype=np.int32)[:, None] + np.array([0, 1], np.int32)
-        self._original, self._pieces = original, list(_pieces(_Piece(original, origins)))
+        pieces, gap = list(_pieces(_Piece(original, origins))), _Piece("\n\n", origins[:0], kind="syntax")
+        prose = [each for piece in pieces if piece.is_prose for each in (piece, gap)]
+        self._original, self._pieces = original, prose + [piece for piece in pieces if not piece.is_prose]
         self._starts = [0, *accumulate(len(piece.text) for piece in self._pieces)]
-        self.text = "".join(piece.text for piece in self._pieces)
+        self.text, rest = "".join(piece.text for piece in self._pieces), self._starts[len(prose)]
+        self.parts = [(0, max(0, rest - len(gap.text))), (rest, len(self.text))]
 
     def redacted(self, found: Iterable[Found[str]], placeholder: Callable[[Span], str]) -> Redaction:
         """Replace the values that these spans of `text` touch. Line ends, tabs and JSON's syntax stay."""
+        cells = [(cell, value) for value in whole_values(self.text, found) for cell in self._cells(value)]
         spans, texts, done = list[Span](), list[str](), 0
-        for value in whole_values(self.text, found):
-            for cell in self._cells(value):
-                start, end = max(done, int(cell.origins[0, 0])), int(cell.origins[-1, 1])
-                if start >= end:  # an earlier span has taken this number
-                    continue
+        for cell, (_, _, label, probability) in sorted(cells, key=lambda pair: pair[0].origins[0, 0]):
+            start, end = max(done, int(cell.origins[0, 0])), int(cell.origins[-1, 1])
+            if start < end:  # or else an earlier span has taken this number
                 text = self._original[start:end]
-                spans.append(
-                    Span(label=value.label, start=start, end=end, text=text, probability=value.probability)
-                )
-                shown = (
-                    f'"{_escaped(placeholder(spans[-1]), 1)}"'
-                    if cell.kind == "number"
-                    else placeholder(spans[-1])
-                )
+                spans.append(Span(label=label, start=start, end=end, text=text, probability=probability))
+                shown = placeholder(spans[-1])
+                shown = f'"{_escaped(shown, 1)}"' if cell.kind == "number" else shown
                 texts += self._original[done:start], _escaped(shown, cell.depth)
                 done = end
         return Redaction("".join([*texts, self._original[done:]]), spans)
@@ -125,12 +134,12 @@ def _pieces(whole: _Piece) -> Iterator[_Piece]:
 
 def _json_ranges(text: str) -> Iterator[tuple[int, int]]:
     """Find the JSON that a text is, or holds, as a line of a log does."""
-    end = 0
-    while found := _JSON_START.search(text, end):
+    end = failures = 0
+    while failures < _MOST_FAILURES and (found := _JSON_START.search(text, end)):
         try:
             _, end = _DECODER.raw_decode(text, found.end() - 1)
         except json.JSONDecodeError as error:
-            end = max(error.pos, found.end())
+            end, failures = max(error.pos, found.end()), failures + 1
         except RecursionError:
             return
         else:

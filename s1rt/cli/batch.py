@@ -31,7 +31,8 @@ def batch(
     id: row_options.Id = None,
     encoding: row_options.Encoding = None,
     format: Annotated[
-        Literal["jsonl", "csv"] | None, Option(help="The output's format.", show_default="jsonl")
+        Literal["jsonl", "csv"] | None,
+        Option(help="The output's format.", show_default="csv for .csv, else jsonl"),
     ] = None,
     keep: Annotated[
         list[str] | None, Option(help="A column to carry along to the output; repeat it for several.")
@@ -71,10 +72,7 @@ def batch(
     _protect([input, questions, *(bundle / name for name in (MANIFEST, *opened.manifest.files))], output)
     asked = row_options.questions_of(questions, preset)
     rows = row_options.open_rows(input, asked, text, id, encoding, carried=keep or ())
-    if format is None and output.suffix.lower() in (".csv", ".tsv", ".xls", ".xlsx"):
-        stderr.print(
-            f"warning: {output} will hold JSON Lines, whatever its name. For CSV, give --format csv."
-        )
+    as_csv = _is_csv(output, format, overwrite)
     choice = ModelChoice(
         bundle, backend, options.family_options(overflow=overflow), device, precision, threads
     )
@@ -92,7 +90,7 @@ def batch(
                 rows,
                 output,
                 runner,
-                as_csv=format == "csv",
+                as_csv=as_csv,
                 overwrite=overwrite,
                 on_progress=on_progress,
             )
@@ -104,6 +102,18 @@ def batch(
     if error := tally.first_error:
         stderr.print(f"The first bad row is on line {error.line} of {input}. {error.message[:500]}")
         raise Exit(CHECK_FAILED)
+
+
+def _is_csv(output: Path, format: str | None, overwrite: bool) -> bool:
+    """Take the format from --format, or else from the run to resume, or else from the output's suffix."""
+    from s1rt.runtime.batch.output import unfinished_run
+
+    earlier, suffix = None if overwrite else unfinished_run(output), output.suffix.lower()
+    if earlier and earlier.legacy:  # which began when no suffix counted
+        return format == "csv"
+    if suffix in (".tsv", ".xls", ".xlsx"):
+        raise S1rtError(f"s1rt writes no {suffix} file. Name the output .csv, which Excel opens, or .jsonl.")
+    return format == "csv" if format else suffix == ".csv"
 
 
 def _protect(sources: list[Path | None], output: Path) -> None:

@@ -117,13 +117,19 @@ def test_a_printed_redaction_shows_nothing_that_was_removed(capfd):
 @pytest.mark.parametrize("format", ["jsonl", "csv"])
 def test_batch_counts_the_rows_that_it_was_allowed_to_cut(format, capfd):
     write_lines(Path("rows.jsonl"), [{"state": text, "questions": TEAM} for text in ("a", "\u9f98" * 6000)])
-    arguments = "batch", "toy", "rows.jsonl", "-o", "out", "--format", format
+    arguments = "batch", "toy", "rows.jsonl", "-o", f"out.{format}"
     assert "1 answered, 1 bad." in run(capfd, *arguments).err
     for flags in (["--overwrite"], []):  # the second run only reads what the first one wrote
         assert (
             "0 bad. Text was cut, and not all read, in 1"
             in run(capfd, *arguments, "--overflow", "truncate", *flags).err
         )
+    assert Path(f"out.{format}").read_bytes().startswith(b"{") == (format == "jsonl")
+
+
+def test_batch_writes_no_text_under_a_workbooks_name(capfd):
+    outcome = run(capfd, "batch", "toy", toy.TEST, "-o", "out.xlsx", "--format", "csv")
+    assert outcome.status == 2 and not Path("out.xlsx").exists()
 
 
 @pytest.mark.parametrize("flags", [(), ("--overflow", "truncate")], ids=["as it was", "with the flag"])

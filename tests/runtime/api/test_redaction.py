@@ -66,6 +66,12 @@ def test_json_differs_only_in_the_values(value, marked, expected):
     assert json.loads(redacted(json.dumps(value), marked, '"#"').text) == expected
 
 
+def test_the_model_reads_jsons_sentences_as_prose_and_its_single_words_beside_their_keys():
+    canonical = CanonicalText(json.dumps({"a": "I am\nZoë.", "name": "Rose", "b": ["Call me."]}))
+    parts = [canonical.text[start:end] for start, end in canonical.parts]
+    assert parts == ["I am\nZoë.\n\nCall me.", '{"a": "", "name": "Rose", "b": [""]}']
+
+
 def test_json_is_found_in_a_log_but_a_path_has_no_escapes():
     assert redacted('INFO {"to": "a\\nZo\\u00eb"}\nINFO {"', "Zoë").text == 'INFO {"to": "a\\n#"}\nINFO {"'
     assert redacted(r'"C:\nora" is it', "nora").text == r'"C:\#" is it'

@@ -152,14 +152,14 @@ def test_a_changed_input_questions_file_or_model_is_not_resumed(run, tmp_path, c
 def test_csv_carries_columns_along_and_resumes(run, vela, tmp_path):
     (tmp_path / "in.csv").write_text('id,text,team\n1,"=1+1\nis late",billing\n2,,\n3,Hi,shipping\n')
     asking, output = ("in.csv", "--questions", "questions.json", "-o", "out.csv"), tmp_path / "out.csv"
-    status, log = run(*asking, "--keep", "team")
-    assert (status, "will hold JSON Lines" in log, f"Digest: {vela.digest}" in log) == (1, True, True)
+    status, log = run(*asking, "--keep", "team", "--format", "jsonl")
+    assert (status, f"Digest: {vela.digest}" in log) == (1, True)
     first, *_ = batches.read_lines(output)
     assert first["columns"] == {"team": "billing"}
 
-    as_csv = (*asking, "--format", "csv", "--keep", "text", "--keep", "team")
+    as_csv = (*asking, "--keep", "text", "--keep", "team")
     assert "another layout" in run(*as_csv)[1]
-    assert "JSON Lines" not in run(*as_csv, "--overwrite")[1]
+    assert run(*as_csv, "--overwrite")[0] == 1
     output.write_bytes(output.read_bytes()[:-9])
     assert "Resume with --precision fp32" in run(*as_csv, "--precision", "int8")[1]
     status, log = run(*as_csv, "--precision", "fp32", "--threads", 2)
