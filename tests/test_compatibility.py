@@ -1,9 +1,8 @@
-"""The released interfaces. A later release may add to them, but never remove or change a part.
+"""What the manual promises and no other test touches: import paths, JSON's keys, routes and variables.
 
 tests/runtime/bundle/test_format_1.py does the same for the files that the release wrote.
 """
 
-import inspect
 import json
 import operator
 import pkgutil
@@ -12,10 +11,8 @@ import subprocess
 import sys
 
 import pytest
-import typer
 
 import s1rt
-from s1rt.cli import app
 from s1rt.runtime.bundle.bundle import Bundle
 from tests.support import bundles
 from tests.support.commands import run
@@ -24,75 +21,6 @@ from tests.support.stand_in import stand_in_device
 
 FORMAT_1 = bundles.FIXTURES / "format-1"
 REQUEST = {"state": "The parcel is late.", "questions": {"late": {"type": "noul", "instructions": "Late?"}}}
-
-# Python
-
-BASES = {
-    "BackendError": "S1rtError",
-    "BuildError": "S1rtError",
-    "BundleError": "S1rtError",
-    "CheckpointError": "S1rtError",
-    "DeviceLostError": "BackendError",
-    "RequestError": "S1rtError",
-    "VelaModel": "Model",
-}
-NAMES = {*BASES, "Model", "S1rtError", "create_app", "load"}
-PROPERTIES = "name family backend hardware healthy queued max_queue counters.passes counters.tokens"
-SIGNATURES = {
-    "load": "bundle, backend='auto', *, max_queue=64, **options",
-    "create_app": "model, backend='auto', *, name=None, api_key=None, body_timeout=30.0",
-    "RequestError": "status, detail",
-    "Model.system_one_request": "self, body",
-    "Model.system_one_request_async": "self, body",
-    "Model.hidden_states": "self, token_ids, image_features=None, position_ids=None",
-    "Model.close": "self",
-    "Model.system_one": "self, state, questions, model=None",
-    "VelaModel.predict": "self, req",
-    "VelaModel.predict_generic": "self, rows",
-    "VelaModel.classify_text": (
-        "self, text, labels, multi_label=False, threshold=None, include_confidence=False, question=None, "
-        "abstain=True, context=None"
-    ),
-    "VelaModel.extract_entities": (
-        "self, text, labels, threshold=None, include_confidence=False, include_spans=False, question=None, "
-        "head=None"
-    ),
-    "VelaModel.detect_hallucination": "self, context, answer, question=None, threshold=None",
-    "VelaModel.score_relevance": "self, query, document",
-    "VelaModel.score": "self, text, question, levels, context=None, values=None, target_part='user'",
-}
-
-
-def accepts_the_calls_of(released, current):
-    """Whether every call to `released` binds to `current` with the same meaning."""
-    old, new = (inspect.signature(function).parameters for function in (released, current))
-    for place, parameter in enumerate(old.values()):
-        if (now := new.get(parameter.name)) is None or parameter.default not in (now.empty, now.default):
-            return False
-        if parameter.kind == now.POSITIONAL_OR_KEYWORD and list(new).index(now.name) != place:
-            return False
-        if now.kind not in (parameter.kind, now.POSITIONAL_OR_KEYWORD):
-            return False
-    added = (parameter for name, parameter in new.items() if name not in old)
-    return all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in added)
-
-
-@pytest.mark.parametrize(
-    ("current", "compatible"),
-    [
-        (lambda a, b=1, new=0, *, newer=0, c=2, **rest: ..., True),
-        (lambda a=0, b=1, c=2: ..., True),
-        (lambda a, *, c=2: ..., False),
-        (lambda renamed, b=1, *, c=2: ..., False),
-        (lambda a, new=0, b=1, *, c=2: ..., False),
-        (lambda a, b=0, *, c=2: ..., False),
-        (lambda a, *, b=1, c=2: ..., False),
-        (lambda a, /, b=1, *, c=2: ..., False),
-        (lambda a, b=1, *, c=2, required: ..., False),
-    ],
-)
-def test_a_signature_may_only_grow(current, compatible):
-    assert accepts_the_calls_of(lambda a, b=1, *, c=2: ..., current) is compatible
 
 
 @pytest.fixture(autouse=True)
@@ -107,15 +35,7 @@ def model():
         yield loaded
 
 
-def test_the_public_names():
-    assert set(s1rt.__all__) >= NAMES and all(hasattr(s1rt, name) for name in NAMES)
-    assert all(issubclass(getattr(s1rt, name), getattr(s1rt, base)) for name, base in BASES.items())
-
-
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_the_signatures(name):
-    released, current = eval(f"lambda {SIGNATURES[name]}: ..."), operator.attrgetter(name)(s1rt)
-    assert accepts_the_calls_of(released, current), inspect.signature(current)
+PROPERTIES = "name family backend hardware healthy queued max_queue counters.passes counters.tokens"
 
 
 def test_the_properties(model):
@@ -132,85 +52,6 @@ def test_the_import_path_for_ray_serve_and_its_arguments():
         pkgutil.resolve_name("s1rt.runtime.cluster.serve:build")({})
     names = ("bundle", "backend", "replicas", "threads", "max_queue", "name", "overflow")
     assert all(name in str(refusal.value) for name in names)
-
-
-# The command line: each parameter with its default, and positional ones in their order
-
-REQUIRED, FLAG, THREE_WAY_FLAG = "required", ("flag", False), ("flag", None)
-_BUNDLE, _BACKEND, _MODE = {"bundle": REQUIRED}, {"--backend": "auto"}, {"--mode": "standard"}
-_OUTPUT, _JSON = {"--output": REQUIRED, "-o": REQUIRED}, {"--json": FLAG}
-_EXPORT = {"checkpoint": REQUIRED, "--adapter": None, "--revision": None, "--max-pixels": None} | _OUTPUT
-_BUILD = {"--gpu": "rtx4090", "--max-tokens": None, "--tensorrt": "rtx"}
-_VERIFY = {"--report": None} | _BACKEND | _MODE | _JSON
-COMMANDS = {
-    "compile": _EXPORT | _BUILD | _VERIFY,
-    "export": _EXPORT | _MODE,
-    "freeze": _EXPORT | _MODE | {"--requests": None, "--format": "native"},
-    "build": _BUNDLE | _BUILD | _JSON,
-    "verify": _BUNDLE | _VERIFY | {"--frozen": None, "--require-gpu": FLAG, "--tighten": 1.0},
-    "ask": _BUNDLE | {"file": "-"} | _BACKEND,
-    "batch": {
-        **_BUNDLE,
-        "input": REQUIRED,
-        **_OUTPUT,
-        **_BACKEND,
-        **dict.fromkeys(("--questions", "--text", "--id", "--encoding", "--overflow", "--ray", "--actors")),
-        "--overwrite": FLAG,
-    },
-    "serve": {
-        **_BUNDLE,
-        **_BACKEND,
-        **dict.fromkeys(("--port", "--name", "--api-key", "--overflow")),
-        **dict.fromkeys(("--noul-calibration", "--no-noul-calibration"), THREE_WAY_FLAG),
-        "--host": "127.0.0.1",
-        "--max-queue": 64,
-        "--body-timeout": 30.0,
-    },
-    "slim": _BUNDLE | _OUTPUT | {"--backend": REQUIRED},
-    "inspect": _BUNDLE | _JSON,
-    "bench": _BUNDLE | {"requests...": None, "--runs": 5, "--clients": 8} | _BACKEND | _JSON,
-}
-CHOICES = {
-    "--backend": {"auto", "tensorrt", "cuda", "cpu"},
-    "--mode": {"fast", "standard", "audit"},
-    "--tensorrt": {"rtx", "classic"},
-    "--overflow": {"truncate", "error"},
-}
-NEVER_OFFERED = {("slim", "auto"), ("export", "fast")}
-
-
-def parameters_of(command):
-    found = {}
-    for p in command.params:
-        default = ("flag", p.default) if getattr(p, "is_flag", False) else p.default
-        for spelling in (*p.opts, *p.secondary_opts):
-            found[spelling + "..." * (p.nargs == -1)] = REQUIRED if p.required else default
-    return found
-
-
-def positional(parameters):
-    return [name for name in parameters if not name.startswith("-")]
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_the_commands_and_their_parameters(name):
-    released, current = COMMANDS[name], parameters_of(typer.main.get_command(app).commands[name])
-    assert released.keys() <= current.keys()
-    assert positional(current)[: len(positional(released))] == positional(released)
-    assert {key: value for key, value in released.items() if value != REQUIRED}.items() <= current.items()
-    assert all(released.get(key) == REQUIRED for key, value in current.items() if value == REQUIRED)
-
-
-@pytest.mark.parametrize(("name", "option"), [(n, o) for n in COMMANDS for o in CHOICES if o in COMMANDS[n]])
-def test_the_choices_of_an_option(name, option):
-    command = typer.main.get_command(app).commands[name]
-    key = next(parameter.name for parameter in command.params if option in parameter.opts)
-
-    def accepts(value):
-        return command.make_context(name, [option, value], resilient_parsing=True).params.get(key) == value
-
-    assert all(accepts(value) for value in CHOICES[option] if (name, value) not in NEVER_OFFERED)
-    assert not accepts("no such choice")
 
 
 def test_the_version_option(capfd):

@@ -33,6 +33,7 @@ def ask(
     precision: options.PrecisionOption = None,
     threads: options.Threads = None,
     verbose: options.Verbose = False,
+    overflow: options.OverflowOption = None,
     text: Annotated[
         str | None, Option(help="Ask about this text, with no JSON; - is standard input.")
     ] = None,
@@ -82,7 +83,7 @@ def ask(
     if redact and (named or context or question or (own and not span)):
         raise S1rtError("--redact takes only --span and --threshold. Ask other questions apart.")
     opened = Bundle.open(bundle)
-    planner = open_planner(opened)
+    planner = open_planner(opened, **options.family_options(overflow=overflow))
     start = partial(start_model, opened, planner, backend, MAX_QUEUE, device, precision, threads)
     if text is None:
         _answer_requests(planner, start, file)
@@ -103,7 +104,9 @@ def ask(
             raise S1rtError("A Decider model needs the question in words. Give it with --question.")
         if not (own or named) and LABELS in getattr(planner, "presets", ()):
             named = {LABELS: {"preset": LABELS}}
-        body = with_model(text_request(text, context, own, named, threshold), planner.name)
+        body = with_model(
+            text_request(text, context, own, named, threshold, may_cut=overflow == "truncate"), planner.name
+        )
         with _refusal_of("The question"):
             planner.plan(body)  # a bad request should not have to wait for the weights
             with start() as any_model:

@@ -57,9 +57,9 @@ def _described(kind: str, values: Sequence[str]) -> dict[str, str | None]:
 
 
 def text_request(
-    text: str, context: str | None, own: Json | None, named: Json, threshold: float | None
+    text: str, context: str | None, own: Json | None, named: Json, threshold: float | None, *, may_cut: bool
 ) -> Json:
-    """Build a request that reads all of the text, or is refused. `own` is the `question_of` the options."""
+    """Build a request that reads all of the text, unless `may_cut`. `own` is the options' `question_of`."""
     if own and _OWN in named:
         raise S1rtError(f"A question in --questions is named {_OWN!r}, as yours would be. Rename it.")
     questions = named | ({_OWN: own} if own else {})
@@ -72,7 +72,10 @@ def text_request(
     completed = {}
     for name, question in questions.items():
         finds_spans = question.get("type") == "span" or question.get("preset") in ("pii", "halu")
-        completed[name] = {"require_full_input": question.get("overflow") != "truncate", **question}
+        completed[name] = {
+            "require_full_input": not may_cut and question.get("overflow") != "truncate",
+            **question,
+        }
         if finds_spans and context is not None:
             completed[name].setdefault("over", key)
         if threshold is not None and (
@@ -100,6 +103,8 @@ def answer_lines(response: Response, names: Sequence[str]) -> Iterator[str]:
         summary, details = _summary(response, name)
         yield _one_line(summary if list(names) == [_OWN] else f"{name}: {summary}")
         yield from (f"  {_one_line(detail)}" for detail in details)
+    if lost := response.get("x_truncated"):
+        yield f"The text was cut: up to {max(lost.values()):,} tokens were not read."
 
 
 def _summary(response: Response, name: str) -> tuple[str, list[str]]:

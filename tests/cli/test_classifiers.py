@@ -148,3 +148,9 @@ def test_the_benchmark_gives_its_peers_the_same_model(tiny_encoder, tmp_path, ca
     (tmp_path / "texts.conll").write_text("I\tO\nam\tO\nNora\tB-person\n\nthe\tO\ncard\tO\n")
     against_encoders.main([*map(str, (checkpoint, bundle.folder, tmp_path / "texts.conll")), "--runs", "1"])
     assert "5 decisions, these change: ORT 0," in capsys.readouterr().out
+
+
+def test_ask_cuts_a_long_text_only_if_told_to(folders, capfd):
+    arguments = "ask", folders["classifier"], "--text", TEXT * 40
+    assert '"truncate" reads only its start' in commands.run(capfd, *arguments).err
+    assert "tokens were not read" in commands.run(capfd, *arguments, "--overflow", "truncate").out
