@@ -52,7 +52,7 @@ def test_a_crash_is_not_taken_for_a_failed_check(s1rt, vela_bundle, monkeypatch)
 def test_the_steps_work_one_by_one(s1rt, vela_bundle, tmp_path):
     bundle, frozen = tmp_path / "bundle", tmp_path / "frozen"
     assert s1rt("export", bundles.VELA, "-o", bundle).status == 0
-    assert "no engines yet" in s1rt("verify", bundle, "--mode", "fast").out
+    assert "no engines. `s1rt build` adds them" in s1rt("verify", bundle, "--mode", "fast").out
     built = s1rt("build", bundle, "--json")
     assert "weights" in built.err and json.loads(built.out)["gpu"] == "rtx4090"
     assert s1rt("freeze", bundles.VELA, "-o", frozen, "--requests", REQUEST).status == 0
