@@ -31,8 +31,8 @@ from s1rt.runtime.backends.host import thread_count
 from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
 from s1rt.runtime.batch.rows import Row
 from s1rt.runtime.benchmark.measuring import seconds_of
-from s1rt.runtime.families.classifier.plan import TokenReadout
-from s1rt.runtime.families.classifier.planner import HYPOTHESIS
+from s1rt.runtime.families.classifier.readouts import TokenReadout
+from s1rt.runtime.families.classifier.request import HYPOTHESIS
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Plan, SpanDecision, Tree
 from s1rt.scoring.arrays import Array, Floats

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from s1rt.runtime.api.files import folded
+from s1rt.runtime.api.json_checks import quoted
 from s1rt.runtime.batch.columns import listed
 from s1rt.runtime.plan import Decision, SpanDecision
-from s1rt.runtime.requests.files import folded
-from s1rt.runtime.requests.json_checks import quoted
 from s1rt.scoring.outcomes import Expected, MarkedSpan
 from s1rt.scoring.tallies import YES
 

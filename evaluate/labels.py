@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from s1rt.evaluate.label_values import UNKNOWN, LabelError, Question, expected_of, json_or_text
+from s1rt.runtime.api.files import EXPECTED
+from s1rt.runtime.api.json_checks import quoted
 from s1rt.runtime.batch.columns import listed
 from s1rt.runtime.batch.rows import InputRows, Row
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.requests.files import EXPECTED
-from s1rt.runtime.requests.json_checks import quoted
 from s1rt.scoring.outcomes import Expected
 
 

@@ -26,8 +26,8 @@ from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import FileRecord, records_of
 from s1rt.runtime.files.text import Json, write_json
 from s1rt.runtime.known_answer import KnownAnswer
+from s1rt.runtime.plan import Mode
 from s1rt.runtime.progress import Timeline
-from s1rt.runtime.requests.samples import Mode
 from s1rt.store.bundles import write_manifest
 from s1rt.store.cache import cached, is_cached, tool_versions
 from s1rt.store.frozen.format import FrozenCase

@@ -22,6 +22,7 @@ from s1rt.export.lowering.int8 import Int8Lowering
 from s1rt.export.lowering.observing import ObservingLowering
 from s1rt.export.lowering.quantise import channel_energy, smoothing_factors
 from s1rt.export.tracing.trace import trace
+from s1rt.runtime.api.files import plan_all, with_model
 from s1rt.runtime.backends.ort.cpu import cpu_session
 from s1rt.runtime.backends.ort.session import failing_as_backend_error
 from s1rt.runtime.bundle.bundle import MODEL, Bundle
@@ -33,7 +34,6 @@ from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.files.text import Json, write_json
 from s1rt.runtime.plan import Plan
 from s1rt.runtime.progress import Timeline
-from s1rt.runtime.requests.files import plan_all, with_model
 from s1rt.scoring.arrays import Array, Floats
 from s1rt.store.cache import cached
 

@@ -42,7 +42,7 @@ def load(
     `precision` insists on "bf16", "fp32" or "int8"; by default it is the backend's own, which on the CPU is
     FP32 unless the bundle was slimmed to INT8. `device` is the GPU's number, and `threads` the CPU backend's.
     Requests beyond `max_queue` waiting ones are refused with status 429. `options` go to the model's
-    family: all but Cua-S1 take `overflow`, Vela `noul_calibration`, and Decider those of its `Options`.
+    family: all take `overflow`, Vela `noul_calibration`, and Decider those of `DeciderOptions`.
     """
     opened = Bundle.open(bundle)
     planner = open_planner(opened, **options)

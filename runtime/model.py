@@ -1,12 +1,17 @@
 """The model object that `s1rt.load` returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import cached_property
-from typing import Generic, Self, TypeVar, cast
+from typing import Generic, Self, TypeAlias, TypeVar, cast
 
 from numpy.typing import ArrayLike
 
+from s1rt.runtime.api import guard
+from s1rt.runtime.api.redaction import Redaction
+from s1rt.runtime.api.refusals import invalid
+from s1rt.runtime.api.request import DEFAULT_WINDOW
+from s1rt.runtime.api.types import Questions, Request, Response, Span, Untyped
 from s1rt.runtime.bundle.identity import model_digest
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.execution.scheduler import Counters, Scheduler
@@ -15,10 +20,12 @@ from s1rt.runtime.files.digests import digest_of
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.hidden_states import tree_from_token_ids
 from s1rt.runtime.plan import Plan, Planner
-from s1rt.runtime.requests.types import Questions, Request, Response, Untyped
 from s1rt.scoring.arrays import Floats
 
 P = TypeVar("P", bound=Planner, covariant=True)
+
+Labels: TypeAlias = Sequence[str] | Mapping[str, str | None]
+"""Names, or names with their descriptions."""
 
 
 class Model(Generic[P]):
@@ -98,6 +105,42 @@ class Model(Generic[P]):
             body["questions"] = {name: _plain(question) for name, question in questions.items()}
         return (yield from self._respond(body))
 
+    @blocking
+    def redact(
+        self,
+        text: str,
+        threshold: float | None = None,
+        labels: Labels | None = None,
+        placeholder: str | Callable[[Span], str] = "[{label}]",
+    ) -> Steps[Redaction]:
+        """Replace the values that the model finds in a text of any length. Reads all of it, or raises.
+
+        `labels` are names, or for Vela names with descriptions; by default, Vela's PII types or all of a
+        tagger's entities. A word is removed if its probability is above `threshold`, by default the model's
+        own. `placeholder` is a string, in which "{label}" stands for the span's label, or a function of the
+        span.
+        """
+        name, question = self._redaction_question(labels)
+        asked = question | {"threshold": threshold}
+        return (yield from guard.redact(self.planner, text, name, asked, placeholder))
+
+    @blocking
+    def screen(
+        self,
+        text: str,
+        question: str,
+        criteria: Mapping[str, str] | None = None,
+        window: int = DEFAULT_WINDOW,
+    ) -> Steps[float]:
+        """Put a yes/no question to each `window` tokens of a text, and return the highest probability of yes.
+
+        For a classifier, `question` is one of its labels, and for an NLI model a statement. `criteria` may
+        describe "true" and "false". Windows overlap by a quarter. A blank text gives 0.
+        """
+        asked = {"type": "noul", "overflow": "window", "x_window_tokens": window}
+        asked |= self._screening_question(question) | ({} if criteria is None else {"criteria": criteria})
+        return (yield from guard.screen(self.planner, text, asked))
+
     def submit(self, *plans: Plan) -> Future[list[Floats]]:
         """Queue plans as one job. Its future can be cancelled, and gives all their logits in order."""
         return self._scheduler.submit([tree for plan in plans for tree in plan.trees])
@@ -120,6 +163,8 @@ class Model(Generic[P]):
 
     system_one_request_async = awaitable(system_one_request)
     system_one_async = awaitable(system_one)
+    redact_async = awaitable(redact)
+    screen_async = awaitable(screen)
     hidden_states_async = awaitable(hidden_states)
 
     def close(self) -> None:
@@ -131,6 +176,14 @@ class Model(Generic[P]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _redaction_question(self, labels: Labels | None) -> tuple[str, Json]:
+        """Return the span question that `redact` asks, with its id."""
+        raise invalid((), "this model finds no spans, so it cannot redact; use Vela or an entity tagger")
+
+    def _screening_question(self, question: str) -> Json:
+        """Return the fields that put a yes/no question to this model."""
+        return {"instructions": question}
 
     def _calibration_overrides(self) -> Json:
         """Return the options that make the model calibrate its answers otherwise than its bundle says."""

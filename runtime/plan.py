@@ -6,7 +6,7 @@ Packing, the backends and the verifier know requests only through these types.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
 
@@ -16,6 +16,10 @@ from s1rt.scoring.arrays import Array, Doubles, Floats, Ints
 from s1rt.scoring.outcomes import MarkedSpan as MarkedSpan
 from s1rt.scoring.outcomes import Outcome
 from s1rt.scoring.probabilities import softmax
+from s1rt.scoring.values import Found
+
+Mode = Literal["fast", "standard", "audit"]
+"""Which built-in requests are wanted: a short one; one of every kind; or also the edges and the longest."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,8 +155,12 @@ class SpanDecision:
     decoder: SpanDecoder | None = None
     tokens: int = 0
     """Of the text, if the threshold depends on them."""
-    span_probabilities: tuple[float, ...] = ()
-    """One for each of `spans`, if the shared writer is to report them."""
+    reported: Sequence[Found[str]] = ()
+    """The spans as a response gives them, which a family may have cut to its inputs, or made whole."""
+    highest: float = 0.0
+    """The probability of the likeliest word in the inputs."""
+    names_inputs: bool = False
+    """Whether each span of a response names its input."""
     kind: ClassVar[str] = "span"
 
     @property
@@ -164,7 +172,10 @@ Decision = OptionDecision | SpanDecision
 
 
 class Plan(Protocol):
-    """A checked and tokenised request. `logits` hold one array per block, in the order of `trees`."""
+    """A checked and tokenised request. `logits` hold one array per block, in the order of `trees`.
+
+    `SystemOnePlan` implements it for every family.
+    """
 
     @property
     def trees(self) -> Sequence[Tree]: ...
@@ -199,8 +210,8 @@ class Planner(Protocol):
     """A family's request handling. It needs no backend, and is safe to call from many threads."""
 
     @classmethod
-    def open(cls, folder: Path, graphs: Collection[str], legacy: bool = False, **options: Any) -> Self:
-        """Read a bundle's model folder. `graphs` names its graphs; `options` are the family's, and checked.
+    def open(cls, folder: Path, graphs: Collection[str], options: Any, legacy: bool = False) -> Self:
+        """Read a bundle's model folder. `graphs` names its graphs; `options` are the family's `Options`.
 
         With `legacy`, requests are read by the publisher's unsafe rules. That is only for what was recorded
         under those: frozen tensors and batch journals that do not say otherwise, and the publishers' own.

@@ -25,13 +25,12 @@ if TYPE_CHECKING:
     from s1rt.compiler import compile
     from s1rt.runtime import loading
     from s1rt.runtime.api.redaction import Redaction
+    from s1rt.runtime.api.types import Answer, Question, Request, Response, Span, as_text
     from s1rt.runtime.families.classifier.model import ClassifierModel
     from s1rt.runtime.families.decider.model import DeciderModel
     from s1rt.runtime.families.vela.model import VelaModel
     from s1rt.runtime.http.app import create_app
     from s1rt.runtime.model import Model
-    from s1rt.runtime.requests.texts import as_text
-    from s1rt.runtime.requests.types import Answer, Question, Request, Response, Span
 
     _Arguments = ParamSpec("_Arguments")
 
@@ -67,9 +66,9 @@ __all__ = [
 ]
 
 _LAZY = {
-    **dict.fromkeys(("Answer", "Question", "Request", "Response", "Span"), "s1rt.runtime.requests.types"),
+    **dict.fromkeys(("Answer", "Question", "Request", "Response", "Span"), "s1rt.runtime.api.types"),
     "Redaction": "s1rt.runtime.api.redaction",
-    "as_text": "s1rt.runtime.requests.texts",
+    "as_text": "s1rt.runtime.api.types",
     "Model": "s1rt.runtime.model",
     "ClassifierModel": "s1rt.runtime.families.classifier.model",
     "DeciderModel": "s1rt.runtime.families.decider.model",

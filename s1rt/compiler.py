@@ -13,6 +13,7 @@ from s1rt.engines.verify.targets import require_device
 from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.exporter import export, wants_int8
 from s1rt.export.families.open import open_checkpoint
+from s1rt.runtime.api.files import read_requests
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.bundle import FROZEN
 from s1rt.runtime.bundle.formats import FAILED
@@ -20,9 +21,8 @@ from s1rt.runtime.bundle.manifest import FORMAT, EngineKind, TensorRtEdition
 from s1rt.runtime.bundle.shapes import pass_tokens
 from s1rt.runtime.families.cua.config import Modality
 from s1rt.runtime.files.atomic import local_path
+from s1rt.runtime.plan import Mode
 from s1rt.runtime.progress import Timeline
-from s1rt.runtime.requests.files import read_requests
-from s1rt.runtime.requests.samples import Mode
 from s1rt.store.outputs import staged_output
 from s1rt.store.qualification import carry_qualification
 

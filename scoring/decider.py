@@ -1,14 +1,14 @@
 """Turns the logits of Decider's labels into its answers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from s1rt.scoring.arrays import Doubles
-from s1rt.scoring.probabilities import confidence_near_mode, confidence_over_chance, softmax
+from s1rt.scoring.probabilities import softmax
 
 
 @dataclass(frozen=True)
@@ -51,36 +51,6 @@ def level_probabilities(logits: Doubles) -> Doubles:
     return softmax(-np.logaddexp(0, logits[..., 0] - logits[..., 1]))
 
 
-def noul_answer(probabilities: Doubles) -> dict[str, Any]:
-    return {"type": "noul", "noul": float(probabilities[1])}
-
-
-def choice_answer(names: Sequence[str], probabilities: Doubles) -> dict[str, Any]:
-    return {
-        "type": "choice",
-        "choice": names[int(probabilities.argmax())],
-        "confidence": confidence_over_chance(probabilities),
-        **_peakedness(probabilities),
-        "probabilities": dict(zip(names, probabilities.tolist(), strict=True)),
-    }
-
-
-def score_answer(legend: Sequence[str], probabilities: Doubles, fits: Doubles | None) -> dict[str, Any]:
-    """Isolated levels have `fits`."""
-    levels = np.arange(len(legend))
-    answer = {
-        "type": "score",
-        "score": float(probabilities @ levels),
-        "confidence": confidence_near_mode(probabilities),
-        **_peakedness(probabilities),
-        "legend": _by_level(legend),
-        "probabilities": _by_level(probabilities.tolist()),
-    }
-    if fits is None:
-        return answer
-    return answer | {"level_fit": _by_level(fits.tolist()), "fit_mass": float(fits.sum())}
-
-
 def rounded(answer: Mapping[str, Any]) -> dict[str, Any]:
     """Round an answer as its publisher does: a score to two decimals, and all other numbers to four."""
 
@@ -90,20 +60,3 @@ def rounded(answer: Mapping[str, Any]) -> dict[str, Any]:
         return round(value, decimals) if isinstance(value, float) else value
 
     return {key: to_decimals(value, 2 if key == "score" else 4) for key, value in answer.items()}
-
-
-def _peakedness(probabilities: Doubles) -> dict[str, float]:
-    possible = probabilities[probabilities > 0]
-    entropy = -float((possible * np.log(possible)).sum())
-    return {
-        "x_p_max": float(probabilities.max()),
-        "certainty": _clipped(1 - entropy / math.log(len(probabilities))),
-    }
-
-
-def _by_level(values: Sequence[object]) -> dict[str, object]:
-    return {str(level): value for level, value in enumerate(values)}
-
-
-def _clipped(value: float) -> float:
-    return min(1.0, max(0.0, float(value)))

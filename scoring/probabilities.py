@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -59,3 +60,22 @@ def confidence_near_mode(probabilities: Doubles) -> float:
     levels = np.arange(len(probabilities))
     distance = probabilities @ np.abs(levels - probabilities.argmax())
     return max(0.0, float(1 - distance / np.abs(levels - levels.mean()).mean()))
+
+
+@dataclass(frozen=True)
+class HighestYes:
+    """A noul's link: from [windows, labels] logits to no and yes, by one label's best window."""
+
+    label: int
+
+    def __call__(self, logits: Doubles) -> Doubles:
+        yes = softmax(logits)[..., self.label].max(axis=-1)
+        return np.stack([1 - yes, yes], axis=-1)
+
+
+def certainty(probabilities: Doubles) -> float:
+    """Return 1 less the entropy, as a share of the most that these options could have."""
+    if len(probabilities) == 1:
+        return 1.0
+    possible = probabilities[probabilities > 0]
+    return max(0.0, min(1.0, 1 + float(possible @ np.log(possible)) / math.log(len(probabilities))))

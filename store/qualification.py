@@ -16,7 +16,7 @@ from s1rt.runtime.bundle.shapes import CHUNK, bucketed
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.files.atomic import write_atomically
 from s1rt.runtime.files.text import read_json
-from s1rt.runtime.requests.samples import Mode
+from s1rt.runtime.plan import Mode
 
 _UNKNOWN = "any part that can be named, since the record lists none"
 

@@ -36,7 +36,7 @@ from s1rt.export.backbones.qwen35.config import BackboneConfig
 from s1rt.export.backbones.qwen35.split import mixer_of
 from s1rt.runtime.bundle.manifest import Mixer
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.families.vela.planner import VelaPlanner
+from s1rt.runtime.families.registry import VELA
 from s1rt.runtime.files.text import Json, read_json
 
 _TINY = FIXTURES / "vela/tiny"
@@ -106,7 +106,7 @@ class Suite:
 
     @cached_property
     def _workloads(self) -> list[Workload]:
-        planner = VelaPlanner.open(_TINY, ["span_broad"])
+        planner = VELA.open_planner(_TINY, ["span_broad"])
         workloads = [
             Workload(name, planner.plan(read_json(_WORKLOADS / f"{name}.json", Json)).trees)
             for name in (("one", "guard", "signals", "long") if self.on_gpu else ("signals",))

@@ -19,7 +19,7 @@ from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.execution.packing import Piece
 from s1rt.runtime.execution.passes import Pass
-from s1rt.runtime.requests.samples import Mode
+from s1rt.runtime.plan import Mode
 from s1rt.scoring.arrays import Floats
 from s1rt.store.qualification import Coverage, token_buckets
 

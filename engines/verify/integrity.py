@@ -23,7 +23,7 @@ from s1rt.runtime.bundle.formats import MANIFEST
 from s1rt.runtime.bundle.manifest import EngineKind, GraphFile, Variant
 from s1rt.runtime.errors import BackendError, BundleError, StorageError
 from s1rt.runtime.files.digests import FileRecord, damaged_files, record_of
-from s1rt.runtime.requests.samples import Mode
+from s1rt.runtime.plan import Mode
 from s1rt.scoring.arrays import Array
 from s1rt.store.cache import CacheEntry, cached, source_digest
 from s1rt.store.frozen.format import Frozen

@@ -35,9 +35,8 @@ from s1rt.runtime.bundle.manifest import Graph, Manifest
 from s1rt.runtime.bundle.shapes import shared_limits
 from s1rt.runtime.execution.packing import Piece, Size
 from s1rt.runtime.execution.passes import Pass
-from s1rt.runtime.plan import Planner
+from s1rt.runtime.plan import Mode, Planner
 from s1rt.runtime.progress import Timeline
-from s1rt.runtime.requests.samples import Mode
 from s1rt.store.frozen.format import Frozen
 from s1rt.store.frozen.gates import Gates, PrecisionGates, coarsest
 

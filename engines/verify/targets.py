@@ -17,7 +17,7 @@ from s1rt.runtime.backends.tensorrt.device import Device
 from s1rt.runtime.backends.tensorrt.library import Specialisation
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import BackendError
-from s1rt.runtime.requests.samples import Mode
+from s1rt.runtime.plan import Mode
 
 BUNDLE = Target("bundle", "Files, compiled kernels, and the ties between graphs and engines", Evidence.BUILT)
 SCORING = Target("scoring", "Tokens, and scoring on the frozen logits", Evidence.CPU)

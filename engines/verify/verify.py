@@ -43,8 +43,8 @@ from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.runtime.bundle.bundle import FROZEN, Bundle
 from s1rt.runtime.errors import BackendError, BundleError, UnavailableError
+from s1rt.runtime.plan import Mode
 from s1rt.runtime.progress import Timeline
-from s1rt.runtime.requests.samples import Mode
 from s1rt.store.cache import not_keeping, tool_versions
 from s1rt.store.frozen.format import DamagedError, Frozen
 from s1rt.store.frozen.gates import require_tightening

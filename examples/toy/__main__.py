@@ -20,8 +20,8 @@ from examples.toy.network import Network
 from examples.toy.tickets import tickets
 from examples.toy.training import Stage, example_of, predict, train
 from examples.toy.vocabulary import train_tokenizer
+from s1rt.runtime.families.registry import VELA
 from s1rt.runtime.families.vela.config import CALIBRATION
-from s1rt.runtime.families.vela.planner import VelaPlanner
 from s1rt.runtime.files.text import write_json
 
 SEED = 0
@@ -36,7 +36,7 @@ def make_toy(folder: Path, stages: Sequence[Stage] = STAGES, seed: int = SEED) -
     torch.manual_seed(seed)
     tokenizer = train_tokenizer(ticket.text for ticket in islice(tickets("train", seed), _TOKENIZER_TEXTS))
     config = write_settings(folder, tokenizer)
-    planner = VelaPlanner.open(folder, graphs=())
+    planner = VELA.open_planner(folder, ())
     network = Network(config, planner.config, tokenizer)
     for number, stage in enumerate(stages):
         train(network, planner, stage, seed + number)

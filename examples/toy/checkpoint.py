@@ -11,8 +11,9 @@ from examples.toy.network import Network
 from examples.toy.questions import MODEL
 from examples.toy.vocabulary import END_OF_TEXT
 from s1rt.export.backbones.qwen35.config import BackboneConfig, backbone_config
-from s1rt.runtime.families.vela.config import CALIBRATION, CONFIG, TOKENIZER
+from s1rt.runtime.families.vela.config import CALIBRATION, CONFIG
 from s1rt.runtime.files.text import Json, write_json
+from s1rt.runtime.tokenizer import TOKENIZER
 
 _SHARD = "model-00001-of-00001.safetensors"
 _BACKBONE: Json = {

@@ -17,9 +17,9 @@ from examples.toy.network import Network
 from examples.toy.questions import PII_LABELS, QUESTIONS, TEAMS, request
 from examples.toy.tickets import Ticket, common_words, tickets
 from s1rt.runtime.families.vela.answers import SpanScorer
+from s1rt.runtime.families.vela.plan import VelaPlan
 from s1rt.runtime.families.vela.planner import VelaPlanner
 from s1rt.runtime.families.vela.readouts import SpanReadout
-from s1rt.runtime.families.vela.system_one_response import VelaPlan
 from s1rt.runtime.files.text import Json
 from s1rt.scoring.arrays import Floats
 

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from examples.toy.questions import request
 from s1rt.runtime.families.vela.budget import ContextBudget
 from s1rt.runtime.families.vela.prompt import PromptEncoder
-from s1rt.runtime.families.vela.system_one_request import read_body
+from s1rt.runtime.families.vela.system_one import read_body
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -62,7 +62,7 @@ def _prompt_pieces(tokenizer: Tokenizer) -> Iterator[str]:
     prompt = PromptEncoder(tokenizer)
     pieces = [prompt.start, prompt.open["user"], prompt.close, prompt.repeat]
     wordings: list[str] = []
-    for question in read_body(request("text"), None, presets={})[1].questions:
+    for question in read_body(request("text"), presets={})[1].questions:
         tokens = ContextBudget(prompt, _ANY_LENGTH).question_tokens(question, question.entries)
         pieces += *np.split(tokens.opening, tokens.edges[:-1]), tokens.ending
         wordings += question.text, *filter(None, question.entries.values())

@@ -5,11 +5,11 @@ A bundle takes all those from the base, and the reference does too, so no later 
 
 from s1rt.export.checkpoint.locate import Location
 from s1rt.export.families.decider.settings import SETTINGS
+from s1rt.runtime.api.json_checks import quoted
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.families.vela.config import CALIBRATION
 from s1rt.runtime.files.text import Json, read_settings, read_text
-from s1rt.runtime.files.tokenizer import read_tokenizer
-from s1rt.runtime.requests.json_checks import quoted
+from s1rt.runtime.tokenizer import read_tokenizer
 
 _TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 _PROBE = "Zoë's CARD was charged 1,234.50 twice!\n\n  Write to nora.lind@example.com (東京)."

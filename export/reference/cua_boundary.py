@@ -9,14 +9,13 @@ from s1rt.export.cache_keys import TOOLS
 from s1rt.export.checkpoint.locate import ADAPTER_CONFIG
 from s1rt.export.families.open import Checkpoint
 from s1rt.export.reference.run import ReferenceRun, TokenPath, paths_of
+from s1rt.runtime.api.files import plan_all
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.families.cua.plan import CuaPlan
-from s1rt.runtime.families.cua.planner import CuaPlanner
+from s1rt.runtime.families.cua.planner import CuaPlan, CuaPlanner
 from s1rt.runtime.files.digests import record_of
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.images.processor import processor_file
 from s1rt.runtime.progress import Timeline
-from s1rt.runtime.requests.files import plan_all
 from s1rt.scoring.arrays import Floats
 from s1rt.store.cache import tool_versions
 from s1rt.store.frozen.cua_boundary import (

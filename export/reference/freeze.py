@@ -7,13 +7,12 @@ from pathlib import Path
 
 from s1rt.export.cache_keys import TOOLS, code_key, runtime_key
 from s1rt.export.families.open import Checkpoint
+from s1rt.runtime.api.files import plan_all
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.families.registry import CUA
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.plan import Plan
+from s1rt.runtime.plan import Mode, Plan
 from s1rt.runtime.progress import Timeline
-from s1rt.runtime.requests.files import plan_all
-from s1rt.runtime.requests.samples import Mode
 from s1rt.store.cache import CacheEntry, cached, not_keeping, tool_versions
 from s1rt.store.frozen.format import FORMAT, read_native, write_frozen
 from s1rt.store.frozen.gates import Gates

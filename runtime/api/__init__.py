@@ -1,1 +1,1 @@
-"""The System One API that families share: one request, one writer of responses, `redact` and `screen`."""
+"""The System One API that every family shares: its types, one reader, one writer, redact and screen."""

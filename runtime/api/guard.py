@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import cast
 
 from s1rt.runtime.api.redaction import CanonicalText, Redaction
+from s1rt.runtime.api.refusals import invalid
 from s1rt.runtime.api.request import text_of
+from s1rt.runtime.api.types import Response, Span
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.execution.steps import Steps
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Planner
-from s1rt.runtime.requests.refusals import invalid
-from s1rt.runtime.requests.types import Response, Span
 from s1rt.scoring.values import Found
 
 _LONGEST_PIECE = 2**17

@@ -15,7 +15,7 @@ from typing import Literal
 
 import numpy as np
 
-from s1rt.runtime.requests.types import Span
+from s1rt.runtime.api.types import Span
 from s1rt.scoring.arrays import Ints
 from s1rt.scoring.values import Found, marks, whole_values
 

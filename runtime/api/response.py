@@ -1,136 +1,138 @@
-"""A System One response, and the one function that writes it from a model's decisions."""
+"""The plan that every family returns, and the one writer of System One responses."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-import msgspec
-from msgspec import Meta, Struct
+import numpy as np
 
-from s1rt.runtime.api.request import Content, Request
+from s1rt.runtime.api.request import ParsedQuestion
+from s1rt.runtime.api.types import Response
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.plan import Decision, OptionDecision, SpanDecision
-from s1rt.scoring.probabilities import confidence_near_mode, confidence_over_chance, expectation, sigmoid
-
-Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
-Coverage: TypeAlias = Annotated[
-    Literal["complete"] | None, Meta(description="Present if the question had `require_full_input`.")
-]
+from s1rt.runtime.plan import Decision, OptionDecision, Scaling, SpanDecision, Tree, require_finite
+from s1rt.scoring.arrays import Doubles, Floats
+from s1rt.scoring.probabilities import confidence_near_mode, confidence_over_chance, expectation, softmax
 
 
-class _Answer(Struct, tag_field="type", kw_only=True, omit_defaults=True):
-    input_coverage: Coverage = None
+@dataclass(frozen=True, eq=False)
+class OptionScorer:
+    """Answers a question about options from some of a plan's blocks."""
+
+    question: ParsedQuestion
+    names: tuple[str, ...]
+    blocks: Sequence[int]
+    temperature: float
+    setting: str | None
+    """The temperature's name in the bundle, unless it comes from elsewhere."""
+    select: Callable[[Doubles], Doubles] = lambda logits: logits[0]
+    """Takes the blocks' logits, a row each, to those that `link` takes."""
+    link: Callable[[Doubles], Doubles] = softmax
+    threshold: float | None = None
+    threshold_setting: str | None = None
+
+    def __call__(self, logits: Sequence[Floats]) -> OptionDecision:
+        own = self.select(np.array([logits[index] for index in self.blocks], np.float64))
+        return OptionDecision(
+            self.question.id,
+            self.question.kind,
+            self.names,
+            self.link(own / self.temperature),
+            self.threshold,
+            Scaling(self.setting, self.temperature, own, self.link) if self.setting else None,
+            self.threshold_setting,
+        )
 
 
-class NoulAnswer(_Answer, tag="noul"):
-    noul: Probability
-
-
-class ChoiceAnswer(_Answer, tag="choice"):
-    choice: str
-    confidence: Probability
-    probabilities: dict[str, Probability]
-
-
-class ScoreAnswer(_Answer, tag="score"):
-    score: Annotated[float, Meta(description="The expected index of the level.")]
-    confidence: Probability
-    legend: dict[str, Content]
-    probabilities: dict[str, Probability]
-
-
-class Usage(Struct):
-    input_tokens: int
-    output_tokens: int
-
-
-class Selection(Struct, omit_defaults=True):
-    selected: list[str]
-    probabilities: dict[str, Probability]
-    input_coverage: Coverage = None
-
-
-class Span(Struct, omit_defaults=True):
-    """`start` and `end` count code points, in the text that `input` names if the state has several."""
-
-    label: str
-    start: int
-    end: int
-    text: str
-    probability: Probability
-    input: str = ""
-
-
-class Response(Struct, omit_defaults=True):
-    """A set answers as a noul for each ID.LABEL, and spans as one noul, for the likeliest word."""
+@dataclass(frozen=True, eq=False)
+class SystemOnePlan:
+    """A `Plan`. A family whose publisher's responses differ overrides `confidence`, or extends `respond`."""
 
     model: str
-    answers: dict[str, NoulAnswer | ChoiceAnswer | ScoreAnswer]
-    usage: Usage
-    spans: dict[str, list[Span]] = {}
-    sets: dict[str, Selection] = {}
-    thresholds: dict[str, Probability] = {}
-    x_truncated: Annotated[
-        dict[str, int], Meta(description="The tokens that each question did not read.")
-    ] = {}
-    x_windows: Annotated[dict[str, int], Meta(description="The windows that each noul was put to.")] = {}
+    questions: Sequence[ParsedQuestion]
+    trees: Sequence[Tree]
+    scorers: Sequence[Callable[[Sequence[Floats]], Decision]]
+    """One for each question. Each is given the logits of all blocks."""
+    input_tokens: int
+    cuts: Mapping[str, int] = field(default_factory=dict)
+    """The tokens that were cut, by the name of the text or of the question."""
+    notes: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    """Further keys of the response, which are known before the model runs."""
 
+    @property
+    def truncated(self) -> bool:
+        return bool(self.cuts)
 
-def write_response(
-    model: str,
-    request: Request,
-    decisions: Sequence[Decision],
-    input_tokens: int,
-    truncated: Mapping[str, int],
-    windows: Mapping[str, int],
-) -> Json:
-    response = Response(model, {}, Usage(input_tokens, 0), x_truncated={**truncated}, x_windows={**windows})
-    for decision in decisions:
-        name, question = decision.question, request.questions[decision.question]
-        coverage: Coverage = "complete" if question.require_full_input else None
-        if decision.threshold is not None:
-            response.thresholds[name] = decision.threshold
-        if isinstance(decision, SpanDecision):
-            response.spans[name] = _spans(decision)
-            highest = float(sigmoid(decision.logits).max(initial=0))
-            response.answers[name] = NoulAnswer(highest, input_coverage=coverage)
-        elif decision.kind == "set":
-            labels = dict(zip(decision.names, decision.probabilities.tolist(), strict=True))
-            response.sets[name] = Selection(list(decision.outcome.picked), labels, coverage)
-            response.answers |= {
-                f"{name}.{n}": NoulAnswer(p, input_coverage=coverage) for n, p in labels.items()
+    def decisions(self, logits: Sequence[Floats]) -> list[Decision]:
+        return [scorer(logits) for scorer in self.scorers]
+
+    def confidence(self, kind: str, probabilities: Doubles) -> dict[str, float]:
+        """Give the figures that say how sure a choice or a score is."""
+        measure = confidence_over_chance if kind == "choice" else confidence_near_mode
+        return {"confidence": measure(probabilities)}
+
+    def respond(self, logits: Sequence[Floats]) -> Json:
+        require_finite(logits)
+        answers, spans, sets, thresholds = {}, {}, {}, {}
+        for question, decision in zip(self.questions, self.decisions(logits), strict=True):
+            id = question.id
+            complete = {"input_coverage": "complete"} if question.fields.get("require_full_input") else {}
+            if decision.threshold is not None:
+                thresholds[id] = decision.threshold
+            if isinstance(decision, SpanDecision):
+                answers[id], spans[id] = _noul(decision.highest) | complete, _spans(decision)
+            elif decision.kind == "set":
+                labels = dict(zip(decision.names, decision.probabilities.tolist(), strict=True))
+                answers |= {f"{id}.{label}": _noul(p) | complete for label, p in labels.items()}
+                sets[id] = {"selected": list(decision.outcome.picked), "probabilities": labels, **complete}
+            else:
+                answers[id] = self._answer(question, decision) | complete
+        parts = {
+            "model": self.model,
+            "answers": answers,
+            "usage": {"input_tokens": self.input_tokens, "output_tokens": 0},
+            "spans": spans,
+            "sets": sets,
+            "thresholds": thresholds,
+            "x_truncated": dict(self.cuts),
+            **self.notes,
+        }
+        return {key: parts[key] for key in Response.__annotations__ if parts.get(key, {}) != {}}
+
+    def _answer(self, question: ParsedQuestion, decision: OptionDecision) -> Json:
+        values, listed = decision.probabilities, decision.probabilities.tolist()
+        if question.kind == "noul":
+            return _noul(listed[1])
+        if question.kind == "choice":
+            return {
+                "type": "choice",
+                "choice": decision.names[values.argmax()],
+                **self.confidence("choice", values),
+                "probabilities": dict(zip(decision.names, listed, strict=True)),
             }
-        else:
-            response.answers[name] = _answer(decision, list(question.criteria or ()))
-            response.answers[name].input_coverage = coverage
-    written: Json = msgspec.to_builtins(response)
-    return written
+        return {
+            "type": "score",
+            "score": expectation(range(len(listed)), listed),
+            **self.confidence("score", values),
+            "legend": by_level(question.levels(len(listed))),
+            "probabilities": by_level(listed),
+        }
 
 
-def _answer(decision: OptionDecision, levels: Sequence[object]) -> NoulAnswer | ChoiceAnswer | ScoreAnswer:
-    values, listed = decision.probabilities, decision.probabilities.tolist()
-    if decision.kind == "noul":
-        return NoulAnswer(listed[1])
-    if decision.kind == "choice":
-        by_name = dict(zip(decision.names, listed, strict=True))
-        return ChoiceAnswer(decision.names[values.argmax()], confidence_over_chance(values), by_name)
-    keys = list(map(str, range(len(listed))))
-    return ScoreAnswer(
-        expectation(range(len(listed)), listed),
-        confidence_near_mode(values),
-        dict(zip(keys, levels, strict=True)),
-        dict(zip(keys, listed, strict=True)),
-    )
+def by_level(values: Sequence[object]) -> Json:
+    return {str(level): value for level, value in enumerate(values)}
 
 
-def _spans(decision: SpanDecision) -> list[Span]:
+def _noul(probability: float) -> Json:
+    return {"type": "noul", "noul": probability}
+
+
+def _spans(decision: SpanDecision) -> list[Json]:
     assert decision.decoder
     names, origins = list(decision.decoder.inputs), [start for start, _ in decision.decoder.inputs.values()]
     spans = []
-    for span, probability in zip(decision.spans, decision.span_probabilities, strict=True):
-        index = bisect_right(origins, span.start) - 1
-        start, end = span.start - origins[index], span.end - origins[index]
-        spans.append(
-            Span(span.label, start, end, decision.text[span.start : span.end], probability, names[index])
-        )
+    for start, end, label, probability in decision.reported:
+        index = bisect_right(origins, start) - 1
+        span = {"label": label, "start": start - origins[index], "end": end - origins[index]}
+        span |= {"text": decision.text[start:end], "probability": probability}
+        spans.append(span | {"input": names[index]} if decision.names_inputs else span)
     return spans

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import msgspec
 
+from s1rt.runtime.api.files import with_model
 from s1rt.runtime.batch.rows import Row
 from s1rt.runtime.errors import BackendError, RequestError
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Plan, Planner
-from s1rt.runtime.requests.files import with_model
 from s1rt.scoring.arrays import Floats
 
 IN_FLIGHT = 32

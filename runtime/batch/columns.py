@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from s1rt.runtime.api.files import EXPECTED, ID, folded
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.requests.files import EXPECTED, ID, folded
 
 _WHOLE_STATE = ("state", "text", "image")
 _TEXTS = (

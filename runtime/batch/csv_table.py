@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import dropwhile, islice, product
 
+from s1rt.runtime.api.files import ID, folded
+from s1rt.runtime.api.json_checks import is_unicode
 from s1rt.runtime.batch.columns import USUAL_NAMES, listed
 from s1rt.runtime.batch.records import SAMPLE, Record
 from s1rt.runtime.batch.text_file import MAX_LINE, Line, TextFile
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.requests.files import ID, folded
-from s1rt.runtime.requests.json_checks import is_unicode
 
 _NO_DELIMITER = "\x1f"
 """For a single column, where a spreadsheet leaves other locales' delimiters unquoted."""

@@ -9,8 +9,8 @@ from typing import BinaryIO, Protocol
 
 import msgspec
 
+from s1rt.runtime.api.files import folded
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.requests.files import folded
 
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0]*[-+=@\uff0b\uff0d\uff1d\uff20]")
 """What a spreadsheet may run, when a cell starts with it. Some take the full-width signs too."""

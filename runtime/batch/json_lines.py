@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from s1rt.runtime.api.files import EXPECTED, folded, parse_file_json
+from s1rt.runtime.api.json_checks import is_unicode, json_fault
 from s1rt.runtime.batch.columns import USUAL_NAMES
 from s1rt.runtime.batch.records import SAMPLE, Record
 from s1rt.runtime.batch.text_file import MAX_LINE, Line, TextFile
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.requests.files import EXPECTED, folded, parse_json
-from s1rt.runtime.requests.json_checks import is_unicode, json_fault
 
 _SPEAKER = frozenset(("role", "from", "speaker"))
 
@@ -50,7 +50,7 @@ class JsonLines:
         fault = None if is_unicode(line.text) else self.file.undecodable
         source = line.text.strip()
         try:
-            value = parse_json(source, "The line")
+            value = parse_file_json(source, "The line")
         except S1rtError as error:
             return Record(line.number, fault=fault or str(error))
         if not isinstance(value, dict):

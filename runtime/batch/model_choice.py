@@ -54,7 +54,7 @@ class ModelChoice:
 
     def answer_variables(self) -> tuple[str, ...]:
         """Name the environment variables that change this model's answers."""
-        return family_named(Bundle.open(self.bundle).manifest.family).answer_variables
+        return tuple(family_named(Bundle.open(self.bundle).manifest.family).variables)
 
     def digest(self) -> str:
         """Hash the bundle and the settings, without loading. Moving, slimming or building changes nothing."""

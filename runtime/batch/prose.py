@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from statistics import fmean
 
+from s1rt.runtime.api.files import ID, folded
 from s1rt.runtime.batch.columns import USUAL_NAMES, Columns, listed
 from s1rt.runtime.batch.records import SAMPLE, Record
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.requests.files import ID, folded
 
 _SURE_NAMES = frozenset(
     ("text", "image", "message", "body", "comment", "sentence", "prompt", "query", "question")

@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from s1rt.runtime.api.files import EXPECTED, ID, folded, request_of, with_model
+from s1rt.runtime.api.json_checks import json_fault
+from s1rt.runtime.api.types import as_text, is_text, unmarked
 from s1rt.runtime.batch.columns import Columns, listed, require_columns
 from s1rt.runtime.batch.csv_table import CsvTable
 from s1rt.runtime.batch.json_lines import JsonLines
@@ -16,9 +19,6 @@ from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.files.digests import digest_of, record_of
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Plan, Planner
-from s1rt.runtime.requests.files import EXPECTED, ID, folded, request_of, with_model
-from s1rt.runtime.requests.json_checks import json_fault
-from s1rt.runtime.requests.texts import as_text, is_text, unmarked
 
 _log = logging.getLogger("s1rt")
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import islice
 from pathlib import Path
 
+from s1rt.runtime.api.files import with_model
 from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
 from s1rt.runtime.batch.formats import CsvFormat, JsonLinesFormat, OutputFormat
 from s1rt.runtime.batch.model_choice import ModelChoice, ModelIdentity
@@ -21,7 +22,6 @@ from s1rt.runtime.files.digests import digest_of
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.loading import open_planner
 from s1rt.runtime.plan import Planner
-from s1rt.runtime.requests.files import with_model
 
 _TRIAL_ROWS = 16
 _MAX_CSV_QUESTIONS = 4096

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from s1rt.runtime.api.json_checks import is_unicode
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.files.text import encoding_of, refuse_lfs_pointer
-from s1rt.runtime.requests.json_checks import is_unicode
 
 MAX_LINE = 32 * 2**20
 """Characters: four times the largest request that a model takes."""

@@ -12,6 +12,7 @@ from typing import Literal
 
 import numpy as np
 
+from s1rt.runtime.api.files import plan_all, with_model
 from s1rt.runtime.backends.contract import Backend, Program
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.selection import start_backend
@@ -25,7 +26,6 @@ from s1rt.runtime.loading import load, open_planner
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Plan, Planner
 from s1rt.runtime.progress import Timeline
-from s1rt.runtime.requests.files import plan_all, with_model
 from s1rt.scoring.arrays import Floats
 
 _HOST_RUNS = 25

@@ -39,7 +39,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     no_auth: bool = False
 
 
-_FAMILY_OPTIONS = {name: kind for family in FAMILIES for name, kind in family.options.items()}
+_FAMILY_OPTIONS = {name: kind for family in FAMILIES for name, kind in family.options.types().items()}
 """Those of every family, since the bundle may lie only on the nodes. `load` refuses another family's."""
 _Arguments = msgspec.defstruct(
     "Arguments", [(name, kind | None, None) for name, kind in _FAMILY_OPTIONS.items()], bases=(Settings,)

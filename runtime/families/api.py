@@ -1,30 +1,19 @@
 """The part of the HTTP API that a model family may change, and what it does by default."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import replace
+from typing import Generic, TypeVar, cast
 
-from s1rt.runtime.errors import RequestError, S1rtError
-from s1rt.runtime.families.schemas import Error, Request, Response, example
-from s1rt.runtime.files.text import Json, decode_text
+from s1rt.runtime.api.refusals import invalid, parse_body, too_long
+from s1rt.runtime.api.response import SystemOnePlan
+from s1rt.runtime.errors import RequestError
+from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Plan, Planner
-from s1rt.runtime.requests.files import parse_json
-from s1rt.runtime.requests.json_checks import json_object
 
 ALIAS = "jev-latest"
 """The model that System One clients ask for by default. It means the first one that is served."""
 
 P = TypeVar("P", bound=Planner, covariant=True)
-
-
-@dataclass(frozen=True)
-class Schemas:
-    """The msgspec types that describe a family's bodies in OpenAPI. The planner does the checking."""
-
-    request: type
-    response: type
-    error: type
-    example: Json
 
 
 class Api(Generic[P]):
@@ -48,34 +37,32 @@ class Api(Generic[P]):
         """The body of `GET /health` when all is well."""
         return {"status": "ok"}
 
-    @property
-    def schemas(self) -> Schemas:
-        return Schemas(Request, Response, Error, example(self.name))
-
     def check_headers(self, headers: Mapping[str, str]) -> None:
         """Refuse a request by its headers, whose names are in lower case. By default, all are accepted."""
 
     def parse(self, raw: bytes) -> Json:
         """Read a body as a JSON object, or raise `RequestError`."""
-        try:
-            value = parse_json(decode_text(raw, "The body"), "The body")
-        except S1rtError as error:
-            raise RequestError(400, str(error)) from error
-        return json_object(value)
+        return parse_body(raw)
 
-    def plan(self, raw: bytes) -> Plan:
-        """Parse, check and tokenise a body, or raise `RequestError`."""
-        body = self.parse(raw)
-        if body.get("model") in (None, ALIAS, self.name):
-            body["model"] = self.planner.name  # the planner checks the name, and knows only its own
-        return self.planner.plan(body)
+    def plan(self, body: Json) -> Plan:
+        """Check and tokenise a body, or raise `RequestError`. Its response gives the served name."""
+        return replace(cast(SystemOnePlan, self.planner.plan(self._addressed(body))), model=self.name)
 
     def unknown_model(self, served: Sequence[str]) -> RequestError:
-        """Make the refusal of a request that names none of several served models."""
-        return RequestError(422, f"model must be one of those served: {', '.join(served)}.")
+        """Make the refusal of a request that names none of the served models."""
+        names = f", which serves {', '.join(served)}" if len(served) > 1 else ""
+        return invalid(("model",), f"Model is not served by this runtime{names}", "value_error.model")
 
     def error_body(self, error: RequestError) -> Json:
-        return {"detail": str(error)}
+        if error.status == 413 and isinstance(error.detail, str):
+            error = too_long((), error.detail)
+        return {"detail": error.detail}
+
+    def _addressed(self, body: Json) -> Json:
+        """Refuse a body that names another model, and give it the planner's own name."""
+        if body.get("model") not in (None, ALIAS, self.name):
+            raise self.unknown_model([self.name])
+        return body | {"model": self.planner.name}
 
 
 def media_type(headers: Mapping[str, str]) -> str:

@@ -1,14 +1,18 @@
 """What the families share that answer with a letter: the logits of the token that would follow a prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from s1rt.runtime.plan import GraphCall
+from s1rt.runtime.errors import BundleError
+from s1rt.runtime.plan import Block, GraphCall, Tree
 from s1rt.scoring.arrays import Floats, Ints
 
 LETTERS_GRAPH = "letters"
+
+_NONE = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,20 @@ class LetterReadout:
         return outputs[0][0, : self.options]
 
 
-def common_prefix(sequences: Sequence[Ints]) -> Ints:
-    prefix = min(sequences, key=len)
-    for ids in sequences:
-        if (different := np.flatnonzero(ids[: len(prefix)] != prefix)).size:
-            prefix = prefix[: different[0]]
-    return prefix
+def letter_tree(prompts: Sequence[Ints], readouts: Mapping[str, LetterReadout], before: Ints = _NONE) -> Tree:
+    """Put all that some prompts share into a prefix, which is the whole of a single one.
+
+    `readouts` name a block for each prompt. `before` holds tokens that precede every prompt.
+    """
+    shared = min(prompts, key=len)
+    for ids in prompts:
+        if (different := np.flatnonzero(ids[: len(shared)] != shared)).size:
+            shared = shared[: different[0]]
+    named = zip(prompts, readouts.items(), strict=True)
+    blocks = tuple(Block(name, ids[len(shared) :], readout) for ids, (name, readout) in named)
+    return Tree(np.concatenate([before, shared]), blocks, trim=True)
+
+
+def require_graphs(folder: Path, graphs: Collection[str], *others: str) -> None:
+    if missing := {LETTERS_GRAPH, *others} - set(graphs):
+        raise BundleError(f"The bundle of {folder} has no graph {min(missing)!r}. Compile it again.")

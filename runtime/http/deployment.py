@@ -118,7 +118,7 @@ class Deployment:
         return [Bundle.open(os.path.realpath(path)) for path in self.paths]
 
     def _with_planners(self, bundles: Sequence[Bundle]) -> list[Opened]:
-        known = [family_named(bundle.manifest.family).options for bundle in bundles]
+        known = [family_named(bundle.manifest.family).options.types() for bundle in bundles]
         unknown = self.options.keys() - {name for own in known for name in own}  # for a planner to refuse
         return [
             Opened(

@@ -10,13 +10,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal
 
+from s1rt.runtime.api.refusals import parse_body
 from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.execution.scheduler import Counters
 from s1rt.runtime.families.api import ALIAS, Api
 from s1rt.runtime.families.registry import family_named
+from s1rt.runtime.files.text import Json
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
-from s1rt.runtime.requests.json_checks import parse_marking_repeats
 
 _log = logging.getLogger("s1rt")
 
@@ -117,20 +118,16 @@ class ServedModels:
         self.served, self.apis = tuple(served), tuple(each.api for each in served)
 
 
-def route(served: Sequence[Served], raw: bytes) -> Served:
-    """Find the model that a body names. A malformed one goes to the first, which says what is wrong."""
+def route(served: Sequence[Served], raw: bytes) -> tuple[Served, Json]:
+    """Parse a body, and find the model that it names."""
     if len(served) == 1:
-        return served[0]
-    try:
-        body = parse_marking_repeats(raw)
-    except (ValueError, RecursionError):
-        return served[0]
-    name = body.get("model") if isinstance(body, dict) else None
-    if not isinstance(body, dict) or name == ALIAS:
-        return served[0]
+        return served[0], served[0].api.parse(raw)
+    body = parse_body(raw)
+    if body.get("model") == ALIAS:
+        return served[0], body
     for each in served:
-        if each.name == name:
-            return each
+        if each.name == body.get("model"):
+            return each, body
     raise served[0].api.unknown_model([each.name for each in served])
 
 

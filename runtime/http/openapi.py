@@ -1,9 +1,11 @@
-"""Describes the API in OpenAPI, with the family's own schemas."""
+"""Describes the API in OpenAPI, from the types that check its requests."""
 
 from importlib import metadata
 
 import msgspec
 
+from s1rt.runtime.api.types import Error, Request, Response
+from s1rt.runtime.families.registry import family_of
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.http.service import Service
 
@@ -46,21 +48,21 @@ class Readiness(msgspec.Struct):
 
 def describe(service: Service) -> Json:
     apis = service.models.apis
-    schemas = [api.schemas for api in apis]
-    bodies = (kind for each in schemas for kind in (each.request, each.response, each.error))
-    (models, health, readiness, *references), components = msgspec.json.schema_components(
-        [Models, Health, Readiness, *bodies],
+    (models, health, readiness, request, response, error), components = msgspec.json.schema_components(
+        [Models, Health, Readiness, Request, Response, Error],
         ref_template="#/components/schemas/{name}",
         schema_hook=lambda _: {"type": _ANY_TYPE},  # called for `object`
     )
-    request, response, error = (_any_of(references[start::3]) for start in range(3))
+    example = next(iter(family_of(apis[0].planner).samples("fast", apis[0].planner).values()))
     security: Json = {"security": [{"key": []}]} if service.keys.required else {}
     refusals = {str(status): _reply(meaning, error) for status, meaning in _REFUSALS.items()}
     answer = {
         "summary": "Answer questions about a state",
         "requestBody": {
             "required": True,
-            "content": {"application/json": {"schema": request, "example": schemas[0].example}},
+            "content": {
+                "application/json": {"schema": request, "example": example | {"model": apis[0].name}}
+            },
         },
         "responses": {"200": _reply("The answers.", response), **refusals},
     }
@@ -88,11 +90,6 @@ def describe(service: Service) -> Json:
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
-
-
-def _any_of(schemas: list[Json]) -> Json:
-    distinct = list({schema["$ref"]: schema for schema in schemas}.values())
-    return {"anyOf": distinct} if len(distinct) > 1 else distinct[0]
 
 
 def _probe(summary: str, schema: Json) -> Json:

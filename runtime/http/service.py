@@ -9,6 +9,7 @@ from functools import partial
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from s1rt.runtime.api.json_checks import MAX_BODY_VALUES, holds_too_many_values
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.execution.jobs import Job
 from s1rt.runtime.families.api import Api
@@ -20,7 +21,6 @@ from s1rt.runtime.http.lanes import Lane, make_lanes
 from s1rt.runtime.http.models import Served, ServedModels, not_running, route
 from s1rt.runtime.http.settings import Settings
 from s1rt.runtime.plan import Plan, Planner
-from s1rt.runtime.requests.json_checks import MAX_BODY_VALUES, holds_too_many_values
 from s1rt.scoring.arrays import Floats
 
 BUDGET_BYTES = 96 * 2**20
@@ -123,11 +123,12 @@ class Service:
             raise RequestError(413, f"A body may hold {MAX_BODY_VALUES:,} JSON values. Send fewer.")
         raw = b"".join(chunks)
         chunks.clear()
-        served = record.served = route(models, raw)
+        served, body = route(models, raw)
+        record.served = served
         if upload.share.size > served.api.max_body_bytes:
             raise bodies.too_large(served.api.max_body_bytes)
         served.api.check_headers(upload.headers)
-        plan = served.api.plan(raw)
+        plan = served.api.plan(body)
         job = record.job = served.model.scheduler.prepare(plan.trees)
         if (cap := self.settings.max_request_tokens) and job.tokens > cap:
             raise RequestError(

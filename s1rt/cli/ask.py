@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from s1rt.cli import options, row_options
 from s1rt.cli.console import print_json
 from s1rt.cli.quick_question import answer_lines, in_windows, printable, question_of, text_request
+from s1rt.runtime.api.files import parse_requests, with_model
 from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.files.text import Json, decode_text, encode_json, read_text
 from s1rt.runtime.plan import Planner
-from s1rt.runtime.requests.files import parse_requests, with_model
 
 if TYPE_CHECKING:
     from s1rt.runtime.model import Model
@@ -67,8 +67,6 @@ def ask(
     from s1rt.runtime.execution.scheduler import MAX_QUEUE
     from s1rt.runtime.families.classifier.config import LABELS
     from s1rt.runtime.families.decider.planner import DeciderPlanner
-    from s1rt.runtime.families.registry import family_named
-    from s1rt.runtime.families.vela.model import VelaModel
     from s1rt.runtime.loading import open_planner, start_model
 
     entries = {"choice": choice, "score": score, "set": labels, "span": span}
@@ -90,11 +88,7 @@ def ask(
         return
     text = _read(text) if text == "-" else text
     if redact:
-        if not hasattr(family_named(opened.manifest.family).make_model, "redact"):
-            raise S1rtError(
-                f"A {opened.manifest.family} model finds no spans, so it cannot redact. Use Vela or a tagger."
-            )
-        with _refusal_of("The text"), cast(VelaModel, start()) as model:
+        with _refusal_of("The text"), start() as model:
             redaction = model.redact(text, threshold, own["criteria"] if own else None)
         spans = [{key: value for key, value in span.items() if key != "text"} for span in redaction.spans]
         result: Json = {"text": redaction.text, "spans": spans}

@@ -36,11 +36,11 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Measure load time, latency, throughput, memory and the time in each graph."""
+    from s1rt.runtime.api.files import read_requests
     from s1rt.runtime.benchmark.measuring import benchmark
     from s1rt.runtime.bundle.bundle import Bundle
     from s1rt.runtime.families.registry import family_named
     from s1rt.runtime.loading import open_planner
-    from s1rt.runtime.requests.files import read_requests
 
     opened = Bundle.open(bundle)
     bodies: dict[str, Json] = {}

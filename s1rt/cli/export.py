@@ -25,7 +25,7 @@ def export(
     smoothing: options.Smoothing = None,
 ) -> None:
     """Trace a checkpoint to ONNX graphs and freeze its tensors. The bundle then runs on the CPU."""
-    from s1rt.runtime.requests.files import read_requests
+    from s1rt.runtime.api.files import read_requests
 
     requests = read_requests(smoothing) if smoothing else None
     require("s1rt.export.exporter", "export")

@@ -29,7 +29,7 @@ def freeze(
     format: Annotated[str, Option(help="native, or boundary for Cua-S1's upstream format.")] = "native",
 ) -> None:
     """Record what the reference model computes, for `s1rt verify --frozen`."""
-    from s1rt.runtime.requests.files import read_requests, with_model
+    from s1rt.runtime.api.files import read_requests, with_model
 
     if requests and mode != "standard":
         raise S1rtError(

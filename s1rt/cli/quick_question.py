@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from s1rt.runtime.api.types import Response, as_text
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.requests.texts import as_text
-from s1rt.runtime.requests.types import Response
 
 _OWN = "answer"
 _UNPRINTABLE = re.compile(

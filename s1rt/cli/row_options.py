@@ -28,7 +28,7 @@ Encoding = Annotated[str | None, Option("--encoding", help="The input's encoding
 
 def questions_of(file: Path | None, presets: Sequence[str] | None) -> Json:
     """Gather the questions of --questions and --preset. The file may be a pipe, so call this once."""
-    from s1rt.runtime.requests.files import read_questions, with_presets
+    from s1rt.runtime.api.files import read_questions, with_presets
 
     return with_presets(read_questions(file) if file else {}, presets or ())
 

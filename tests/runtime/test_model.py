@@ -149,4 +149,4 @@ def test_a_service_imports_no_export_tools_and_exits_with_its_model_open(vela_bu
 @pytest.mark.parametrize("kind", [s1rt.VelaModel, s1rt.DeciderModel, s1rt.ClassifierModel])
 def test_help_shows_what_each_method_returns(kind):
     page = pydoc.render_doc(kind, renderer=pydoc.plaintext)
-    assert "Generator" not in page and "-> s1rt.runtime.requests.types.Response" in page
+    assert "Generator" not in page and "-> s1rt.runtime.api.types.Response" in page

@@ -6,11 +6,10 @@ import pytest
 from s1rt.scoring.decider import (
     OptionCurve,
     Temperatures,
-    choice_answer,
     level_probabilities,
     rounded,
-    score_answer,
 )
+from s1rt.scoring.probabilities import certainty, confidence_near_mode, confidence_over_chance
 
 
 def test_a_named_temperature_comes_before_the_curve_and_the_curve_before_the_default():
@@ -28,11 +27,10 @@ def test_levels_share_out_their_fits_even_if_all_underflow():
 
 def test_the_confidences_are_those_of_the_system_one_clients():
     probabilities = np.array([0.5, 0.3, 0.2])
-    assert choice_answer("abc", probabilities)["confidence"] == pytest.approx(0.25)
-    assert score_answer("abc", probabilities, None)["confidence"] == 0
-    assert score_answer("abc", np.array([0.1, 0.8, 0.1]), None)["confidence"] == pytest.approx(0.7)
-    certain = choice_answer("ab", np.array([0.0, 1.0]))
-    assert (certain["choice"], certain["confidence"], certain["certainty"]) == ("b", 1, 1)
+    assert confidence_over_chance(probabilities) == pytest.approx(0.25)
+    assert confidence_near_mode(probabilities) == 0
+    assert confidence_near_mode(np.array([0.1, 0.8, 0.1])) == pytest.approx(0.7)
+    assert confidence_over_chance(np.array([0.0, 1.0])) == certainty(np.array([0.0, 1.0])) == 1
 
 
 def test_an_option_that_is_called_score_keeps_four_decimals():

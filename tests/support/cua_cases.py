@@ -10,8 +10,7 @@ from pathlib import Path
 
 from s1rt.export.families.cua.config import read_cua_config
 from s1rt.runtime.families.cua.config import CONFIG
-from s1rt.runtime.families.cua.planner import CuaPlanner
-from s1rt.runtime.families.cua.tokens import TOKENIZER_FILES
+from s1rt.runtime.families.registry import CUA
 from s1rt.runtime.files.text import write_json
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "cua"
@@ -48,7 +47,7 @@ def recorded_response(case, bundle):
 
 def write_model_folder(folder, mode, max_pixels=None):
     write_json(folder / CONFIG, read_cua_config(BASE, mode, max_pixels))
-    for name in TOKENIZER_FILES:
+    for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(BASE / name, folder / name)
     return folder
 
@@ -56,7 +55,7 @@ def write_model_folder(folder, mode, max_pixels=None):
 @cache
 def planner_for(mode, max_pixels=None, legacy=False):
     with tempfile.TemporaryDirectory() as folder:
-        return CuaPlanner.open(
+        return CUA.open_planner(
             write_model_folder(Path(folder), mode, max_pixels), ("letters", "vision"), legacy
         )
 

@@ -172,10 +172,10 @@ def assert_as_recorded(model, layout, case):
     (first, questions), keywords = case["arguments"], case["keywords"]
     if case["method"] == "decide":
         limited = planner.with_options(max_state_tokens=keywords.get("max_ctx_tokens", 1536))
-        plan = limited.plan_request(read_plain(first, questions))
+        plan = limited.plan_request(read_plain(first, questions, limited.options))
     else:
         plan = planner.with_options(**keywords).plan({"state": first, "questions": questions})
-    ours = [([*plan.tree.prefix, *block.ids], block.readout.last) for block in plan.tree.blocks]
+    ours = [([*plan.trees[0].prefix, *block.ids], block.readout.last) for block in plan.trees[0].blocks]
     assert ours == [(prompt["ids"], slot) for prompt in case["prompts"] for slot in prompt["slots"]]
 
     with warnings.catch_warnings(record=True, action="always") as warned:

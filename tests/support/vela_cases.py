@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from s1rt.runtime.families.vela.planner import VelaPlanner
+from s1rt.runtime.families.registry import VELA
 from s1rt.runtime.families.vela.readouts import OptionReadout
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "vela"
@@ -117,7 +117,7 @@ def _planner(overrides, **options):
     options.setdefault("noul_calibration", overrides.get("noul_calibration", False))
     with tempfile.TemporaryDirectory() as folder:
         write_model_files(Path(folder), overrides)
-        return VelaPlanner.open(Path(folder), graphs, **options)
+        return VELA.open_planner(Path(folder), graphs, options.pop("legacy", False), **options)
 
 
 def blocks_of(trees):

@@ -12,7 +12,7 @@ from s1rt.export.checkpoint.tokenizer import require_embeddings
 from s1rt.runtime.bundle.manifest import Backbone
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.files.text import as_utf8
-from s1rt.runtime.files.tokenizer import read_tokenizer
+from s1rt.runtime.tokenizer import read_tokenizer
 
 
 @dataclass(frozen=True)

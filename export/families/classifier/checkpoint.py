@@ -18,15 +18,8 @@ from s1rt.export.checkpoint.tokenizer import REMEDY, auto_tokenizer, require_emb
 from s1rt.export.families.classifier.head import Head, head_of
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.runtime.errors import CheckpointError
-from s1rt.runtime.families.classifier.config import (
-    CONFIG,
-    HEAD,
-    TOKENIZER,
-    ClassifierConfig,
-    Task,
-    entailment_of,
-)
-from s1rt.runtime.files.tokenizer import read_tokenizer
+from s1rt.runtime.families.classifier.config import CONFIG, HEAD, ClassifierConfig, Task, entailment_of
+from s1rt.runtime.tokenizer import TOKENIZER, read_tokenizer
 
 
 def recognises(location: Location, options: CheckpointOptions) -> bool:

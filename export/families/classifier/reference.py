@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from s1rt.export.backbones.encoder.saved_model import SavedEncoder
 from s1rt.export.backbones.reference import Reference, Step, Tokens, to_bf16_and_back
-from s1rt.runtime.families.classifier.plan import TokenReadout
+from s1rt.runtime.families.classifier.readouts import TokenReadout
 from s1rt.runtime.plan import Readout
 
 _LAYERS = {"modernbert": "layers", "distilbert": "transformer.layer"}

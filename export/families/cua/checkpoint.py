@@ -19,11 +19,11 @@ from s1rt.export.families.cua.config import read_cua_config
 from s1rt.export.families.cua.published import name_and_version, published_modality
 from s1rt.runtime.errors import BundleError, CheckpointError
 from s1rt.runtime.families.cua.config import CONFIG, Modality
-from s1rt.runtime.families.cua.plan import VISION_GRAPH
-from s1rt.runtime.families.cua.prompt import IMAGE_PAD, LETTERS
-from s1rt.runtime.families.cua.tokens import TOKENIZER_FILES, PromptTokenizer
+from s1rt.runtime.families.cua.planner import VISION_GRAPH
+from s1rt.runtime.families.cua.prompt import IMAGE_PAD, LETTERS, PromptTokenizer
 from s1rt.runtime.files.text import as_utf8, read_settings
 from s1rt.runtime.images.processor import PROCESSOR_FILES
+from s1rt.runtime.tokenizer import TOKENIZER, TOKENIZER_SETTINGS
 
 _log = logging.getLogger("s1rt")
 
@@ -41,10 +41,9 @@ def recognises(location: Location, options: CheckpointOptions) -> bool:
 def read(location: Location, options: CheckpointOptions) -> ExportableModel:
     qwen = QwenModel.open(location)
     config = qwen.config
-    location.fetch(*TOKENIZER_FILES)
-    tokenizer, settings = TOKENIZER_FILES
-    files = {tokenizer: tokenizer_file(location, config)}
-    files[settings] = as_utf8(location.folder / settings, CheckpointError)
+    location.fetch(TOKENIZER, TOKENIZER_SETTINGS)
+    files = {TOKENIZER: tokenizer_file(location, config)}
+    files[TOKENIZER_SETTINGS] = as_utf8(location.folder / TOKENIZER_SETTINGS, CheckpointError)
     placeholder, *letter_ids = _special_ids(qwen)
 
     backbone, tower = backbone_graphs(config, LANGUAGE), _vision_tower(qwen)

@@ -12,8 +12,9 @@ from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.export.families.decider.settings import SETTINGS, read_decider_settings
 from s1rt.export.families.decider.tokenizer import read_vocabulary
 from s1rt.runtime.errors import CheckpointError
-from s1rt.runtime.families.decider.config import CONFIG, MAX_PROMPT_TOKENS, TOKENIZER, DeciderConfig
+from s1rt.runtime.families.decider.config import CONFIG, MAX_PROMPT_TOKENS, DeciderConfig
 from s1rt.runtime.files.text import Json, read_settings
+from s1rt.runtime.tokenizer import TOKENIZER
 
 _SOFTCAP = "final_logit_softcapping"
 

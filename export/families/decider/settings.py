@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 from s1rt.export.checkpoint.locate import Location
+from s1rt.runtime.api.json_checks import is_unicode
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.families.decider.config import Settings, Temperature, TemperatureByKind
 from s1rt.runtime.files.text import read_settings
-from s1rt.runtime.requests.json_checks import is_unicode
 from s1rt.scoring.decider import OptionCurve, Temperatures
 
 SETTINGS = "decider_config.json"

@@ -12,8 +12,9 @@ from typing import Any
 from s1rt.export.backbones.qwen35.config import BackboneConfig
 from s1rt.export.checkpoint.locate import Location
 from s1rt.export.checkpoint.tokenizer import REMEDY, auto_tokenizer, first_line, require_embeddings
+from s1rt.runtime.api.request import MAX_OPTIONS
 from s1rt.runtime.errors import CheckpointError
-from s1rt.runtime.families.decider.config import MAX_OPTIONS, ChatTemplate
+from s1rt.runtime.families.decider.config import ChatTemplate
 
 _USER_TEXT = "@@s1rt: the user's text@@"
 

@@ -27,9 +27,10 @@ from s1rt.export.checkpoint.tensors import (
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.export.families.vela.heads import SPAN_HEADS, CandidateHead, SpanHead
 from s1rt.runtime.errors import CheckpointError
-from s1rt.runtime.families.vela.config import CALIBRATION, CONFIG, TOKENIZER, read_calibration, read_config
+from s1rt.runtime.families.vela.config import CALIBRATION, CONFIG, read_calibration, read_config
 from s1rt.runtime.families.vela.readouts import AXIS_LIMITS
 from s1rt.runtime.files.text import Json, as_utf8, read_settings
+from s1rt.runtime.tokenizer import TOKENIZER
 
 BACKBONE = "backbone."
 

@@ -11,7 +11,7 @@ from s1rt.runtime.errors import BundleError
 from s1rt.runtime.families.contract import FittedSettings
 from s1rt.runtime.files.text import read_json
 
-CONFIG, TOKENIZER = "classifier.json", "tokenizer.json"
+CONFIG = "classifier.json"
 HEAD = "classifier"
 LABELS = "labels"
 """The preset that is a fixed-label model's own question. Its temperature and threshold have this name too."""

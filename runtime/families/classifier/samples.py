@@ -3,7 +3,7 @@
 from s1rt.runtime.families.classifier.config import LABELS
 from s1rt.runtime.families.classifier.planner import ClassifierPlanner
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.requests.samples import Mode
+from s1rt.runtime.plan import Mode
 
 _TEXTS = {
     "ticket": "I am Nora Lind from Oslo, and Visa charged my card twice.",

@@ -1,30 +1,24 @@
 """Cua-S1 over HTTP, as clients of its reference workers expect it."""
 
+import codecs
 from collections.abc import Mapping
 
 from s1rt.runtime.errors import RequestError
-from s1rt.runtime.families.api import Api, Schemas, media_type
-from s1rt.runtime.families.cua import schemas
+from s1rt.runtime.families.api import Api, media_type
+from s1rt.runtime.families.cua.config import PUBLISHED_NAME
 from s1rt.runtime.families.cua.planner import CuaPlanner
-from s1rt.runtime.families.cua.samples import samples
-from s1rt.runtime.families.schemas import Error
 from s1rt.runtime.files.text import Json
+from s1rt.runtime.plan import Plan
 
 
 class CuaApi(Api[CuaPlanner]):
     def __init__(self, planner: CuaPlanner, name: str | None) -> None:
         super().__init__(planner, name)
-        self.max_body_bytes = planner.max_body_bytes
+        self.max_body_bytes = planner.config.max_body_bytes
 
     @property
     def health(self) -> Json:
         return {"status": "ready", "model": self.name, "modality": self.planner.config.mode}
-
-    @property
-    def schemas(self) -> Schemas:
-        request = schemas.ImageRequest if self.planner.config.vision else schemas.TextRequest
-        [example] = samples("fast", self.planner).values()
-        return Schemas(request, schemas.Response, Error, example | {"model": self.name})
 
     def check_headers(self, headers: Mapping[str, str]) -> None:
         if self.planner.config.vision:
@@ -34,4 +28,17 @@ class CuaApi(Api[CuaPlanner]):
                 raise RequestError(415, "Send the body with Content-Type: application/json.")
 
     def parse(self, raw: bytes) -> Json:
-        return self.planner.parse_body(raw)
+        if raw.startswith(codecs.BOM_UTF8):
+            raise RequestError(400, "The body starts with a byte order mark. Leave it out.")
+        try:
+            return super().parse(raw)
+        except RequestError as error:
+            raise RequestError(400, str(error)) from error
+
+    def plan(self, body: Json) -> Plan:
+        """Plan a request, which may also give the model's own name. Its response gives the version."""
+        own = body.get("model") in (PUBLISHED_NAME, self.planner.name)
+        return self.planner.plan(body if own else self._addressed(body))
+
+    def error_body(self, error: RequestError) -> Json:
+        return {"detail": str(error)}

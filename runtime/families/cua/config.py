@@ -2,11 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 
+from s1rt.runtime.errors import BundleError
+from s1rt.runtime.families.contract import FittedSettings
+from s1rt.runtime.files.text import Json, read_json, write_json
 from s1rt.runtime.images.vision import Size, Vision
 
 CONFIG = "cua.json"
@@ -69,3 +73,8 @@ def largest_image(vision: Vision, max_pixels: int) -> tuple[int, int]:
 def _max_side(max_pixels: int) -> int:
     """Return the limit on an image's side: 2048, or more if a 4:1 image needs it to have all the pixels."""
     return math.isqrt(4 * max(max_pixels, DEFAULT_MAX_PIXELS))
+
+
+def write_settings(folder: Path, settings: FittedSettings) -> None:
+    config = read_json(folder / CONFIG, Json, BundleError)
+    write_json(folder / CONFIG, config | {"temperature": settings.temperatures["choice"]})

@@ -13,7 +13,7 @@ from s1rt.runtime.families.cua.config import PUBLISHED_NAME, CuaConfig, largest_
 from s1rt.runtime.families.cua.planner import CuaPlanner
 from s1rt.runtime.families.cua.request import MAX_OPTIONS
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.requests.samples import Mode
+from s1rt.runtime.plan import Mode
 
 _DIALOG = 'dialog "Save changes?"\n  button "Save"\n  button "Cancel"'
 _SETTINGS = (

@@ -1,22 +1,20 @@
-"""What a bundle records about a Decider model, and the limits on its requests."""
+"""What a bundle records about a Decider model, its options, and the limits on its requests."""
 
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, TypeAlias
 
 import msgspec
 
-from s1rt.runtime.errors import BundleError
-from s1rt.runtime.families.contract import FittedSettings
+from s1rt.runtime.errors import BundleError, S1rtError
+from s1rt.runtime.families.contract import FittedSettings, Options
 from s1rt.runtime.files.text import read_json
 from s1rt.scoring.decider import Temperatures
 
-CONFIG, TOKENIZER = "decider.json", "tokenizer.json"
+CONFIG = "decider.json"
 
-# These five are the limits of the publisher's server.
-MAX_OPTIONS = 255
-MAX_LEVELS = 10
+# These three are the limits of the publisher's server.
 MAX_QUESTIONS = 1024
 """Each isolated level counts as one."""
 MAX_STATE_TOKENS = 32_768
@@ -31,7 +29,6 @@ MAX_ID_CHARACTERS = 2**20
 MAX_INDEXED = 2**18
 """Elements in the long arrays of a state. Each takes several tokens, so the model reads far fewer."""
 
-Kind: TypeAlias = Literal["choice", "noul", "score"]
 Temperature: TypeAlias = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 TemperatureByKind: TypeAlias = dict[
     Annotated[str, msgspec.Meta(pattern="^(choice|noul|score)$")], Temperature
@@ -85,3 +82,36 @@ def write_settings(folder: Path, fitted: FittedSettings) -> None:
     after = replace(before, named={**before.named, **fitted.temperatures})
     settings = replace(config.settings, temperatures=after)
     (folder / CONFIG).write_bytes(replace(config, settings=settings).encode())
+
+
+@dataclass(frozen=True)
+class DeciderOptions(Options):
+    """What `s1rt.load` takes for Decider."""
+
+    temperature: Temperature | None = None
+    """Replaces all of the model's temperatures."""
+    temperature_by_type: TemperatureByKind | None = None
+    """Replaces the model's own, but for its default."""
+    abstain_below: float = 0.0
+    """`decide` chooses None if no option is this probable."""
+    independent: bool = True
+    """For requests that do not say."""
+    isolated: bool | None = None
+    """Whether the levels of a score are judged apart. By default, as the model says."""
+    max_state_tokens: Annotated[int, msgspec.Meta(ge=1)] = MAX_STATE_TOKENS
+    rounded: bool = True
+    """Whether responses are rounded as the publisher's are."""
+
+    def temperatures(self, own: Temperatures) -> Temperatures:
+        """Return `own` itself, unless an option replaces it."""
+        if self.temperature is None and self.temperature_by_type is None:
+            return own
+        by_kind = self.temperature_by_type or {}
+        if self.temperature is not None:
+            return Temperatures(self.temperature, by_kind)
+        if own.curve and by_kind:
+            raise S1rtError(
+                "This model's temperature depends on the number of options, which excludes "
+                "temperature_by_type. Give a temperature too, to replace it."
+            )
+        return Temperatures(own.default, by_kind, own.curve)

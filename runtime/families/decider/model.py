@@ -1,22 +1,25 @@
-"""A loaded Decider model, with the methods of the publisher's package."""
+"""A loaded Decider model, with the methods of the publisher's package, and its HTTP API."""
 
 import json
+import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from inspect import unwrap
 from itertools import islice
 from typing import TypeAlias, TypedDict, Unpack
 
+from s1rt.runtime.api.json_checks import MAX_DEPTH, MAX_VALUES
+from s1rt.runtime.api.refusals import invalid
+from s1rt.runtime.api.types import Questions, Response
+from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.steps import CALLER_LEVEL, Steps, awaitable, blocking
+from s1rt.runtime.families.api import Api
 from s1rt.runtime.families.decider.planner import DeciderPlanner
 from s1rt.runtime.families.decider.request import read_plain
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.model import Model
-from s1rt.runtime.plan import OptionDecision, require_finite
-from s1rt.runtime.requests.json_checks import MAX_DEPTH, MAX_VALUES
-from s1rt.runtime.requests.refusals import invalid
-from s1rt.runtime.requests.types import Questions, Response
+from s1rt.runtime.plan import OptionDecision, Plan, require_finite
 
 _CUT_TOKENS = 1536
 """Where the publisher's `decide` cuts a context. Unless cuts are allowed, all of it is read."""
@@ -107,16 +110,19 @@ class DeciderModel(Model[DeciderPlanner]):
         if max_tokens is None and self.planner.options.overflow == "truncate":
             max_tokens = _CUT_TOKENS
         planner = self.planner.with_options(max_state_tokens=max_tokens)
-        requests = [read_plain(context, questions) for context, questions in given]
-        plans = [planner.plan_request(request) for request in requests if request.questions]
-        if lost := sum(plan.lost_tokens for plan in plans):  # the results have no place to say so
+        requests = [read_plain(context, questions, planner.options) for context, questions in given]
+        plans = [planner.plan_request(request) for request in requests if request.wordings]
+        if lost := sum(plan.cuts.get("state", 0) for plan in plans):  # the results have no place to say so
             message = f'As overflow is "truncate", {lost:,} tokens were cut from the context.'
             warnings.warn(message, stacklevel=CALLER_LEVEL + 1)
-        logits = yield [plan.tree for plan in plans]
+        logits = yield [tree for plan in plans for tree in plan.trees]
         require_finite(logits)
         blocks = iter(logits)
-        decisions = (each for plan in plans for each in plan.decisions([*islice(blocks, len(plan.asked))]))
-        return [[self._answer(next(decisions)) for _ in request.questions] for request in requests]
+        answers = []
+        for plan in plans:
+            own = list(islice(blocks, len(plan.scorers)))
+            answers.append([self._answer(scorer(own)) for scorer in plan.scorers])
+        return [answers.pop(0) if request.wordings else [] for request in requests]
 
     def _answer(self, decision: OptionDecision) -> PlainAnswer:
         best, values = int(decision.probabilities.argmax()), decision.probabilities.tolist()
@@ -151,3 +157,20 @@ def _with_text_keys(value: object) -> object:
         return fields if len(fields) == len(item) else item
 
     return spelled(dict(value) if isinstance(value, Mapping) else value, 0)
+
+
+class DeciderApi(Api[DeciderPlanner]):
+    def __init__(self, planner: DeciderPlanner, name: str | None) -> None:
+        super().__init__(planner, name)
+        # With these the published server changes its prompt, which a bundle cannot.
+        for variable, own in (("DECIDER_LAYOUT", planner.config.layout), ("DECIDER_SCHEMA_CACHE", "0")):
+            if (value := os.environ.get(variable)) and value != own:
+                raise S1rtError(f"{variable} is {value!r}, but this bundle serves only {own!r}. Unset it.")
+
+    @property
+    def health(self) -> Json:
+        return {"status": "ok", "model": self.name, "layout": self.planner.config.layout}
+
+    def plan(self, body: Json) -> Plan:
+        """Plan a request, whichever model it names."""
+        return replace(self.planner.plan(body), model=self.name)

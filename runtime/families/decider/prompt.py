@@ -22,12 +22,13 @@ from typing import TypeAlias
 import numpy as np
 from tokenizers import Tokenizer
 
+from s1rt.runtime.api.request import NO_YES, windows
 from s1rt.runtime.families.decider.config import DeciderConfig
-from s1rt.runtime.families.decider.request import NO_YES, Question
-from s1rt.runtime.files.tokenizer import disable_control_tokens
-from s1rt.runtime.requests.tokens import TextEncoder, Tokens
+from s1rt.runtime.families.decider.request import Wording
+from s1rt.runtime.tokenizer import TextEncoder, disable_control_tokens
 from s1rt.scoring.arrays import Ints
 
+_CONTEXT = "Context:\n"
 _FEW_LABELS = "ABCDEFGHIJ"
 """So many options are written as text. With more, each label is put in as a token."""
 _MARKER = re.compile(r"\n(?=Question( \d+)?: .*\nOptions:|Options:\n\(|Answer( \d+)?: \()")
@@ -48,14 +49,14 @@ class Prompt:
     """For each question, the index of the token after which its label would come."""
 
 
-def isolated_levels(score: Question) -> list[Question]:
+def isolated_levels(score: Wording) -> list[Wording]:
     """Ask about each level apart, without its number or its neighbours."""
     levels = (_LEVEL_NUMBER.sub("", level) for level in score.names)
     texts = (f"{score.text}\nProposed answer: {level}\nDoes the proposed answer fit?" for level in levels)
     return [replace(score, text=text, names=NO_YES, options=NO_YES) for text in texts]
 
 
-def neutralized(question: Question) -> Question:
+def neutralized(question: Wording) -> Wording:
     """Reword the options that read like "none of the above"."""
 
     def is_none(option: str) -> bool:
@@ -76,15 +77,24 @@ class PromptEncoder:
             disable_control_tokens(tokenizer)
         self._escaped: Callable[[str], str] = str if legacy else partial(_MARKER.sub, "\n ")
 
-    def context(self, state: str, needed: int) -> Tokens:
-        """Tokenise the context, or at least so much of its start."""
-        return self._text.encode_start(self._escaped(f"Context:\n{state}"), needed)
+    def context(self, state: str, limit: int | None = None) -> Ints | None:
+        """Tokenise the context, or return None if it has more than `limit` tokens."""
+        text = self._escaped(f"{_CONTEXT}{state}")
+        return self._text.encode(text) if limit is None else self._text.encode_within(text, limit)
 
-    def prompts(self, groups: Iterable[Sequence[Question]], limit: int) -> Iterator[Prompt | None]:
+    def windows(self, context: Ints, size: int) -> list[Ints]:
+        """Cut a context into overlapping ones of `size` tokens, each under its own heading."""
+        heading = self._text.encode(_CONTEXT)
+        state = context[len(heading) :]
+        first, *others = windows(len(state), max(1, size - len(heading)))
+        later = (np.concatenate([heading, state[each.start : each.stop]]) for each in others)
+        return [context[: len(heading) + first.stop], *later]
+
+    def prompts(self, groups: Iterable[Sequence[Wording]], limit: int) -> Iterator[Prompt | None]:
         """Yield a prompt for each group of questions, or None if it has more than `limit` tokens."""
         encode = cache(partial(self._text.encode_within, limit=limit))  # the same options often come again
 
-        def prompt(questions: Sequence[Question]) -> Prompt | None:
+        def prompt(questions: Sequence[Wording]) -> Prompt | None:
             pieces, slots, length = [], [], 0
             for parts in self._up_to_each_slot(questions):
                 for part in parts:
@@ -97,7 +107,7 @@ class PromptEncoder:
 
         return map(prompt, groups)
 
-    def _up_to_each_slot(self, questions: Sequence[Question]) -> list[list[_Part]]:
+    def _up_to_each_slot(self, questions: Sequence[Wording]) -> list[list[_Part]]:
         """List the parts that lead to the first answer, then those from there to the second, and so on."""
         numbers = [f" {n + 1}" for n in range(len(questions))] if len(questions) > 1 else [""]
         asked = [

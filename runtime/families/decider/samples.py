@@ -1,10 +1,10 @@
 """The built-in requests whose tensors are frozen with a bundle."""
 
+from s1rt.runtime.api.request import MAX_OPTIONS
 from s1rt.runtime.bundle.shapes import CHUNK
-from s1rt.runtime.families.decider.config import MAX_OPTIONS
 from s1rt.runtime.families.decider.planner import DeciderPlanner
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.requests.samples import Mode
+from s1rt.runtime.plan import Mode
 
 _COMPLAINT = "My card was charged twice and the parcel never came."
 _ITEMS = ("lamp", "kettle", "chair", "blanket", "radio", "teapot", "mirror")
@@ -33,7 +33,7 @@ def samples(mode: Mode, planner: DeciderPlanner) -> dict[str, Json]:
         return requests
 
     requests[f"{MAX_OPTIONS}-options"] = _request(_COMPLAINT, item=_items(MAX_OPTIONS))
-    length = len(planner.plan(_request(f"{_COMPLAINT}\n0", team=_TEAM)).tree.prefix)
+    length = len(planner.plan(_request(f"{_COMPLAINT}\n0", team=_TEAM)).trees[0].prefix)
     for name, offset in (("below", -1), ("at", 0), ("above", 1)):
         digits = "0" * (1 + (offset - length) % CHUNK)  # each is a token
         requests[f"chunk-edge-{name}"] = _request(f"{_COMPLAINT}\n{digits}", team=_TEAM)
@@ -59,4 +59,6 @@ def _orders(planner: DeciderPlanner, tokens: int) -> str:
         )
 
     trial = 10 * len(_ITEMS)
-    return lines(tokens * trial // planner.encoder.context(lines(trial), tokens).count)
+    context = planner.encoder.context(lines(trial))
+    assert context is not None
+    return lines(tokens * trial // len(context))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from s1rt.runtime.families.vela.request import Question
+from s1rt.runtime.families.vela.request import VelaQuestion
 from s1rt.runtime.families.vela.routing import Route
 from s1rt.runtime.plan import MarkedSpan, OptionDecision, SpanDecision
 from s1rt.scoring.arrays import Doubles, Floats, Ints
@@ -17,7 +17,7 @@ from s1rt.scoring.vela.windows import merge_windows
 
 @dataclass(frozen=True, eq=False)
 class OptionAnswer:
-    question: Question
+    question: VelaQuestion
     logits: Doubles
     """Divided by the temperature, with the abstain entry's last if it was shown."""
     probabilities: dict[str, float]
@@ -39,8 +39,8 @@ class OptionAnswer:
 
 
 @dataclass(frozen=True, eq=False)
-class OptionScorer:
-    question: Question
+class EntryScorer:
+    question: VelaQuestion
     blocks: tuple[str, ...]
     """One, unless a noul reads in windows. Then the window that most says yes gives the answer."""
     temperature: float
@@ -79,7 +79,7 @@ class Words:
 
 @dataclass(frozen=True, eq=False)
 class SpanScorer:
-    question: Question
+    question: VelaQuestion
     route: Route
     words: Words
     blocks: Mapping[str, slice]
@@ -113,7 +113,7 @@ class SpanAnswer:
     spans: list[ScoredSpan]
 
     @property
-    def question(self) -> Question:
+    def question(self) -> VelaQuestion:
         return self.scorer.question
 
     def decision(self) -> SpanDecision:
@@ -129,5 +129,5 @@ class SpanAnswer:
         )
 
 
-Scorer = OptionScorer | SpanScorer
+Scorer = EntryScorer | SpanScorer
 Answer = OptionAnswer | SpanAnswer

@@ -3,13 +3,14 @@
 The sums overestimate a little. They are the published runtime's, as the place of a cut decides the answer.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from s1rt.runtime.api.refusals import too_long
+from s1rt.runtime.api.request import windows
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.prompt import PromptEncoder, QuestionTokens
-from s1rt.runtime.families.vela.request import Question
-from s1rt.runtime.requests.refusals import too_long
+from s1rt.runtime.families.vela.request import VelaQuestion
 
 _SMALLEST_LIMIT = 64
 _ROW_COST = 3
@@ -29,10 +30,10 @@ class Demand:
     protected: frozenset[str] = frozenset()
     """The targets that a question named itself."""
 
-    def with_options(self, tokens: QuestionTokens, question: Question) -> "Demand":
+    def with_options(self, tokens: QuestionTokens, question: VelaQuestion) -> "Demand":
         return replace(self._with_targets(question), cost=self.cost + len(tokens) + 1 + tokens.entries)
 
-    def with_span(self, tokens: QuestionTokens, question: Question, *, repeats: bool) -> "Demand":
+    def with_span(self, tokens: QuestionTokens, question: VelaQuestion, *, repeats: bool) -> "Demand":
         """Add a row's span question, which must come after its other questions."""
         labels = int(tokens.edges[-1] - tokens.edges[0])
         cost = self.cost + labels + tokens.entries
@@ -41,7 +42,7 @@ class Demand:
             self._with_targets(question), cost=cost, overhead=len(tokens) - labels, repeated=repeated
         )
 
-    def _with_targets(self, question: Question) -> "Demand":
+    def _with_targets(self, question: VelaQuestion) -> "Demand":
         protected = self.protected.union(question.targets if question.protects else ())
         return replace(self, targets=self.targets.union(question.targets), protected=protected)
 
@@ -56,7 +57,7 @@ class ContextBudget:
         """No row keeps more tokens of its parts, or costs more."""
         return max(_SMALLEST_LIMIT, self.max_length)
 
-    def question_tokens(self, question: Question, entries: Mapping[str, str | None]) -> QuestionTokens:
+    def question_tokens(self, question: VelaQuestion, entries: Mapping[str, str | None]) -> QuestionTokens:
         """Tokenise a question, or refuse it as soon as it is plainly too long."""
         tokens = self.prompt.question(question, entries, max(self.max_length, _ALWAYS_TOKENISED))
         if tokens is None:
@@ -97,3 +98,26 @@ class ContextBudget:
 
     def _refusal(self) -> RequestError:
         return too_long(("questions",), f"the questions alone do not fit the {self.max_length}-token window")
+
+
+def plan_noul_windows(
+    lengths: Mapping[str, int], targets: Sequence[str], room: int, size: int
+) -> Iterator[dict[str, slice]]:
+    """Yield the tokens of each part that each window holds, at most `room` in all.
+
+    Each long target is read in turn, `size` tokens at a time, beside the starts of the other parts.
+    Windows overlap by a quarter, so any passage of that length lies whole in one of them.
+    """
+    if sum(lengths.values()) <= room and all(lengths[role] <= size for role in targets):
+        yield {role: slice(0, length) for role, length in lengths.items()}
+        return
+    others = len(lengths) - 1
+    size = min(size, room // 2 if others else room)
+    share = (room - size) // max(others, 1)
+    beside = {
+        role: slice(0, min(length, share, size if role in targets else share))
+        for role, length in lengths.items()
+    }
+    for role in [role for role in targets if lengths[role] > beside[role].stop] or targets[:1]:
+        for window in windows(lengths[role], size):
+            yield beside | {role: slice(window.start, window.stop)}

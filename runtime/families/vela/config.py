@@ -1,17 +1,18 @@
-"""Reads the files that describe a Vela 2.0 model: its config, its calibration and its tokenizer."""
+"""Reads a Vela 2.0 model's config, and its calibration, which also words the presets."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
+from s1rt.runtime.families.vela.request import Task
 from s1rt.runtime.files.text import Json, convert_settings, read_settings
-from s1rt.scoring.vela.calibration import Calibration
+from s1rt.scoring.vela.calibration import Calibration, ScoreSchema
 
 CONFIG = "config.json"
 CALIBRATION = "calibration.json"
-TOKENIZER = "tokenizer.json"
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 _CARD_KEYS = ("model_name", "release_date", "description")
@@ -71,3 +72,34 @@ def _blocks_in_use(calibration: Json) -> Json:
             if key.startswith(("set:", "span:")) and key != "span:pii"  # PII has its own rules
         }
     return blocks
+
+
+ENTITIES_QUESTION = "Which spans are named entities of these types?"
+"""The wording for labels that are the caller's own."""
+
+
+@dataclass(frozen=True)
+class Preset:
+    task: Task
+    text: str
+    entries: Mapping[str, str | None]
+    over: str | tuple[str, ...] | None = None
+
+
+def presets_of(calibration: Calibration) -> dict[str, Preset]:
+    """Return the ready-made questions that the calibration has, by name."""
+    presets = {}
+    if pii := calibration.pii_schema:
+        presets["pii"] = Preset("span", pii.text, pii.labels)
+    if halu := calibration.halu_schema:
+        presets["halu"] = Preset("span", halu.text, halu.labels, "answer")
+    if relevance := calibration.relevance_schema:
+        presets["relevance"] = Preset("score", relevance.text, _levels(relevance), ("user", "context"))
+    return presets
+
+
+def _levels(schema: ScoreSchema) -> dict[str, str]:
+    if isinstance(schema.levels, dict):
+        return {name: description or "" for name, description in schema.levels.items()}
+    levels = ({"name": level} if isinstance(level, str) else level for level in schema.levels)
+    return {level.get("name") or "": level.get("description") or "" for level in levels}

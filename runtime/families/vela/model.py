@@ -1,26 +1,46 @@
 """A loaded Vela 2.0 model, with the methods of the published runtime and those of a guardrail."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypedDict, TypeVar, cast
 
-from s1rt.runtime.api import guard
-from s1rt.runtime.api.redaction import Redaction
+from s1rt.runtime.api.refusals import invalid, require_json
+from s1rt.runtime.api.types import Span
 from s1rt.runtime.execution.steps import CALLER_LEVEL, Steps, awaitable, blocking
-from s1rt.runtime.families.vela.noul_windows import DEFAULT_WINDOW
+from s1rt.runtime.families.vela.config import ENTITIES_QUESTION
 from s1rt.runtime.families.vela.planner import VelaPlanner
-from s1rt.runtime.families.vela.predict import GENERIC, PREDICT, Dialect, read_request, write_result
-from s1rt.runtime.families.vela.presets import ENTITIES_QUESTION
-from s1rt.runtime.families.vela.request import text_of
-from s1rt.runtime.families.vela.results import Entities, Hallucinations, Relevance, Score
+from s1rt.runtime.families.vela.predict import GENERIC, PREDICT, PredictForm, read_request, write_result
+from s1rt.runtime.families.vela.request import canonical_text
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.model import Model
-from s1rt.runtime.requests.refusals import invalid, require_json
-from s1rt.runtime.requests.types import Span
+from s1rt.runtime.model import Labels, Model
 
-Labels: TypeAlias = Sequence[str] | Mapping[str, str | None]
-"""Names, or names with their descriptions."""
+
+class Entities(TypedDict):
+    entities: dict[str, list[Any]]
+    """Texts, or with either flag objects of `text`, `start`, `end` and `confidence`."""
+
+
+class Hallucinations(TypedDict):
+    hallucinated: bool
+    spans: list[Span]
+    threshold: float
+
+
+class Relevance(TypedDict):
+    score: float
+    label: str
+    probabilities: dict[str, float]
+
+
+class Score(TypedDict):
+    id: str
+    type: str
+    answer: str
+    probabilities: dict[str, float]
+    expected_index: float
+    score: float
+
 
 T = TypeVar("T")
 
@@ -32,46 +52,6 @@ class VelaModel(Model[VelaPlanner]):
     def presets(self) -> list[str]:
         """The names of the ready-made questions, each of which is asked as `{"preset": NAME}`."""
         return list(self.planner.presets)
-
-    @blocking
-    def redact(
-        self,
-        text: str,
-        threshold: float | None = None,
-        labels: Labels | None = None,
-        placeholder: str | Callable[[Span], str] = "[{label}]",
-    ) -> Steps[Redaction]:
-        """Replace the PII in a text of any length, or the spans of `labels`. Reads all of it, or raises.
-
-        `labels` are names, or names with descriptions; by default, the model's own PII types.
-        A word is removed if its probability is above `threshold`, by default the model's own. `placeholder`
-        is a string, in which "{label}" stands for the span's label, or a function of the span.
-        """
-        if labels is None:
-            labels = list(_required(self.planner.calibration.pii_schema, "pii_schema", "give labels").labels)
-        described = _described(labels)
-        question: Json = {"type": "span", "instructions": ENTITIES_QUESTION, "criteria": described}
-        name = "entities"
-        if self._are_pii(described):
-            name, question = "pii", {"preset": "pii", "criteria": list(described)}
-        question["threshold"] = threshold
-        return (yield from guard.redact(self.planner, text, name, question, placeholder))
-
-    @blocking
-    def screen(
-        self,
-        text: str,
-        question: str,
-        criteria: Mapping[str, str] | None = None,
-        window: int = DEFAULT_WINDOW,
-    ) -> Steps[float]:
-        """Put a yes/no question to each `window` tokens of a text, and return the highest probability of yes.
-
-        Windows overlap by a quarter. `criteria` may describe "true" and "false". A blank text gives 0.
-        """
-        asked = {"type": "noul", "instructions": question, "criteria": criteria}
-        windows = {"overflow": "window", "x_window_tokens": window}
-        return (yield from guard.screen(self.planner, text, asked | windows))
 
     @blocking
     def predict(self, req: Json | Sequence[Json]) -> Steps[Any]:
@@ -111,7 +91,7 @@ class VelaModel(Model[VelaPlanner]):
         )
         tasks: Json = labels if named and isinstance(labels, dict) else {"label": {"labels": labels}}
         questions = []
-        for task, given in zip(map(text_of, tasks), tasks.values(), strict=True):
+        for task, given in zip(map(canonical_text, tasks), tasks.values(), strict=True):
             spec = given if isinstance(given, dict) and "labels" in given else {"labels": given}
             several = spec.get("multi_label", multi_label)
             subject = f"{task} labels" if named else "labels"
@@ -176,7 +156,7 @@ class VelaModel(Model[VelaPlanner]):
         if not isinstance(question, str | None):
             raise invalid(("question",), "question must be a string")
         if question and isinstance(context, str):
-            context = f"User request: {text_of(question)}\n\n{text_of(context)}"
+            context = f"User request: {canonical_text(question)}\n\n{canonical_text(context)}"
         asked = {"id": "halu", "type": "span", "text": schema.text, "labels": schema.labels}
         parts = {"context": context, "answer": answer}
         (found,) = yield from self._ask(parts, asked | {"target_part": "answer", "threshold": threshold})
@@ -215,8 +195,6 @@ class VelaModel(Model[VelaPlanner]):
         (answer,) = yield from self._ask(_parts(text, context), asked)
         return cast(Score, answer)
 
-    redact_async = awaitable(redact)
-    screen_async = awaitable(screen)
     predict_async = awaitable(predict)
     predict_generic_async = awaitable(predict_generic)
     classify_text_async = awaitable(classify_text)
@@ -224,6 +202,14 @@ class VelaModel(Model[VelaPlanner]):
     detect_hallucination_async = awaitable(detect_hallucination)
     score_relevance_async = awaitable(score_relevance)
     score_async = awaitable(score)
+
+    def _redaction_question(self, labels: Labels | None) -> tuple[str, Json]:
+        if labels is None:
+            labels = list(_required(self.planner.calibration.pii_schema, "pii_schema", "give labels").labels)
+        described = _described(labels)
+        if self._are_pii(described):
+            return "pii", {"preset": "pii", "criteria": list(described)}
+        return "entities", {"type": "span", "instructions": ENTITIES_QUESTION, "criteria": described}
 
     def _calibration_overrides(self) -> Json:
         own, applied = self.planner.calibration.noul_calibration, self.planner.noul_calibration is not None
@@ -245,11 +231,12 @@ class VelaModel(Model[VelaPlanner]):
         answers: list[Json] = result["answers"]
         return answers
 
-    def _predict(self, given: object, dialect: Dialect) -> Steps[Any]:
+    def _predict(self, given: object, form: PredictForm) -> Steps[Any]:
         """Answer one request with its result, or a list of them with a list."""
         requests = given if isinstance(given, (list, tuple)) else [given]
+        planner = self.planner
         layouts = [
-            self.planner.lay_out(read_request(request, dialect, self.planner.legacy)) for request in requests
+            planner.lay_out(read_request(each, form, planner.overflow, planner.legacy)) for each in requests
         ]
         logits = iter((yield [tree for layout in layouts for tree in layout.trees]))
         results = [write_result(layout, list(islice(logits, len(layout.blocks)))) for layout in layouts]

@@ -1,13 +1,12 @@
-"""Tokenises the parts of a request, each only as far as its questions will read."""
+"""Tokenises the parts of a request, and finds the words of those that span questions read."""
 
 from dataclasses import dataclass
 
+from s1rt.runtime.api.refusals import too_long
 from s1rt.runtime.families.vela.answers import Words
 from s1rt.runtime.families.vela.prompt import PromptEncoder
-from s1rt.runtime.families.vela.refusals import too_many_tokens
-from s1rt.runtime.families.vela.request import Request
-from s1rt.runtime.requests.refusals import too_long
-from s1rt.runtime.requests.tokens import MAX_UNBROKEN_BYTES, UnbrokenTextError
+from s1rt.runtime.families.vela.request import VelaRequest, too_many_tokens
+from s1rt.runtime.tokenizer import MAX_UNBROKEN_BYTES, UnbrokenTextError
 from s1rt.scoring.arrays import Ints
 from s1rt.scoring.vela.windows import WINDOW_ABOVE
 from s1rt.scoring.vela.words import align_words, split_words, units_of
@@ -16,17 +15,18 @@ from s1rt.scoring.vela.words import align_words, split_words, units_of
 @dataclass(frozen=True, eq=False)
 class Part:
     ids: Ints
-    """All its tokens, or more of the first than any row can keep."""
-    count: int
     words: Words | None = None
     """None unless a span question reads it."""
+
+    @property
+    def count(self) -> int:
+        return len(self.ids)
 
 
 @dataclass(frozen=True)
 class PartEncoder:
-    request: Request
+    request: VelaRequest
     prompt: PromptEncoder
-    context_length: int
     max_tokens: int
     """The limit on the tokens that the request computes."""
 
@@ -44,17 +44,12 @@ class PartEncoder:
         if spans := sum(question.task == "span" for question in asking):
             return self._span_target(text, spans)
         text = self.prompt.escaped(text)
-        # A row that cuts a part is nearly as long as the context, so a low limit refuses it too.
-        if any(question.window for question in asking) or self.max_tokens <= self.context_length // 2:
-            tokens = self.prompt.text.encode_start(text, self.max_tokens)
-            if len(tokens.ids) > self.max_tokens:
-                raise too_many_tokens(self.max_tokens)
-        elif self.request.counts_tokens:
-            ids = self.prompt.text.encode(text)
-            return Part(ids, len(ids))
-        else:
-            tokens = self.prompt.text.encode_start(text, self.context_length)
-        return Part(tokens.ids, tokens.count)
+        # Only a text that may be cut is counted to its end, however long it is.
+        if any(q.may_cut for q in self.request.questions) and not any(q.window for q in asking):
+            return Part(self.prompt.text.encode(text))
+        if (ids := self.prompt.text.encode_within(text, self.max_tokens)) is None:
+            raise too_many_tokens(self.max_tokens)
+        return Part(ids)
 
     def _span_target(self, text: str, questions: int) -> Part:
         # The target is computed once in a prefix, and once more in the block of each question.
@@ -71,4 +66,4 @@ class PartEncoder:
             raise too_many_tokens(self.max_tokens)
         ids, token_ranges = encoded
         ranges, firsts = align_words(split_words(text), token_ranges)
-        return Part(ids, len(ids), Words(text, ranges, firsts, units_of(text, ranges)))
+        return Part(ids, Words(text, ranges, firsts, units_of(text, ranges)))

@@ -4,28 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from s1rt.runtime.api.refusals import Location, invalid, refuse_unknown_keys, require_json
+from s1rt.runtime.api.request import checked_fields, limit_questions, may_cut
+from s1rt.runtime.api.types import Overflow
 from s1rt.runtime.families.vela.answers import Answer, OptionAnswer, SpanAnswer, SpanScorer
 from s1rt.runtime.families.vela.layout import RequestLayout
-from s1rt.runtime.families.vela.refusals import limit_questions
 from s1rt.runtime.families.vela.request import (
+    MAX_QUESTIONS,
     ROLES,
-    Question,
-    Request,
     Task,
-    checked_head,
-    checked_threshold,
-    text_of,
+    VelaQuestion,
+    VelaRequest,
+    canonical_text,
 )
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import require_finite
-from s1rt.runtime.requests.refusals import (
-    Location,
-    invalid,
-    question_overflow,
-    refuse_unknown_keys,
-    require_json,
-    requires_full_input,
-)
 from s1rt.scoring.arrays import Floats
 from s1rt.scoring.probabilities import expectation, softmax
 
@@ -48,7 +41,7 @@ _MAX_VALUE = 1e300  # so that a weighted sum stays finite
 
 
 @dataclass(frozen=True)
-class Dialect:
+class PredictForm:
     """What differs between `predict` and `predict_generic`."""
 
     role_key: str
@@ -57,25 +50,25 @@ class Dialect:
     several_spans: bool
 
 
-PREDICT = Dialect("type", "target_part", abstain=True, several_spans=True)
-GENERIC = Dialect("role", "over", abstain=False, several_spans=False)
+PREDICT = PredictForm("type", "target_part", abstain=True, several_spans=True)
+GENERIC = PredictForm("role", "over", abstain=False, several_spans=False)
 
 
-def read_request(value: object, dialect: Dialect, legacy: bool = False) -> Request:
+def read_request(value: object, form: PredictForm, overflow: Overflow, legacy: bool) -> VelaRequest:
     if not isinstance(value, dict):
         raise invalid((), "a request must be an object with parts and questions")
     require_json(value)
-    parts = _read_parts(_objects(value, "parts"), dialect)
+    parts = _read_parts(_objects(value, "parts"), form)
     items = _objects(value, "questions")
-    limit_questions(len(items))
-    questions: dict[str, Question] = {}
+    limit_questions(len(items), MAX_QUESTIONS)
+    questions: dict[str, VelaQuestion] = {}
     for index, item in enumerate(items):
-        question = _read_question(index, item, tuple(parts), dialect, legacy)
+        question = _read_question(index, item, tuple(parts), form, overflow, legacy)
         if questions.setdefault(question.id, question) is not question:
             raise invalid((*question.location, "id"), f"two questions have the id {question.id!r}")
-    if not dialect.several_spans and sum(question.task == "span" for question in questions.values()) > 1:
+    if not form.several_spans and sum(question.task == "span" for question in questions.values()) > 1:
         raise invalid(("questions",), "a row may have one span question; predict takes several")
-    return Request(parts, tuple(questions.values()), "parts", counts_tokens=True)
+    return VelaRequest(parts, tuple(questions.values()), "parts")
 
 
 def _objects(request: Json, key: str) -> Sequence[Json]:
@@ -85,44 +78,54 @@ def _objects(request: Json, key: str) -> Sequence[Json]:
     return items
 
 
-def _read_parts(items: Sequence[Json], dialect: Dialect) -> dict[str, str]:
+def _read_parts(items: Sequence[Json], form: PredictForm) -> dict[str, str]:
     parts: dict[str, str] = {}
     for index, item in enumerate(items):
-        role = item.get(dialect.role_key)
+        role = item.get(form.role_key)
         if role not in ROLES or role in parts:
-            message = f"{dialect.role_key} must be one of {list(ROLES)}, each at most once"
-            raise invalid(("parts", index, dialect.role_key), message)
+            message = f"{form.role_key} must be one of {list(ROLES)}, each at most once"
+            raise invalid(("parts", index, form.role_key), message)
         if not isinstance(item.get("text"), str):
             raise invalid(("parts", index, "text"), "text must be a string")
-        parts[item[dialect.role_key]] = item["text"]
+        parts[item[form.role_key]] = item["text"]
     return parts
 
 
 def _read_question(
-    index: int, item: Json, roles: tuple[str, ...], dialect: Dialect, legacy: bool
-) -> Question:
+    index: int, item: Json, roles: tuple[str, ...], form: PredictForm, overflow: Overflow, legacy: bool
+) -> VelaQuestion:
     location = ("questions", index)
     if item.get("type") not in _TASKS:
         raise invalid((*location, "type"), f"type must be one of {_TASKS}", "literal_error")
     if not legacy:
-        refuse_unknown_keys(item, (*_QUESTION_KEYS, dialect.target_key), location)
-    task = cast(Task, text_of(item["type"]))
+        refuse_unknown_keys(item, (*_QUESTION_KEYS, form.target_key), location)
+    task = cast(Task, canonical_text(item["type"]))
     entries = _read_entries(item, location)
+    used = (
+        "overflow",
+        "require_full_input",
+        *{"set": ["threshold"], "span": ["threshold", "head"]}.get(task, ()),
+    )
+    fields = checked_fields({key: item.get(key) for key in used}, location)
+    if fields["overflow"] == "window":
+        raise invalid(
+            (*location, "overflow"), "predict reads no question in windows; use screen", "literal_error"
+        )
     id = f"q{index}" if item.get("id") is None else item["id"]
-    return Question(
-        id=text_of(id) if isinstance(id, str) else str(id),
+    return VelaQuestion(
+        id=canonical_text(id) if isinstance(id, str) else str(id),
         location=location,
         task=task,
-        text="" if item.get("text") is None else text_of(item["text"]),
-        targets=_read_targets(item.get(dialect.target_key), task, roles, (*location, dialect.target_key)),
+        text="" if item.get("text") is None else canonical_text(item["text"]),
+        targets=_read_targets(item.get(form.target_key), task, roles, (*location, form.target_key)),
         entries=entries,
-        abstain=task == "choice" and bool(item.get("abstain", dialect.abstain)),
-        threshold=checked_threshold(item.get("threshold"), location) if task in ("set", "span") else None,
-        head=checked_head(item.get("head"), location) if task == "span" else None,
+        abstain=task == "choice" and bool(item.get("abstain", form.abstain)),
+        threshold=fields.get("threshold"),
+        head=fields.get("head"),
         values=_read_values(item.get("values"), list(entries), location) if task == "score" else (),
-        require_full_input=requires_full_input(item, location),
-        overflow=question_overflow(item, location),
-        protects=not legacy and item.get(dialect.target_key) is not None,
+        require_full_input=bool(fields["require_full_input"]),
+        may_cut=may_cut(fields, overflow),
+        protects=not legacy and item.get(form.target_key) is not None,
     )
 
 
@@ -146,15 +149,17 @@ def _read_entries(item: Json, location: Location) -> dict[str, str | None]:
         raise invalid((*location, key), f"{key} must be a list of names, or a map of names to descriptions")
     if isinstance(given, dict):
         undescribed = None if is_span else ""
-        return {name: undescribed if value is None else text_of(value) for name, value in given.items()}
+        return {
+            name: undescribed if value is None else canonical_text(value) for name, value in given.items()
+        }
     entries: dict[str, str | None] = {}
     for index, entry in enumerate(given):
         name, value = (
             (entry.get("name"), entry.get("description")) if isinstance(entry, dict) else (entry, None)
         )
-        if name is None or text_of(name) in entries:
+        if name is None or canonical_text(name) in entries:
             raise invalid((*location, key, index), "each entry needs a name of its own")
-        entries[text_of(name)] = "" if value is None else text_of(value)
+        entries[canonical_text(name)] = "" if value is None else canonical_text(value)
     return entries
 
 

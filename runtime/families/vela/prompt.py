@@ -10,9 +10,8 @@ from json.encoder import encode_basestring
 import numpy as np
 from tokenizers import Tokenizer
 
-from s1rt.runtime.families.vela.request import ROLES, Question
-from s1rt.runtime.files.tokenizer import disable_control_tokens
-from s1rt.runtime.requests.tokens import TextEncoder
+from s1rt.runtime.families.vela.request import ROLES, VelaQuestion
+from s1rt.runtime.tokenizer import TextEncoder, disable_control_tokens
 from s1rt.scoring.arrays import Ints
 
 _SELECT_ONE = "\n\nSelect the single option best supported by the context and instructions.\nDecision:"
@@ -72,7 +71,7 @@ class PromptEncoder:
         return len(self.open[role]) + len(self.close)
 
     def question(
-        self, question: Question, entries: Mapping[str, str | None], limit: int
+        self, question: VelaQuestion, entries: Mapping[str, str | None], limit: int
     ) -> QuestionTokens | None:
         """Tokenise a question, or return None once its heading and entries pass `limit` tokens."""
         tag, title = ("label", "Labels") if question.task == "span" else ("option", "Options")

@@ -1,14 +1,17 @@
-"""A checked request, whichever interface it came through."""
+"""A request as Vela reads it, whether it came through System One or `predict`, and its limits."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from json.encoder import encode_basestring
 from typing import Literal, TypeAlias
 
-from s1rt.runtime.requests.refusals import Location, Overflow, invalid
+from s1rt.runtime.api.refusals import Location, invalid, too_long
+from s1rt.runtime.api.types import Head
+from s1rt.runtime.errors import RequestError
+from s1rt.scoring.vela.calibration import UncalibratedError
 
 Task: TypeAlias = Literal["choice", "score", "set", "span"]
-Head: TypeAlias = Literal["router", "broad"]
 
 ROLES = ("user", "context", "answer")
 
@@ -53,7 +56,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Question:
+class VelaQuestion:
     id: str
     location: Location
     task: Task
@@ -70,14 +73,11 @@ class Question:
     reading: Reading = field(default_factory=Reading)
     preset: str | None = None
     require_full_input: bool = False
-    overflow: Overflow | None = None
-    """None leaves it to the model's option."""
+    may_cut: bool = False
     protects: bool = False
     """Whether the caller named its targets, which are therefore cut last."""
     window: int | None = None
     """The tokens that a noul reads at a time, if it reads in windows."""
-    legend: tuple[object, ...] = ()
-    """A score's levels as System One received them."""
     values: tuple[float, ...] = ()
     """What each level of a score is worth to `predict`, if not even steps from 0 to 1."""
 
@@ -92,19 +92,17 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Request:
+class VelaRequest:
     parts: Mapping[str, str]
     """Texts by role, in the order in which the model reads them."""
-    questions: tuple[Question, ...]
+    questions: tuple[VelaQuestion, ...]
     parts_key: str
     """The key under which the caller gave the parts."""
-    counts_tokens: bool = False
-    """The result gives the tokens of each part, so all are counted, however many are cut."""
     reply_bytes: int = 0
     """What the questions alone put in the reply."""
 
 
-def text_of(value: object) -> str:
+def canonical_text(value: object) -> str:
     """Return a string as it is, and anything else as canonical JSON.
 
     A caller's string goes through this before an f-string, which would show an enum member by its name.
@@ -112,21 +110,49 @@ def text_of(value: object) -> str:
     return str.__str__(value) if isinstance(value, str) else _CANONICAL.encode(value)
 
 
-def is_blank(value: object) -> bool:
-    return isinstance(value, str) and (not value or value.isspace())
+MAX_QUESTIONS = 512
+MAX_CHARACTERS = 4 * 2**20
+"""Of the state, and again of all questions together."""
+MAX_TOKENS = 262_144
+"""Tokens to compute: each distinct prefix and each block, windows included."""
+MAX_WORD_SCORES = 2**22
+"""Words times labels, over all span questions. Tokens do not bound it, as one may hold many words."""
+MAX_REPLY_BYTES = 16 * 2**20
+"""The most that a reply could hold of the request's ids, names and text, which it repeats."""
 
 
-def checked_threshold(value: object, location: Location) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value <= 1:
-        raise invalid((*location, "threshold"), "threshold must be a number in [0, 1]")
-    return float(value)
+class ReplyBudget:
+    """Adds up the largest reply that a request could get, and refuses the request before it is built."""
+
+    def __init__(self, spent: int = 0) -> None:
+        self.spent = spent
+
+    def charge(self, size: int) -> None:
+        self.spent += size
+        if self.spent > MAX_REPLY_BYTES:
+            message = (
+                f"the reply could have over {MAX_REPLY_BYTES:,} bytes, as it repeats ids and names for "
+                "each label and span; shorten them, or ask less at once"
+            )
+            raise too_long(("questions",), message)
 
 
-def checked_head(value: object, location: Location) -> Head | None:
-    if value is None:
-        return None
-    if value not in ("router", "broad"):
-        raise invalid((*location, "head"), "head must be one of ['router', 'broad']", "literal_error")
-    return "router" if value == "router" else "broad"
+def json_size(text: str) -> int:
+    """Count the bytes of a string in JSON, with its quotes and a comma."""
+    slices = (text[start : start + 2**16] for start in range(0, len(text), 2**16))  # to let go of the GIL
+    return sum(len(encode_basestring(each).encode()) - 2 for each in slices) + 3
+
+
+def uncalibrated(question: Location, missing: UncalibratedError) -> RequestError:
+    message = f"this model's calibration has no threshold for {missing}; give one"
+    return invalid((*question, "threshold"), message)
+
+
+def too_many_tokens(limit: int) -> RequestError:
+    message = f"the request needs over {limit:,} tokens; send less text or fewer questions"
+    return too_long(("questions",), message)
+
+
+def limit_characters(count: int, key: str) -> None:
+    if count > MAX_CHARACTERS:
+        raise too_long((key,), f"the {key} may have {MAX_CHARACTERS:,} characters, not {count:,}; send less")

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from s1rt.runtime.families.vela.refusals import uncalibrated
-from s1rt.runtime.families.vela.request import Head, Question
-from s1rt.runtime.requests.refusals import invalid
+from s1rt.runtime.api.refusals import invalid
+from s1rt.runtime.api.types import Head
+from s1rt.runtime.families.vela.request import VelaQuestion, uncalibrated
 from s1rt.scoring.vela.calibration import Calibration, SpanThreshold, UncalibratedError
 
 _PII_TYPES = frozenset(
@@ -74,7 +74,7 @@ class Routing:
     def has_broad_head(self) -> bool:
         return self._broad is not None
 
-    def route(self, question: Question, target_tokens: int) -> Route:
+    def route(self, question: VelaQuestion, target_tokens: int) -> Route:
         head, reason = self._choose_head(question)
         entries = question.entries
         given = None if question.threshold is None else SpanThreshold(question.threshold, "given")
@@ -93,7 +93,7 @@ class Routing:
             raise uncalibrated(question.location, missing) from missing
         return Route(head, reason, entries, self._calibration.temperature.span, threshold, target_tokens)
 
-    def _choose_head(self, question: Question) -> tuple[Head, str]:
+    def _choose_head(self, question: VelaQuestion) -> tuple[Head, str]:
         if question.head:
             return question.head, "override"
         if question.calibrated_as in ("pii", "halu", "toxic"):

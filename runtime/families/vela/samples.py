@@ -7,8 +7,7 @@ from s1rt.runtime.bundle.shapes import CHUNK
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.planner import VelaPlanner
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.plan import Tree
-from s1rt.runtime.requests.samples import Mode
+from s1rt.runtime.plan import Mode, Tree
 from s1rt.scoring.vela.calibration import UncalibratedError
 from s1rt.scoring.vela.windows import WINDOW_ABOVE
 

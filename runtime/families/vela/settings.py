@@ -1,94 +1,21 @@
-"""Names the temperature and the threshold behind each of Vela's decisions, and writes new ones.
+"""Writes new temperatures and thresholds into Vela's calibration.
 
 A temperature is named after its task, and a threshold by its key in `calibration.json`. The broad head has
 one of each, and the rules for PII count as one threshold.
 """
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import msgspec
-import numpy as np
 
 from s1rt.runtime.families.contract import FittedSettings
-from s1rt.runtime.families.vela.answers import OptionAnswer, OptionScorer, SpanAnswer, SpanScorer
 from s1rt.runtime.families.vela.config import CALIBRATION, read_calibration
-from s1rt.runtime.families.vela.layout import RequestLayout
-from s1rt.runtime.families.vela.reported_spans import ranges_of, reported_spans
 from s1rt.runtime.files.text import Json, read_settings
-from s1rt.runtime.plan import Decision, MarkedSpan, OptionDecision, Scaling, SpanDecision, SpanDecoder
-from s1rt.scoring.arrays import Doubles, Floats
-from s1rt.scoring.probabilities import rescaled, sigmoid, softmax
-from s1rt.scoring.vela.calibration import Calibration, NoulCalibration
-from s1rt.scoring.vela.spans import decode_spans
+from s1rt.scoring.probabilities import rescaled
+from s1rt.scoring.vela.calibration import Calibration
 
-_BROAD, _PII = "broad", "pii"
-
-
-def decisions_of(
-    layout: RequestLayout, logits: Sequence[Floats], noul: NoulCalibration | None
-) -> list[Decision]:
-    """Make each question's decision, with what governs it. `noul` is the noul calibration, if that is on."""
-    decisions: list[Decision] = []
-    for scorer, answer in zip(layout.scorers, layout.answers(logits), strict=True):
-        if isinstance(answer, SpanAnswer):
-            decisions.append(_span_decision(answer))
-        else:
-            assert isinstance(scorer, OptionScorer)
-            decisions.append(_option_decision(answer, scorer.temperature, noul))
-    return decisions
-
-
-def _option_decision(
-    answer: OptionAnswer, temperature: float, noul: NoulCalibration | None
-) -> OptionDecision:
-    question, decision = answer.question, answer.decision()
-    scaling = Scaling(question.task, temperature, answer.logits[: len(decision.names)] * temperature)
-    if question.task == "set":
-        setting = f"set:{question.id}" if question.threshold is None else None
-        return replace(decision, scaling=replace(scaling, link=sigmoid), threshold_setting=setting)
-    if question.noul and noul:
-        scaling = replace(scaling, link=_CalibratedNoul(noul))
-        return replace(decision, probabilities=scaling.probabilities(temperature), scaling=scaling)
-    return replace(decision, scaling=scaling)
-
-
-@dataclass(frozen=True)
-class _CalibratedNoul:
-    calibration: NoulCalibration
-
-    def __call__(self, logits: Doubles) -> Doubles:
-        yes = np.vectorize(self.calibration.apply)(softmax(logits)[..., 1])
-        return np.stack([1 - yes, yes], axis=-1)
-
-
-def _span_decision(answer: SpanAnswer) -> SpanDecision:
-    question, scorer, route = answer.question, answer.scorer, answer.scorer.route
-    if question.threshold is not None:
-        setting = None
-    elif route.head == "broad":
-        setting = _BROAD
-    else:
-        setting = _PII if route.threshold.rule.startswith("pii:") else f"span:{question.calibrated_as}"
-    temperature = _BROAD if route.head == "broad" else "span"
-    inputs = ranges_of(scorer)
-    return replace(
-        answer.decision(),
-        scaling=Scaling(temperature, route.temperature, answer.logits * route.temperature, sigmoid),
-        threshold_setting=setting,
-        tokens=route.target_tokens if setting == _PII else 0,
-        decoder=SpanDecoder(tuple(question.entries), scorer.words.ranges, inputs, partial(_decode, scorer)),
-    )
-
-
-def _decode(scorer: SpanScorer, probabilities: Doubles, threshold: float) -> tuple[MarkedSpan, ...]:
-    words, names = scorer.words, list(scorer.question.entries)
-    spans = decode_spans(words.text, words.ranges, words.units, probabilities, threshold)
-    spans = reported_spans(scorer, spans, probabilities, threshold)
-    return tuple(MarkedSpan(span.start, span.end, names[span.label]) for span in spans)
+BROAD, PII = "broad", "pii"
 
 
 def write_settings(folder: Path, settings: FittedSettings) -> None:
@@ -98,7 +25,7 @@ def write_settings(folder: Path, settings: FittedSettings) -> None:
     """
     old, blocks = read_calibration(folder), read_settings(folder / CALIBRATION, Json)
     for name, temperature in settings.temperatures.items():
-        if name == _BROAD:
+        if name == BROAD:
             assert old.broad_head
             threshold = rescaled(old.broad_head.threshold, old.broad_head.temperature / temperature)
             blocks["broad_head"] |= {"temperature": temperature, "threshold": threshold}
@@ -106,11 +33,11 @@ def write_settings(folder: Path, settings: FittedSettings) -> None:
             blocks["temperature"] = (blocks.get("temperature") or {}) | {name: temperature}
             _move_thresholds(blocks, old, name, getattr(old.temperature, name) / temperature)
     for name, threshold in settings.thresholds.items():
-        if name == _BROAD:
+        if name == BROAD:
             blocks["broad_head"]["threshold"] = threshold
-        elif name == _PII and name in settings.lengths:
+        elif name == PII and name in settings.lengths:
             _move_pii_threshold(blocks, threshold, *settings.lengths[name])
-        elif name == _PII:  # verify replays stored records, of which some name no lengths
+        elif name == PII:  # verify replays stored records, of which some name no lengths
             blocks["pii_length_rule"] = {"anchors": [{"n_tokens": 1, "threshold": threshold}]}
             blocks.pop("pii_sparse_gate", None)
         else:

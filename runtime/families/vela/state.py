@@ -1,17 +1,27 @@
-"""Turns a System One state into the parts that the model reads and the fields that questions name."""
+"""Turns a System One state into the parts that the model reads, and finds those that a question is about."""
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeAlias
 
+from s1rt.runtime.api.json_checks import MAX_BODY_VALUES, MAX_DEPTH, holds_too_many_values
+from s1rt.runtime.api.refusals import Location, invalid, require_json, too_long
+from s1rt.runtime.api.request import is_blank
+from s1rt.runtime.api.types import TEXT_KEY, is_text, unmarked
 from s1rt.runtime.errors import RequestError
-from s1rt.runtime.families.vela.refusals import json_size, limit_characters
-from s1rt.runtime.families.vela.request import ROLES, Field, is_blank, text_of
+from s1rt.runtime.families.vela.request import (
+    ROLES,
+    Coverage,
+    Field,
+    Reading,
+    canonical_text,
+    json_size,
+    limit_characters,
+)
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.requests.json_checks import MAX_BODY_VALUES, MAX_DEPTH, holds_too_many_values
-from s1rt.runtime.requests.refusals import invalid, require_json, too_long
-from s1rt.runtime.requests.texts import TEXT_KEY, is_text, unmarked
 
 _KNOWN_KEYS = {
     **dict.fromkeys(("request", "user", "prompt"), "user"),
@@ -19,6 +29,8 @@ _KNOWN_KEYS = {
     **dict.fromkeys(("answer", "response"), "answer"),
 }
 _LOCATION = ("state",)
+
+Over: TypeAlias = str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -80,7 +92,7 @@ def read_state(state: object, legacy: bool = False) -> State:
 
     texts: dict[str, dict[str, str]] = {role: {} for role in ROLES}
     for key, item in value.items():
-        texts[_KNOWN_KEYS.get(key.lower(), "context")][text_of(key)] = text_of(item)
+        texts[_KNOWN_KEYS.get(key.lower(), "context")][canonical_text(key)] = canonical_text(item)
     parts, fields, blank = {}, {}, []
     for role, by_key in texts.items():
         if by_key:
@@ -149,3 +161,65 @@ def _join(role: str, texts: dict[str, str]) -> Joined:
         end = start + len(text)
         fields[key] = Field(role, start, end)
     return Joined("".join(pieces), fields)
+
+
+def target_roles(over: Over, state: State, location: Location) -> tuple[str, ...]:
+    """Return the parts that `over` names, in the order of the state. None names them all."""
+    present = tuple(state.parts)
+    if over is None:
+        return present
+    roles = set()
+    for item in _items(over):
+        if (role := state.role_of(item)) is None:
+            known = f"fields: {sorted(state.fields)}, parts: {list(present)}"
+            raise invalid(location, f"'{item}' is not a field of the state ({known})")
+        roles.add(role)
+    if not roles:
+        raise invalid(location, "over must not be empty")
+    return tuple(role for role in present if role in roles)
+
+
+def span_reading(
+    over: Over, roles: tuple[str, ...], state: State, about_answer: bool, *, pii: bool
+) -> tuple[tuple[str, ...], Reading]:
+    """Return a span question's target and how it is read, given the `target_roles` of its `over`.
+
+    `about_answer` marks a hallucination question, which makes sense only of the answer. `pii` marks that
+    preset, which reads every key unless `over` narrows it.
+    """
+    pii = pii and not state.legacy
+    whole = partial(Reading, whole_words=state.is_text or not state.legacy, whole_addresses=pii)
+    if state.is_plain:
+        return roles, whole()
+    if over is None and about_answer and "answer" in state.blank_parts:
+        raise empty_part("answer")
+    named_texts = state.is_text or (pii and (over is None or len(roles) > 1))
+    if over is None and "answer" in roles and (about_answer or not named_texts):
+        roles = ("answer",)
+    elif over is None and not named_texts:
+        roles = roles[:1]
+
+    if named_texts and over is not None:
+        names = set(_items(over))
+        whole_parts = {state.role_of(name) for name in names - state.fields.keys()}
+        fields = {name: f for name, f in state.fields.items() if name in names or f.role in whole_parts}
+    elif isinstance(over, str) and over in state.fields:
+        fields = {over: state.fields[over]}
+    else:
+        fields = {name: field for name, field in state.fields.items() if field.role in roles}
+
+    left = (*(name for name in state.fields if name not in fields), *state.repeated_keys)
+    if not named_texts:
+        one_field = isinstance(over, str) and over in fields
+        coverage = Coverage(tuple(fields), left, state.is_parsed)
+        return roles, whole(fields if one_field else {}, coverage=coverage)
+    own_text = None
+    if len(roles) > 1:
+        roles, own_text = ("user",), state.joined.text
+        fields = {name: state.joined.fields[name] for name in fields}
+    coverage = Coverage(tuple(fields), left, parsed=False)
+    return roles, whole(fields, names_inputs=True, own_text=own_text, coverage=coverage)
+
+
+def _items(over: str | Sequence[str]) -> Sequence[str]:
+    return [over] if isinstance(over, str) else over

@@ -9,7 +9,7 @@ import numpy as np
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.families.cua.config import PUBLISHED_VERSION
-from s1rt.runtime.families.cua.plan import VISION_GRAPH
+from s1rt.runtime.families.cua.planner import VISION_GRAPH
 from s1rt.store.frozen.cua_boundary.reader import BoundaryQuestion, read_boundary
 from s1rt.store.frozen.format import FINAL, DamagedError, Frozen, FrozenCase, Recording
 

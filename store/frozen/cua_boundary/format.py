@@ -1,8 +1,9 @@
 """What a boundary dump holds: the manifest, and fourteen tensors per question."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from s1rt.runtime.errors import require
 from s1rt.runtime.files.digests import FileRecord
 from s1rt.runtime.files.text import Json
 from s1rt.scoring.arrays import Array, Floats
+from s1rt.scoring.probabilities import certainty, softmax
 
 SCHEMA = "cua-s1-multimodal-reference-v1"
 BASE_CONFIG = "configs/base.json"
@@ -88,3 +90,19 @@ class BoundaryManifest:
     source_sha256: dict[str, str]
     files: dict[str, FileRecord]
     questions: tuple[QuestionRecord, ...]
+
+
+def probabilities_of(logits: Floats) -> Floats:
+    """Compute the softmax, rounded once to FP32. Logits that are not finite give NaN, not a warning."""
+    with np.errstate(invalid="ignore"):
+        return softmax(logits.astype(np.float64)).astype(np.float32)
+
+
+def answer_of(keys: Sequence[str], probabilities: Floats) -> dict[str, Any]:
+    values: list[float] = probabilities.tolist()
+    return {
+        "type": "choice",
+        "choice": keys[int(probabilities.argmax())],
+        "probabilities": dict(zip(keys, values, strict=True)),
+        "confidence": certainty(probabilities.astype(np.float64)),
+    }

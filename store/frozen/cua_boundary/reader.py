@@ -7,17 +7,17 @@ from typing import get_args
 
 import numpy as np
 
+from s1rt.runtime.api.json_checks import quoted
 from s1rt.runtime.bundle.formats import MANIFEST, Header
 from s1rt.runtime.errors import BundleError, CheckpointError, RequestError, require
 from s1rt.runtime.families.cua.config import HIGHEST_MAX_PIXELS, CuaConfig
-from s1rt.runtime.families.cua.request import read_request
+from s1rt.runtime.families.cua.request import read_choices
 from s1rt.runtime.families.cua.screenshot import Screenshot
 from s1rt.runtime.files.digests import FileRecord, damaged_files
 from s1rt.runtime.files.text import Json, read_json
 from s1rt.runtime.images.patches import Patches
 from s1rt.runtime.images.processor import read_vision
 from s1rt.runtime.images.vision import Vision
-from s1rt.runtime.requests.json_checks import quoted
 from s1rt.scoring.arrays import Array
 from s1rt.store.frozen.cua_boundary.format import (
     ADAPTER_CONFIG,
@@ -98,22 +98,22 @@ class _CaseReader:
         # The dump may come from a model with raised limits. The model that replays it applies its own.
         widest = CuaConfig("multimodal", HIGHEST_MAX_PIXELS, 0, 0, self.vision)
         try:
-            request = read_request(body, widest)
-            assert isinstance(request.state, Screenshot)
-            patches = Patches.cut(request.state.decode(), self.vision)
+            screen, choices = read_choices(body, widest)
+            assert isinstance(screen, Screenshot)
+            patches = Patches.cut(screen.decode(), self.vision)
         except RequestError as cause:
             raise _broken(self.folder / first.request, str(cause).removesuffix(".")) from cause
-        if (self.folder / first.image).read_bytes() != request.state.file:
+        if (self.folder / first.image).read_bytes() != screen.file:
             raise _broken(self.folder / first.image, f"it is not the image in {first.request}")
-        wanted = [(first.request, first.image, question.name) for question in request.questions]
+        wanted = [(first.request, first.image, choice.question.id) for choice in choices]
         if [(entry.request, entry.image, entry.question) for entry in entries] != wanted:
             raise _broken(
                 manifest, f"case {quoted(first.case)} does not list the questions of {first.request}"
             )
 
-        for entry, question in zip(entries, request.questions, strict=True):
+        for entry, question in zip(entries, choices, strict=True):
             where = f"{manifest}, case {quoted(entry.case)}, question {quoted(entry.question)}"
-            _require(entry_relations(entry, question, request.state), where)
+            _require(entry_relations(entry, question, screen), where)
             tensors = self._tensors(entry)
             _require(tensor_relations(tensors, entry, patches, self.base), self.folder / entry.tensors_file)
             yield BoundaryQuestion(entry.case, entry.question, body, tensors, entry.answer)

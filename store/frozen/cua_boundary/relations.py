@@ -7,12 +7,11 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from s1rt.runtime.families.cua.prompt import prompt_parts, shared_parts
-from s1rt.runtime.families.cua.request import Question
+from s1rt.runtime.families.cua.request import Choice
 from s1rt.runtime.families.cua.screenshot import Screenshot
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.images.patches import Patches, rotary_positions
-from s1rt.scoring.cua import answer_of, probabilities_of
-from s1rt.store.frozen.cua_boundary.format import BoundaryTensors, QuestionRecord
+from s1rt.store.frozen.cua_boundary.format import BoundaryTensors, QuestionRecord, answer_of, probabilities_of
 
 Relations = Iterator[tuple[bool | np.bool, str]]
 """Whether each holds, and what is wrong if not. A relation may rely on those before it."""
@@ -35,7 +34,7 @@ class BaseConfig:
     text_config: _Text
 
 
-def entry_relations(entry: QuestionRecord, question: Question, screenshot: Screenshot) -> Relations:
+def entry_relations(entry: QuestionRecord, question: Choice, screenshot: Screenshot) -> Relations:
     yield entry.ordinary_score_equal, "ordinary_score_equal is not true"
     size = (screenshot.width, screenshot.height)
     yield entry.image_size_wh == size, f"image_size_wh is not {list(size)}, the size of the request's image"

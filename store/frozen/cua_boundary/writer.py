@@ -8,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from s1rt.runtime.api.json_checks import quoted
 from s1rt.runtime.bundle.formats import MANIFEST
 from s1rt.runtime.errors import BundleError, require
-from s1rt.runtime.families.cua.plan import CuaPlan, PlacedImage, Prompt
+from s1rt.runtime.families.cua.planner import CuaPlan, PlacedImage, Prompt
 from s1rt.runtime.files.digests import records_of
 from s1rt.runtime.files.text import Json, write_json
-from s1rt.runtime.requests.json_checks import quoted
 from s1rt.scoring.arrays import Array, Floats
-from s1rt.scoring.cua import answer_of, probabilities_of
 from s1rt.store.frozen.cua_boundary.format import (
     ADAPTER_CONFIG,
     BASE_CONFIG,
@@ -25,6 +24,8 @@ from s1rt.store.frozen.cua_boundary.format import (
     ModelDtype,
     QuestionRecord,
     TensorRecord,
+    answer_of,
+    probabilities_of,
     stored_dtype,
 )
 from s1rt.store.frozen.cua_boundary.reader import read_boundary

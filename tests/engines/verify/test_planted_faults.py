@@ -11,7 +11,7 @@ from s1rt.engines.reports.folder import write_report
 from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.reference.freeze import freeze
-from s1rt.runtime.families.cua.plan import PlacedImage
+from s1rt.runtime.families.cua.planner import PlacedImage
 from s1rt.runtime.families.vela import rows as vela_layout
 from s1rt.store.bundles import write_manifest
 from tests.support import bundles, checkpoints

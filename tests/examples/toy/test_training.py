@@ -9,7 +9,7 @@ from examples.toy.questions import QUESTIONS, TEAMS
 from examples.toy.training import Stage, example_of, predict
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.reference.run import ReferenceRun, paths_of
-from s1rt.runtime.families.vela.planner import VelaPlanner
+from s1rt.runtime.families.registry import VELA
 from s1rt.runtime.progress import Timeline
 from tests.support import bundles
 
@@ -39,7 +39,7 @@ def test_every_layers_parameters_get_a_gradient(trained):
 
 def test_transformers_computes_from_the_checkpoint_what_was_trained(trained):
     folder, network = trained
-    planner = VelaPlanner.open(folder, graphs=())
+    planner = VELA.open_planner(folder, ())
     fewer = QUESTIONS | {"team": QUESTIONS["team"] | {"criteria": dict.fromkeys(list(TEAMS)[:2])}}
     first, second = labelled.held_out("validation", seed=0)[:2]
     examples = [example_of(planner, first), example_of(planner, second, fewer)]  # so that all is padded

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from s1rt import S1rtError
+from s1rt.runtime.api.types import as_text, unmarked
 from s1rt.runtime.batch import text_file
 from s1rt.runtime.batch.rows import InputRows
-from s1rt.runtime.requests.texts import as_text, unmarked
 from tests.support.batches import QUESTIONS
 
 CLEAN = 'id,text\n007,"Café; closed, again"\n008,"Two\n""lines"""\n'

@@ -106,7 +106,7 @@ def test_an_unknown_or_mistyped_field_is_refused(family, body, question):
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_every_option_of_load_is_type_checked(family):
-    for name in (*family.options, "overflw"):
+    for name in (*family.options.types(), "overflw"):
         with pytest.raises(S1rtError, match=name):
             family.open_planner(TINY, [], **{name: "false"})
 

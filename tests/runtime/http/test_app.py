@@ -7,8 +7,8 @@ import pytest
 from fastapi import FastAPI
 
 import s1rt
-from s1rt.runtime.families.vela.api import VelaApi
-from s1rt.runtime.families.vela.system_one_response import VelaPlan
+from s1rt.runtime.families.vela.plan import VelaPlan
+from s1rt.runtime.families.vela.planner import VelaApi
 from tests.support.servers import begin_post, metric, serving, status_on, wait_until
 from tests.support.stand_in import stand_in_device
 from tests.support.traffic import CHOICE, held_passes, request_for

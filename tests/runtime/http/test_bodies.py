@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 import s1rt
-from s1rt.runtime.families.vela.api import VelaApi
+from s1rt.runtime.families.vela.planner import VelaApi
 from s1rt.runtime.http.bodies import decode, zstd
 from tests.support.servers import begin_post, serving, status_on
 from tests.support.traffic import request_for

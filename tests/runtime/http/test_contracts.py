@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import s1rt
+from s1rt.runtime.families.vela.planner import VelaApi
 from tests.support import cua_cases, vela_cases
 from tests.support.mutations import mutations_of
 from tests.support.servers import serving
@@ -72,7 +73,7 @@ def test_velas_recorded_errors_arrive_as_the_library_raises_them(vela, vela_mode
     assert len(known) > len(bodies) / 2
     for body in known:
         with pytest.raises(s1rt.RequestError) as refusal:
-            vela_model.planner.plan(body, vela_model.name)
+            VelaApi(vela_model.planner, None).plan(body)
         reply = post(vela, body)
         assert (reply.status_code, reply.json()) == (refusal.value.status, {"detail": refusal.value.detail})
 

@@ -1,7 +1,7 @@
 import pytest
 
 from s1rt import RequestError, S1rtError
-from s1rt.runtime.families.vela.api import VelaApi
+from s1rt.runtime.families.vela.planner import VelaApi
 from s1rt.runtime.http.keys import ApiKeys
 from tests.support.vela_cases import planner_for
 

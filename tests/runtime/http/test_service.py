@@ -9,10 +9,10 @@ import threading
 import pytest
 
 import s1rt
+from s1rt.runtime.api.json_checks import MAX_BODY_VALUES
 from s1rt.runtime.bundle.shapes import SHORT_TOKENS
-from s1rt.runtime.families.vela.api import VelaApi
+from s1rt.runtime.families.vela.planner import VelaApi
 from s1rt.runtime.http import admission, replies, service
-from s1rt.runtime.requests.json_checks import MAX_BODY_VALUES
 from tests.support.servers import PATIENCE, begin_post, metric, serving, status_on, wait_until
 from tests.support.traffic import held_passes, request_for
 
@@ -28,15 +28,15 @@ def padded(model, size):
 @contextlib.contextmanager
 def held_plans(monkeypatch, above):
     """Bodies of over so many bytes wait in their planning until the block ends. Yields their sizes."""
-    sizes, released, plan = [], threading.Event(), VelaApi.plan
+    sizes, released, parse = [], threading.Event(), VelaApi.parse
 
     def held(api, raw):
         if len(raw) > above:
             sizes.append(len(raw))
             assert released.wait(PATIENCE)
-        return plan(api, raw)
+        return parse(api, raw)
 
-    monkeypatch.setattr(VelaApi, "plan", held)
+    monkeypatch.setattr(VelaApi, "parse", held)
     try:
         yield sizes
     finally:
@@ -54,7 +54,7 @@ def small_budget(monkeypatch):
 def test_too_many_values_are_refused_before_they_are_parsed(vela, vela_model, monkeypatch):
     commas = request_for(vela_model) | {"stray": "[," * MAX_BODY_VALUES}
     assert vela.post(ROUTE, json=commas).json()["detail"][0]["loc"] == ["body", "stray"]
-    monkeypatch.delattr(VelaApi, "plan")
+    monkeypatch.setattr(VelaApi, "parse", None)
     reply = vela.post(ROUTE, json=request_for(vela_model, [0] * MAX_BODY_VALUES))
     assert reply.status_code == 413 and "JSON values" in reply.text
 

@@ -13,7 +13,6 @@ from safetensors.numpy import save_file
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.files.digests import records_of
 from s1rt.runtime.files.text import read_json
-from s1rt.scoring.cua import answer_of
 from s1rt.store.frozen.cua_boundary import (
     SCHEMA,
     BoundaryCase,
@@ -23,7 +22,7 @@ from s1rt.store.frozen.cua_boundary import (
     read_boundary,
     write_boundary,
 )
-from s1rt.store.frozen.cua_boundary.format import BoundaryManifest, TensorRecord
+from s1rt.store.frozen.cua_boundary.format import BoundaryManifest, TensorRecord, answer_of
 from s1rt.store.frozen.cua_boundary.relations import BaseConfig, tensor_relations
 from tests.support.cua_cases import ADAPTERS, BASE, load_case, planner_for
 

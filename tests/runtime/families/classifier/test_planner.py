@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from s1rt import RequestError
-from s1rt.runtime.api.request import MAX_CHARACTERS, windows
+from s1rt.runtime.api.request import windows
+from s1rt.runtime.families.classifier.request import MAX_CHARACTERS
 from tests.support.encoders import CONTEXT, TAGS, planner_of
 
 LABELS = {"preset": "labels"}
@@ -34,21 +35,21 @@ def tagged(state, **question):
     [
         ("distilbert", {"type": "noul", "instructions": "Is it rude?"}, "fixed labels"),
         ("distilbert", {"preset": "rude"}, "INJECTION"),
-        ("distilbert", LABELS | {"type": "set"}, "fixed labels"),
+        ("distilbert", LABELS | {"type": "set"}, "is a choice question"),
         ("distilbert", LABELS | {"instructions": "Be strict."}, "no effect"),
         ("distilbert", LABELS | {"criteria": ["billing"]}, "no effect"),
         ("distilbert", LABELS | {"threshold": 0.2}, "no effect"),
-        ("distilbert", LABELS | {"overflow": "window"}, "no effect"),
+        ("distilbert", LABELS | {"overflow": "window"}, "overflow must be"),
         ("distilbert", LABELS | {"overflow": "cut"}, "overflow"),
         ("distilbert", LABELS | {"treshold": 0.2}, "treshold"),
         ("distilbert", LABELS | {"over": "body"}, "keys of the state"),
-        ("distilbert", {}, "a type or a preset"),
+        ("distilbert", {}, "preset must be one of"),
         ("bert-tagger", LABELS | {"criteria": ["EMAIL"]}, "PER, LOC"),
         ("bert-tagger", LABELS | {"criteria": {"PER": "only surnames"}}, "undescribed"),
-        ("bert-nli", LABELS, "no presets"),
-        ("bert-nli", {"type": "span", "criteria": ["PER"]}, "no spans"),
+        ("bert-nli", LABELS, "this model has none"),
+        ("bert-nli", {"type": "span", "criteria": ["PER"]}, "type must be one of"),
         ("bert-nli", {"type": "noul"}, "statement"),
-        ("bert-nli", {"type": "choice", "criteria": ["a"]}, "2 or more"),
+        ("bert-nli", {"type": "choice", "criteria": ["a"]}, "2 to 255"),
         ("bert-nli", {"type": "choice", "criteria": ["a", "a"]}, "distinct"),
         ("bert-nli", {"type": "score", "criteria": ["low", "low"]}, "of its own"),
         ("bert-nli", CHOICE | {"x_hypothesis": "It is {0}."}, "once"),
@@ -65,7 +66,7 @@ def test_what_the_model_would_not_read_is_refused(model, question, cause):
     [
         ("distilbert", LABELS, "truncate"),
         ("distilbert", {"preset": "INJECTION"}, "window"),
-        ("distilbert", LABELS | {"overflow": "truncate", "require_full_input": True}, "Shorten"),
+        ("distilbert", LABELS | {"require_full_input": True}, "Shorten"),
         ("bert-nli", CHOICE, "truncate"),
     ],
 )

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from s1rt.runtime.api.types import as_text
 from s1rt.runtime.errors import BackendError, BundleError, RequestError
-from s1rt.runtime.families.cua.planner import CuaPlanner
-from s1rt.runtime.requests.texts import as_text
+from s1rt.runtime.families.cua.api import CuaApi
+from s1rt.runtime.families.registry import CUA
 from tests.support.cua_cases import CASES, load_case, planner_for, write_model_folder
 
 IMAGE = load_case("variant-tiny")["request"]["state"]
@@ -94,8 +95,8 @@ def test_text_mode_checks_model_state_count_questions_and_lengths_in_that_order(
         (400, "finite", lambda: body.pop("ignored")),
         (422, "model", lambda: body.update(model="cua-s1-4b-0.2")),
         (422, "state", lambda: body.update(state="Screen")),
-        (413, "65 questions", lambda: many.pop("extra")),
-        (422, '"bad"', lambda: many.pop("bad")),
+        (413, "not 65", lambda: many.pop("extra")),
+        (422, "questions.bad", lambda: many.pop("bad")),
         (413, '"q0"', lambda: many.pop("q0")),
     ]:
         error = refusal(body)
@@ -134,7 +135,7 @@ def test_threads_get_their_serial_plans():
 
 def test_a_bundle_without_the_vision_graph_is_refused(tmp_path):
     with pytest.raises(BundleError, match="no graph 'vision'"):
-        CuaPlanner.open(write_model_folder(tmp_path, "multimodal"), ["letters"])
+        CUA.open_planner(write_model_folder(tmp_path, "multimodal"), ["letters"])
 
 
 texts = st.text(st.characters(exclude_categories=()), max_size=6) | st.sampled_from(
@@ -174,14 +175,18 @@ def test_any_changed_field_is_answered_or_refused_alike_over_http_and_in_the_lib
     fields = data.draw(st.sampled_from(list(objects_in(body))))
     fields[data.draw(st.sampled_from(list(fields)) | texts)] = data.draw(values)
     raw = json.dumps(body, ensure_ascii=False).encode(errors="surrogatepass")
-    assert outcome(lambda: planner.plan(body)) == outcome(lambda: planner.plan(planner.parse_body(raw)))
+    assert outcome(lambda: planner.plan(body)) == outcome(
+        lambda: planner.plan(CuaApi(planner, None).parse(raw))
+    )
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.integers(0, 140), st.integers(0, 3), st.binary(max_size=4))
 def test_damaged_bytes_raise_nothing_but_request_errors(start, length, inserted):
     planner, raw = planner_for("text"), json.dumps(request()).encode()
-    assert outcome(lambda: planner.plan(planner.parse_body(raw[:start] + inserted + raw[start + length :])))
+    assert outcome(
+        lambda: planner.plan(CuaApi(planner, None).parse(raw[:start] + inserted + raw[start + length :]))
+    )
 
 
 def test_marked_text_is_the_same_prompt_and_full_input_is_confirmed():

@@ -8,6 +8,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from s1rt.runtime.errors import RequestError
+from s1rt.runtime.families.cua.api import CuaApi
 from s1rt.runtime.images.patches import Patches, rotary_positions
 from tests.support.cua_cases import (
     CASES,
@@ -108,7 +109,7 @@ def test_positions_are_the_recorded_ones_up_to_a_second_image():
 @pytest.mark.parametrize("case", ERRORS, ids=str)
 def test_bodies_get_the_recorded_status_over_http_and_in_the_library(case):
     planner, raw = planner_for(case.adapter, legacy=case.name.startswith("unknown")), case.raw
-    assert status_of(lambda: planner.plan(planner.parse_body(raw))) == case.status
+    assert status_of(lambda: planner.plan(CuaApi(planner, None).parse(raw))) == case.status
     if case.status != 400 or case.name in (
         "array body",
         "NaN",

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from s1rt.runtime.errors import BundleError
-from s1rt.runtime.families.cua.prompt import prompt_parts, shared_parts
-from s1rt.runtime.families.cua.request import Question
-from s1rt.runtime.families.cua.tokens import PromptTokenizer
+from s1rt.runtime.families.cua.prompt import PromptTokenizer, prompt_parts, shared_parts
+from s1rt.runtime.families.cua.request import Choice
 from tests.support.cua_cases import BASE, planner_for, write_model_folder
 from tests.support.tokenizers import Counting
 
@@ -50,7 +49,7 @@ def edited(folder, name, edit):
 @given(st.none() | texts, st.lists(st.tuples(texts, texts), min_size=1, max_size=3))
 def test_ids_equal_those_of_the_whole_prompt(state, questions):
     shared = shared_parts(state)
-    prompts = [prompt_parts(shared, Question("q", goal, ("a",), (label,))) for goal, label in questions]
+    prompts = [prompt_parts(shared, Choice(None, goal, ("a",), (label,))) for goal, label in questions]
     encoded = planner_for("text", legacy=True).tokenizer.encode(prompts, 1000)
     assert [ids.tolist() for ids in encoded] == [WHOLE.encode("".join(parts)).ids for parts in prompts]
 
@@ -60,7 +59,7 @@ def test_a_tokenizer_whose_tokens_span_lines_gets_whole_prompts(tmp_path):
         tokenizer["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = r"[\s\S]{7}"
 
     folder = edited(tmp_path, "tokenizer.json", span_lines)
-    parts = prompt_parts(shared_parts("Screen"), Question("q", "Save the document", ("a",), ("Save",)))
+    parts = prompt_parts(shared_parts("Screen"), Choice(None, "Save the document", ("a",), ("Save",)))
     whole = whole_tokenizer(folder)
     [ids] = PromptTokenizer(folder).encode([parts], 1000)
     assert ids.tolist() == whole.encode("".join(parts)).ids
@@ -77,7 +76,7 @@ def counted():
 def test_a_shared_state_is_encoded_once(counted):
     tokenizer, counter = counted
     shared = shared_parts(state := "button Save\n" * 1000)
-    prompts = [prompt_parts(shared, Question("q", f"Goal {n}", ("a",), ("Save",))) for n in range(64)]
+    prompts = [prompt_parts(shared, Choice(None, f"Goal {n}", ("a",), ("Save",))) for n in range(64)]
     assert all(ids is not None for ids in tokenizer.encode(prompts, 16_384))
     assert len(state) < counter.characters < 2 * len(state)
 

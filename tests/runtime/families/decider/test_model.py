@@ -3,6 +3,7 @@ import json
 import pytest
 
 from s1rt.runtime.errors import RequestError
+from s1rt.runtime.families.decider.config import DeciderOptions
 from s1rt.runtime.families.decider.model import _with_text_keys
 from s1rt.runtime.families.decider.request import read_body
 
@@ -10,15 +11,17 @@ QUESTIONS = {"q": {"type": "noul", "instructions": "Late?"}}
 
 
 def read(state, questions=QUESTIONS):
-    return read_body({"state": _with_text_keys(state), "questions": _with_text_keys(questions)}, True)
+    return read_body(
+        {"state": _with_text_keys(state), "questions": _with_text_keys(questions)}, DeciderOptions()
+    )
 
 
 def test_keys_that_are_not_text_are_written_as_the_package_writes_them():
     state = {2024: [{True: 1, None: 2}], 0.5: (*range(8), {1: 2})}
     request = read(state, {7: {"type": "noul", "instructions": {1: "Late?"}, "criteria": {True: {2: "x"}}}})
-    (question,) = request.questions
+    (question,) = request.wordings
     assert request.state == json.dumps(state)
-    assert (question.id, question.text, question.options) == (
+    assert (question.question.id, question.text, question.options) == (
         "7",
         '{"1": "Late?"}',
         ("no", 'yes: {"2": "x"}'),

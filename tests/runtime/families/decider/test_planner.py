@@ -1,18 +1,16 @@
 """What the recorded cases cannot show: refusals, limits, and what s1rt adds to the package."""
 
-import json
-
 import numpy as np
 import pytest
 
 from s1rt.export.families.open import open_checkpoint, write_model_files
+from s1rt.runtime.api.types import as_text
 from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.families.contract import FittedSettings
 from s1rt.runtime.families.decider import planner as planner_module
-from s1rt.runtime.families.decider.options import Options
+from s1rt.runtime.families.decider.config import DeciderOptions as Options
 from s1rt.runtime.families.decider.request import read_plain
 from s1rt.runtime.families.registry import DECIDER as FAMILY
-from s1rt.runtime.requests.texts import as_text
 from tests.support.checkpoints import copy_of, edited_json
 from tests.support.decider_cases import DECIDER
 
@@ -31,7 +29,9 @@ def body(state="The parcel is late.", **questions):
 
 
 def logits_for(plan):
-    return [np.arange(block.readout.options, dtype=np.float32) for block in plan.tree.blocks]
+    return [
+        np.arange(block.readout.options, dtype=np.float32) for tree in plan.trees for block in tree.blocks
+    ]
 
 
 def refusal(planner, request):
@@ -56,7 +56,7 @@ def refusal(planner, request):
         (body(q=NOUL | {"type": "span"}), "questions.q.type"),
         (body(q=NOUL | {"type": ["noul"]}), "questions.q.type"),
         (body(q=NOUL | {"criteria": ["yes"]}), "questions.q.criteria"),
-        (body(q=NOUL | {"overflow": "window"}), "questions.q.overflow"),
+        (body(q=SCORE | {"overflow": "window"}), "questions.q.overflow"),
         (body(q={"type": "noul", "criteria": {"true": ""}}), "questions.q.instructions"),
         (body(q=CHOICE | {"instructions": ""}), "questions.q.instructions"),
         (body(q=CHOICE | {"criteria": ["same", "same"]}), "questions.q.criteria"),
@@ -80,7 +80,7 @@ def test_a_bad_request_is_refused_with_its_place(planner, request_, place):
 )
 def test_bad_arguments_of_decide_are_refused(arguments):
     with pytest.raises(RequestError):
-        read_plain(*arguments)
+        read_plain(*arguments, Options())
 
 
 def test_a_request_that_is_too_large_is_refused(planner, monkeypatch):
@@ -96,12 +96,12 @@ def test_a_request_that_is_too_large_is_refused(planner, monkeypatch):
 
 def test_a_cut_is_reported_or_refused(planner):
     planner = planner.with_options(overflow="truncate")
-    context = planner.encoder.context("", 1).count
+    context = len(planner.encoder.context(""))
     whole, cut = (body("0" * (32_768 - context + extra)) for extra in (0, 5))
     plans = [planner.plan(request) for request in (whole, cut)]
     assert [plan.respond(logits_for(plan)).get("x_truncated") for plan in plans] == [None, {"state": 5}]
     assert [plan.truncated for plan in plans] == [False, True]
-    assert np.array_equal(*(plan.tree.prefix for plan in plans))
+    assert np.array_equal(*(plan.trees[0].prefix for plan in plans))
     assert refusal(planner.with_options(overflow="error"), cut) == (413, "state")
 
     strict = {"questions": {"q": NOUL | {"require_full_input": True}}}
@@ -111,7 +111,7 @@ def test_a_cut_is_reported_or_refused(planner):
 
 
 def test_a_state_that_is_marked_as_text_is_read_without_its_mark(planner):
-    marked, plain = (planner.plan(body(state)).tree.prefix for state in (as_text("[1]"), "[1]"))
+    marked, plain = (planner.plan(body(state)).trees[0].prefix for state in (as_text("[1]"), "[1]"))
     assert np.array_equal(marked, plain)
 
 
@@ -119,7 +119,7 @@ def test_a_state_that_is_marked_as_text_is_read_without_its_mark(planner):
 def test_every_sample_can_be_planned_whole(planner, mode):
     plans = {name: planner.plan(request) for name, request in FAMILY.samples(mode, planner).items()}
     assert next(iter(plans)) == "choice" and not any(plan.truncated for plan in plans.values())
-    edges = [len(plan.tree.prefix) % 64 for name, plan in plans.items() if name.startswith("chunk-edge")]
+    edges = [len(plan.trees[0].prefix) % 64 for name, plan in plans.items() if name.startswith("chunk-edge")]
     assert edges == ([63, 0, 1] if mode == "audit" else [])
 
 
@@ -150,21 +150,48 @@ def test_a_fitted_temperature_changes_only_the_questions_that_named_it(tmp_path,
     assert scalings(temperature=2) == [None] * 3
 
 
-def test_the_published_servers_variables_give_the_defaults_of_options(monkeypatch):
+def test_the_published_servers_variables_give_the_defaults_of_options(monkeypatch, tmp_path):
+    write_model_files(open_checkpoint(DECIDER / "plain").model, tmp_path)
+
+    def options(**given):
+        return FAMILY.open_planner(tmp_path, ["letters"], **given).options
+
     monkeypatch.setenv("DECIDER_TEMPERATURE", "2.5")
     monkeypatch.setenv("DECIDER_MAX_STATE_TOKENS", "100")
-    assert Options.at_load({}) == Options(temperature=2.5, max_state_tokens=100)
-    assert Options.at_load({"temperature": 1}) == Options(temperature=1, max_state_tokens=100)
-    assert Options.at_load(FAMILY.frozen_options) == Options(rounded=False)
+    assert options() == Options(temperature=2.5, max_state_tokens=100)
+    assert options(temperature=1) == Options(temperature=1, max_state_tokens=100)
+    assert options(**FAMILY.frozen_options) == Options(rounded=False)
     for value in ("many", "4"):
         monkeypatch.setenv("DECIDER_MAX_STATE_TOKENS", value)
         with pytest.raises(S1rtError, match="DECIDER_MAX_STATE_TOKENS"):
-            Options.at_load({})
+            options()
+
+
+def test_a_noul_in_windows_reads_every_token_and_gives_the_highest_yes(planner):
+    state = " ".join(map(str, range(100)))
+    windowed = NOUL | {"overflow": "window", "x_window_tokens": 64}
+    plan = planner.with_options(rounded=False).plan(body(state, all=windowed, team=CHOICE))
+    *parts, whole = plan.trees
+    texts = [planner.encoder._text._tokenizer.decode(tree.prefix.tolist()) for tree in parts]
+    assert all(text.startswith("Context:\n") and text.endswith("Answer: (") for text in texts)
+    assert set(state.split()) <= {word for text in texts for word in text.split()}
+    assert np.array_equal(whole.prefix, planner.plan(body(state, team=CHOICE)).trees[0].prefix)
+
+    logits = [np.array([0, 3 if n == 2 else -1], np.float32) for n in range(len(parts))]
+    response = plan.respond([*logits, np.zeros(3, np.float32)])
+    alone = planner.with_options(rounded=False).plan(body()).respond(logits[2:3])
+    assert response["answers"]["all"] == pytest.approx(alone["answers"]["q"])
+    assert response["x_windows"] == {"all": len(parts)} and "x_truncated" not in response
+
+
+def test_a_state_that_fits_one_window_has_the_plain_prompt(planner):
+    plain, windowed = (planner.plan(body(q=NOUL | more)) for more in ({}, {"overflow": "window"}))
+    assert np.array_equal(plain.trees[0].prefix, windowed.trees[0].prefix)
 
 
 def test_serving_refuses_the_variables_that_would_change_the_prompt(planner, monkeypatch):
     monkeypatch.setenv("DECIDER_LAYOUT", "plain")
-    assert FAMILY.make_api(planner, "served").plan(json.dumps(body()).encode()).model == "served"
+    assert FAMILY.make_api(planner, "served").plan(body()).model == "served"
     for variable, value in (("DECIDER_SCHEMA_CACHE", "1"), ("DECIDER_LAYOUT", "chat")):
         monkeypatch.setenv(variable, value)
         with pytest.raises(S1rtError, match=variable):

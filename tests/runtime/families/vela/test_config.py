@@ -4,7 +4,7 @@ import math
 import pytest
 
 from s1rt.runtime.errors import CheckpointError, RequestError
-from s1rt.runtime.families.vela.planner import VelaPlanner
+from s1rt.runtime.families.registry import VELA
 from s1rt.runtime.families.vela.samples import samples
 from tests.support.vela_cases import (
     FIXTURES,
@@ -26,7 +26,7 @@ def folder(tmp_path):
 
 def opened_with(folder, name, changes, **options):
     (folder / name).write_text(json.dumps(read(folder / name) | changes))
-    return VelaPlanner.open(folder, GRAPHS, **options)
+    return VELA.open_planner(folder, GRAPHS, **options)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_gate_that_is_off_leaves_the_length_rules_threshold(folder, gate):
 
 def test_a_calibration_in_the_published_shape_opens_with_its_gate_off(folder):
     (folder / "calibration.json").write_bytes((FIXTURES / "calibration-gate-off.json").read_bytes())
-    thresholds = answer(VelaPlanner.open(folder, GRAPHS), "pii_sparse")["thresholds"]
+    thresholds = answer(VELA.open_planner(folder, GRAPHS), "pii_sparse")["thresholds"]
     assert list(thresholds.values()) == [pytest.approx(0.24)]
 
 
@@ -123,10 +123,10 @@ def test_a_window_of_no_tokens_is_refused(folder):
 def test_a_cut_or_missing_file_is_named(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:50])
     with pytest.raises(CheckpointError, match=name):
-        VelaPlanner.open(folder, GRAPHS)
+        VELA.open_planner(folder, GRAPHS)
     (folder / name).unlink()
     with pytest.raises(CheckpointError, match=name):
-        VelaPlanner.open(folder, GRAPHS)
+        VELA.open_planner(folder, GRAPHS)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -134,7 +134,7 @@ def test_files_saved_on_windows_give_the_same_answers(folder, encoding):
     for path in folder.iterdir():
         path.write_text(path.read_text(encoding="utf-8") + "\n\n", encoding, newline="\r\n")
     case = load_case("all_kinds")
-    saved, clean = VelaPlanner.open(folder, GRAPHS).plan(case.request), planner_for().plan(case.request)
+    saved, clean = VELA.open_planner(folder, GRAPHS).plan(case.request), planner_for().plan(case.request)
     assert saved.respond(recorded_logits(case, saved)) == clean.respond(recorded_logits(case, clean))
 
 

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from s1rt import RequestError, as_text
-from s1rt.runtime.families.vela.noul_windows import plan_noul_windows
+from s1rt.runtime.families.vela.budget import plan_noul_windows
 from s1rt.runtime.families.vela.prompt import PromptEncoder
+from s1rt.runtime.families.vela.request import MAX_TOKENS
 from tests.runtime.families.vela.test_model import model_with, tokens_run_by
 from tests.support.texts import ANY_TEXT
 from tests.support.tokenizers import Counting
@@ -186,25 +187,21 @@ HUGE = "My card was charged twice. " * 150_000
 
 
 @pytest.mark.parametrize(
-    ("state", "question", "max_tokens", "refused"),
+    ("state", "question", "max_tokens"),
     [
-        (HUGE, SPAN, None, True),
-        (HUGE, NOUL | {"require_full_input": True}, None, True),
-        (HUGE, NOUL, 1000, True),
-        ("x", NOUL | {"instructions": HUGE}, None, True),
-        (HUGE, NOUL | {"overflow": "truncate"}, None, False),
+        (HUGE, SPAN, None),
+        (HUGE, NOUL | {"require_full_input": True}, None),
+        (HUGE, NOUL, 1000),
+        ("x", NOUL | {"instructions": HUGE}, None),
     ],
-    ids=["span", "full input", "cap", "instructions", "cut"],
+    ids=["span", "full input", "cap", "instructions"],
 )
-def test_little_of_a_huge_text_is_tokenised(state, question, max_tokens, refused):
+def test_little_of_a_huge_text_is_tokenised(state, question, max_tokens):
     counter = Counting(planner_for().prompt.text._tokenizer)
-    planner = replace(planner_for(), prompt=PromptEncoder(counter))
-    try:
-        planner.plan({"model": "any", "state": state, "questions": {"q": question}}, max_tokens=max_tokens)
-    except RequestError as error:
-        assert refused and error.status == 413
-    else:
-        assert not refused
+    planner = replace(planner_for(), prompt=PromptEncoder(counter), max_tokens=max_tokens or MAX_TOKENS)
+    with pytest.raises(RequestError) as refused:
+        planner.plan({"model": "any", "state": state, "questions": {"q": question}})
+    assert refused.value.status == 413
     assert counter.characters < 100_000 and counter.longest < 2**14
 
 

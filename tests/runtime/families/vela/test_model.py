@@ -14,8 +14,8 @@ from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.identity import model_digest
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import RequestError
+from s1rt.runtime.families.vela.layout import LayoutBuilder
 from s1rt.runtime.families.vela.model import VelaModel
-from s1rt.runtime.families.vela.rows import LayoutBuilder
 from s1rt.runtime.loading import open_planner
 from tests.support.mutations import VALUES, mutations_of
 from tests.support.vela_cases import (

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from s1rt.runtime.errors import BackendError, RequestError
-from s1rt.runtime.families.vela.refusals import MAX_CHARACTERS, MAX_QUESTIONS, MAX_TOKENS
+from s1rt.runtime.families.vela.request import MAX_CHARACTERS, MAX_QUESTIONS, MAX_TOKENS
 from tests.support.mutations import mutations_of
 from tests.support.vela_cases import (
     CASES,
@@ -30,21 +30,15 @@ def body(state, **questions):
     return {"model": "any", "state": state, "questions": questions or {"q": NOUL}}
 
 
-def refusal(request, planner=None, **options):
+def refusal(request, planner=None):
     with pytest.raises(RequestError) as caught:
-        (planner or planner_for()).plan(request, **options)
+        (planner or planner_for()).plan(request)
     (detail,) = caught.value.detail
     return caught.value.status, detail["loc"][1:], detail["msg"]
 
 
 def computed_tokens(plan):
     return sum(len(tree.prefix) for tree in plan.trees) + sum(len(b.ids) for b in blocks_of(plan.trees))
-
-
-def test_the_served_name_is_checked_after_the_keys_and_before_the_state():
-    assert refusal(body("") | {"x": 1}, served_name="vela")[1] == ["x"]
-    assert refusal(body(""), served_name="vela")[1] == ["model"]
-    assert refusal(body(""))[1] == ["state"]
 
 
 def test_every_window_contributes_its_own_spans():
@@ -161,7 +155,7 @@ def test_a_span_target_with_too_many_tokens_is_refused(text):
 
 
 def test_words_times_labels_are_limited(monkeypatch):
-    monkeypatch.setattr("s1rt.runtime.families.vela.rows.MAX_WORD_SCORES", 5)
+    monkeypatch.setattr("s1rt.runtime.families.vela.layout.MAX_WORD_SCORES", 5)
     assert planner_for().plan(body("a b c d e", q=SPAN)).trees
     assert refusal(body("a b c", q=SPAN, r=SPAN))[0] == 413
 

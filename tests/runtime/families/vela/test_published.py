@@ -10,8 +10,8 @@ import pytest
 
 from benchmarks.qwen_vocabulary import with_real_vocabulary
 from benchmarks.random_checkpoint import vela_tensors
+from s1rt.runtime.families.registry import VELA
 from s1rt.runtime.families.vela.config import read_calibration, read_config
-from s1rt.runtime.families.vela.planner import VelaPlanner
 from s1rt.runtime.families.vela.predict import write_result
 from s1rt.runtime.families.vela.samples import samples
 from tests.support.vela_cases import TINY, assert_same, blocks_of, read
@@ -78,7 +78,7 @@ def planner(tmp_path_factory):
     for name in ("config.json", "calibration.json"):
         shutil.copyfile(RELEASE / "0.8b" / name, folder / name)
     (folder / "tokenizer.json").write_text(json.dumps(with_real_vocabulary(read(TINY / "tokenizer.json"))))
-    return VelaPlanner.open(folder, ["candidate", "span_router", "span_broad"], noul_calibration=False)
+    return VELA.open_planner(folder, ["candidate", "span_router", "span_broad"], noul_calibration=False)
 
 
 def test_the_chunk_edge_samples_reach_the_edges_with_the_real_vocabulary(planner):

@@ -5,6 +5,7 @@ import pytest
 
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.model import VelaModel
+from s1rt.runtime.families.vela.planner import VelaApi
 from s1rt.runtime.plan import SpanDecision
 from s1rt.store.frozen.format import token_ids_of
 from tests.support.vela_cases import (
@@ -147,7 +148,7 @@ OUR_REFUSALS = {
 def test_bad_requests_get_the_recorded_error_and_never_crash(case):
     planner = planner_for(case["overrides"], legacy=True)
     with pytest.raises(RequestError) as refusal:
-        planner.plan(case["request"], served_name=planner.name)
+        (VelaApi(planner, None) if case["name"] == "other_model" else planner).plan(case["request"])
     error = refusal.value
     if case["name"] in OUR_REFUSALS:
         (detail,) = error.detail

@@ -3,12 +3,12 @@ import random
 
 import pytest
 
-from s1rt.runtime.requests import json_checks
-from s1rt.runtime.requests.json_checks import (
+from s1rt.runtime.api import json_checks
+from s1rt.runtime.api.json_checks import (
     MAX_DEPTH,
     holds_too_many_values,
     json_fault,
-    parse_marking_repeats,
+    parse_json,
 )
 
 
@@ -64,8 +64,8 @@ def test_shared_lists_cannot_make_the_walk_endless():
 def test_a_key_repeated_with_another_value_is_a_fault(first, second):
     for values in ((first, second), (first, second, first)):
         text = '[{"k": ' + ', "k": '.join(values) + "}]"
-        assert json_fault(parse_marking_repeats(text)).path == (0, "k")
-    assert parse_marking_repeats(f'{{"k": {first}, "k": {first}}}') == {"k": json.loads(first)}
+        assert json_fault(parse_json(text)).path == (0, "k")
+    assert parse_json(f'{{"k": {first}, "k": {first}}}') == {"k": json.loads(first)}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])

@@ -3,12 +3,10 @@
 import codecs
 import json
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from s1rt.runtime.errors import RequestError
 from s1rt.runtime.files.text import Json
 
 MAX_DEPTH = 64
@@ -92,32 +90,10 @@ def quoted(name: str) -> str:
     return json.dumps(name if len(name) <= 64 else f"{name[:64]}...", ensure_ascii=False)
 
 
-def json_object(body: object) -> Json:
-    """Return a body that is a valid JSON object, or raise a `RequestError` of status 400."""
-    if not isinstance(body, dict):
-        raise RequestError(400, "The body must be a JSON object.")
-    if fault := json_fault(body):
-        where = quoted(".".join(map(str, fault.path))) if fault.path else "the top level"
-        raise RequestError(400, f"At {where}: {fault.message}.")
-    return body
+def parse_json(text: str | bytes, on_repeat: Callable[[str], object] = lambda key: _REPEATED) -> object:
+    """Parse JSON. A key that is repeated with another value gets the result of `on_repeat`.
 
-
-def parse_unique_keys(text: str, refusal: Callable[[str], Exception]) -> object:
-    """Parse JSON, and raise `refusal(key)` if an object repeats a key. The key is quoted and shortened."""
-
-    def to_object(pairs: list[tuple[str, object]]) -> Json:
-        if len(fields := dict(pairs)) < len(pairs):
-            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise refusal(ascii(key[:64]))
-        return fields
-
-    return json.loads(text, object_pairs_hook=to_object, parse_int=_integer)
-
-
-def parse_marking_repeats(text: str | bytes) -> object:
-    """Parse JSON. A key that is repeated with another value gets a marker, which `json_fault` reports.
-
-    A repeat that loses nothing passes, as does one in a part that the caller drops.
+    By default that is a marker, which `json_fault` reports, so a repeat passes in a part that is dropped.
     """
 
     def to_object(pairs: list[tuple[str, object]]) -> Json:
@@ -126,7 +102,7 @@ def parse_marking_repeats(text: str | bytes) -> object:
                 kept = fields[key]
                 # Python takes 1 for true, and ignores the order of keys. The model reads both.
                 if value is not kept and (value != kept or repr(value) != repr(kept)):
-                    fields[key] = _REPEATED
+                    fields[key] = on_repeat(key)
         return fields
 
     return json.loads(text, object_pairs_hook=to_object, parse_int=_integer)

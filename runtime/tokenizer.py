@@ -1,4 +1,4 @@
-"""Tokenises texts of any length in small slices, and reads no further than the caller needs.
+"""Loads a tokenizer, and tokenises texts of any length in small slices, no further than the caller needs.
 
 A tokenizer takes hundreds of bytes per token, and one call cannot be stopped. So a text is cut where a token
 always starts, which leaves its ids as they are.
@@ -7,15 +7,71 @@ always starts, which leaves its ids as they are.
 import re
 import string
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 
+from s1rt.runtime.errors import BundleError, S1rtError
+from s1rt.runtime.files.text import read_settings, read_text
 from s1rt.scoring.arrays import Ints
 
-COUNTED_CHARACTERS = 2**18
-"""A longer text that is cut anyway has its tokens estimated, not counted."""
+TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
+CONTROL_TOKEN = re.compile(r"(<\|\w+\|>|</?(?:think|tool_call|tool_response)>)")
+
+
+def read_tokenizer(path: Path, error: type[S1rtError]) -> Tokenizer:
+    """Load a tokenizer that neither pads nor truncates, whatever its file says."""
+    text = read_text(path, error)
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_str(text)
+    except Exception as cause:  # tokenizers raises nothing narrower
+        raise error(f"{path} is not a valid tokenizer: {cause}. Download it again.") from cause
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+@dataclass(frozen=True)
+class _AddedToken:
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = False
+
+
+@dataclass(frozen=True)
+class _Settings:
+    added_tokens_decoder: dict[int, _AddedToken] = field(default_factory=dict)
+
+
+def open_tokenizer(folder: Path, error: type[S1rtError] = BundleError) -> Tokenizer:
+    """Load the tokenizer in a bundle's model folder, with any tokens that only its settings there add."""
+    tokenizer, settings = read_tokenizer(folder / TOKENIZER, error), folder / TOKENIZER_SETTINGS
+    added = read_settings(settings, _Settings, error).added_tokens_decoder if settings.exists() else {}
+    for id, token in sorted(added.items()):
+        tokenizer.add_tokens([AddedToken(**asdict(token))])
+        if (given := tokenizer.token_to_id(token.content)) != id:
+            raise error(
+                f"{settings} gives {token.content} the id {id}, but {TOKENIZER} makes it {given}. "
+                "Take both files from the same checkpoint."
+            )
+    return tokenizer
+
+
+def disable_control_tokens(tokenizer: Tokenizer) -> None:
+    """Make the spelling of special tokens ordinary text, and of Qwen's control tokens that are not marked so.
+
+    Other added tokens stay, since a fine-tune may have been trained to find its own in users' text.
+    """
+    added = [token for token in tokenizer.get_added_tokens_decoder().values() if not token.special]
+    tokenizer.add_special_tokens([token.content for token in added if CONTROL_TOKEN.fullmatch(token.content)])
+    tokenizer.encode_special_tokens = True
+
+
 MAX_UNBROKEN_BYTES = 2**18
 """The longest slice, for text with no place where a token surely starts."""
 
@@ -32,14 +88,6 @@ _PROBE = "".join(
 
 class UnbrokenTextError(Exception):
     """A text runs on for too long to be tokenised exactly in bounded memory."""
-
-
-@dataclass(frozen=True, eq=False)
-class Tokens:
-    ids: Ints
-    """The text's first tokens, or all of them."""
-    count: int
-    """The tokens of the whole text. It is an estimate if `ids` stop short of it."""
 
 
 @dataclass(frozen=True)
@@ -60,18 +108,6 @@ class TextEncoder:
     def encode(self, text: str) -> Ints:
         """Return all the ids of a text. They can differ from one call's only where it is unbroken."""
         return np.concatenate([self._ids(piece.text) for piece in self._slices(text)])
-
-    def encode_start(self, text: str, needed: int) -> Tokens:
-        """Return more than `needed` of a text's first ids, or all of them, and how many it has."""
-        if len(text) <= COUNTED_CHARACTERS:
-            ids = self.encode(text)
-            return Tokens(ids, len(ids))
-        pieces, count = [], 0
-        for piece in self._slices(text):
-            pieces.append(self._ids(piece.text))
-            if (count := count + len(pieces[-1])) > needed:
-                break
-        return Tokens(np.concatenate(pieces), count * len(text) // piece.end)
 
     def encode_within(self, text: str, limit: int) -> Ints | None:
         """Return a text's exact ids, or None if it has more than `limit`."""

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from s1rt.runtime.requests import tokens
-from s1rt.runtime.requests.tokens import COUNTED_CHARACTERS, TextEncoder, UnbrokenTextError
+from s1rt.runtime import tokenizer as tokens
+from s1rt.runtime.tokenizer import TextEncoder, UnbrokenTextError
 from tests.support.tokenizers import Counting
 from tests.support.vela_cases import TINY, read
 
@@ -44,12 +44,10 @@ def test_slices_change_no_id_and_no_range(text, size):
 
 
 @pytest.mark.parametrize("unit", ["My card was charged. ", "漢字の文。", "9f3a"])
-def test_a_huge_text_is_read_only_as_far_as_needed_and_its_length_is_estimated(unit):
-    (encoder, counter), text = counted(), unit * (4 * COUNTED_CHARACTERS // len(unit))
-    start = encoder.encode_start(text, 1000)
-    assert len(start.ids) > 1000 and counter.characters <= 2**14
-    assert start.ids[:1000].tolist() == WHOLE.encode(text[:5000]).ids[:1000]
-    assert start.count == pytest.approx(len(WHOLE.encode(unit * 500)) / 500 * len(text) / len(unit), rel=0.01)
+def test_a_huge_text_is_read_only_as_far_as_needed(unit):
+    encoder, counter = counted()
+    assert encoder.encode_within(unit * (2**20 // len(unit)), 1000) is None
+    assert counter.characters <= 2**14
 
 
 def test_too_many_words_are_refused_without_the_tokenizer():

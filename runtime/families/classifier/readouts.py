@@ -1,29 +1,22 @@
 """How a classifier's logits are read, and turned into decisions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
-from s1rt.runtime.api.request import Request
-from s1rt.runtime.api.response import write_response
 from s1rt.runtime.families.classifier.config import HEAD, LABELS
-from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import (
-    Decision,
     GraphCall,
     MarkedSpan,
-    OptionDecision,
     Scaling,
     SpanDecision,
     SpanDecoder,
-    Tree,
-    require_finite,
 )
 from s1rt.scoring.arrays import Array, Doubles, Floats, Ints
 from s1rt.scoring.probabilities import sigmoid, softmax
 from s1rt.scoring.tags import Tags
+from s1rt.scoring.values import Found
 
 _FIRST = np.zeros(1, np.int32)
 
@@ -59,51 +52,6 @@ class TokenReadout:
         return outputs[0]
 
 
-@dataclass(frozen=True)
-class HighestYes:
-    """A noul's link: from [windows, labels] logits to no and yes, by one label's best window."""
-
-    label: int
-
-    def __call__(self, logits: Doubles) -> Doubles:
-        yes = softmax(logits)[..., self.label].max(axis=-1)
-        return np.stack([1 - yes, yes], axis=-1)
-
-
-class Scorer(Protocol):
-    def decide(self, logits: Sequence[Floats]) -> Decision:
-        """Answer one question from the logits of all a plan's blocks."""
-
-
-@dataclass(frozen=True, eq=False)
-class OptionScorer:
-    question: str
-    kind: str
-    names: tuple[str, ...]
-    blocks: Sequence[int]
-    select: Callable[[Doubles], Doubles]
-    """Takes the blocks' [blocks, labels] logits to those that `link` takes."""
-    link: Callable[[Doubles], Doubles]
-    setting: str
-    temperature: float
-    threshold: float | None
-    threshold_setting: str | None
-
-    def decide(self, logits: Sequence[Floats]) -> OptionDecision:
-        own = np.array([logits[index] for index in self.blocks], np.float64)
-        scaling = Scaling(self.setting, self.temperature, self.select(own), self.link)
-        probabilities = scaling.probabilities(self.temperature)
-        return OptionDecision(
-            self.question,
-            self.kind,
-            self.names,
-            probabilities,
-            self.threshold,
-            scaling,
-            self.threshold_setting,
-        )
-
-
 @dataclass(frozen=True, eq=False)
 class SpanScorer:
     question: str
@@ -121,7 +69,7 @@ class SpanScorer:
     threshold: float
     threshold_setting: str | None
 
-    def decide(self, logits: Sequence[Floats]) -> SpanDecision:
+    def __call__(self, logits: Sequence[Floats]) -> SpanDecision:
         none = np.empty((0, len(self.tags.opens)))
         by_word = np.concatenate([none, *(logits[index] for index in self.blocks)])
         scaling = Scaling(LABELS, self.temperature, self.tags.margins(by_word, self.labels), sigmoid)
@@ -148,31 +96,7 @@ class SpanScorer:
             scaling=scaling,
             threshold_setting=self.threshold_setting,
             decoder=SpanDecoder(self.labels, self.words, self.inputs, lambda *given: tuple(find(*given))),
-            span_probabilities=tuple(spans.values()),
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class ClassifierPlan:
-    model: str
-    request: Request
-    trees: Sequence[Tree]
-    """Each has one block, with no tokens."""
-    scorers: Sequence[Scorer]
-    unread: Mapping[str, int]
-    """The tokens that were cut, by question."""
-    windows: Mapping[str, int]
-
-    @property
-    def truncated(self) -> bool:
-        return bool(self.unread)
-
-    def decisions(self, logits: Sequence[Floats]) -> list[Decision]:
-        return [scorer.decide(logits) for scorer in self.scorers]
-
-    def respond(self, logits: Sequence[Floats]) -> Json:
-        require_finite(logits)
-        tokens = sum(len(tree.prefix) for tree in self.trees)
-        return write_response(
-            self.model, self.request, self.decisions(logits), tokens, self.unread, self.windows
+            reported=[Found(span.start, span.end, span.label, p) for span, p in spans.items()],
+            highest=float(scaling.probabilities(self.temperature).max(initial=0)),
+            names_inputs=list(self.inputs) != [""],
         )

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from s1rt import S1rtError
-from s1rt.runtime.requests.files import parse_json, read_questions, read_requests, with_model, with_presets
+from s1rt.runtime.api.files import parse_file_json, read_questions, read_requests, with_model, with_presets
 
 QUESTIONS = {"café": {"type": "noul", "instructions": "Is it open?"}}
 REQUEST = {"model": "m", "state": "a\u2028b", "questions": QUESTIONS}
@@ -71,7 +71,7 @@ def test_a_bad_request_is_located(saved, text, message):
 )
 def test_faulty_json_is_explained(text, message):
     with pytest.raises(S1rtError, match=message):
-        parse_json(text, "It")
+        parse_file_json(text, "It")
 
 
 @pytest.mark.parametrize("value", [QUESTIONS, REQUEST, {"questions": QUESTIONS}])

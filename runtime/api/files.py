@@ -6,23 +6,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeGuard
 
+from s1rt.runtime.api.json_checks import parse_json
 from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.files.text import Json, read_text
 from s1rt.runtime.plan import Plan, Planner
-from s1rt.runtime.requests.json_checks import parse_unique_keys
 
 ID, EXPECTED = "id", "expected"
 """What a line may hold beside its request: its name, and the right answers by question."""
 
 
-def parse_json(text: str, source: object) -> object:
+def parse_file_json(text: str, source: object) -> object:
     """Parse JSON, and explain a mistake in plain words. `source` names the text in errors."""
 
-    def repeated(key: str) -> S1rtError:
-        return S1rtError(f"{source} gives the key {key} twice in one object. Rename or remove one.")
+    def repeated(key: str) -> None:
+        raise S1rtError(f"{source} gives the key {key[:64]!a} twice in one object. Rename or remove one.")
 
     try:
-        return parse_unique_keys(text, repeated)
+        return parse_json(text, repeated)
     except RecursionError as error:
         raise S1rtError(f"{source} is nested too deeply to be a request.") from error
     except json.JSONDecodeError as error:
@@ -52,7 +52,7 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 def read_questions(path: Path) -> Json:
     """Read an object from name to question, alone or as the `questions` of a request."""
-    value = parse_json(read_text(path), path)
+    value = parse_file_json(read_text(path), path)
     if isinstance(value, dict) and _is_questions(value.get("questions")):
         value = value["questions"]
     if not _is_questions(value):
@@ -89,12 +89,13 @@ def parse_requests(text: str, source: object) -> dict[str, Json]:
     if not lines:
         raise S1rtError(f"{source} is empty. Give one request per line.")
     try:
-        whole = parse_json(text, source)
+        whole = parse_file_json(text, source)
     except S1rtError:
         if not next(iter(lines.values())).strip().endswith("}"):
             raise  # one value over several lines
         values = {
-            f"line {number}": parse_json(line, f"Line {number} of {source}") for number, line in lines.items()
+            f"line {number}": parse_file_json(line, f"Line {number} of {source}")
+            for number, line in lines.items()
         }
     else:
         values = {

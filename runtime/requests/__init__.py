@@ -1,1 +1,0 @@
-"""Parses and checks requests as JSON, for every family."""
