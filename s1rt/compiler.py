@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from s1rt.engines.build.build import build, profile_tokens, require_builder
-from s1rt.engines.reports.folder import prepare_report_folder, write_report
+from s1rt.engines.reports.verification import prepare_report_folder, write_verification
 from s1rt.engines.verify.results import Check, Verification
 from s1rt.engines.verify.targets import require_device
 from s1rt.engines.verify.verify import VerifyOptions, verify
@@ -93,7 +93,7 @@ def compile(
             verification = replace(verification, notes=(note, *verification.notes))
             raise _Rejected
     if report:
-        write_report(verification, Path(report))
+        write_verification(verification, Path(report))
     return verification
 
 

@@ -1,59 +1,68 @@
-"""Writes a verification's report: the files that every report has, and Polygraphy's."""
+"""Writes a report's files, in a folder that may hold other people's."""
 
+import contextlib
+import json
 import shutil
-from collections.abc import Sequence
-from dataclasses import replace
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from s1rt.engines.reports.data import as_json
-from s1rt.engines.reports.junit import as_junit
-from s1rt.engines.reports.markdown import as_markdown
-from s1rt.engines.reports.page import as_page
-from s1rt.engines.reports.parts.files import NOTICE, PAGE, SIGNATURE, clear_folder, write_files, writing_to
-from s1rt.engines.reports.polygraphy_files import POLYGRAPHY, write_engine_commands, write_polygraphy_files
-from s1rt.engines.verify.results import Verification
+from s1rt.engines.reports.document import FORMAT, PAGE, Document
+from s1rt.engines.reports.formats import as_junit, as_markdown, as_page
+from s1rt.runtime.errors import BundleError, S1rtError
 from s1rt.runtime.files.atomic import write_atomically
 
+SIGNATURE = f'"{FORMAT}"'
+NOTICE = "README.txt"
+"""Holds the signature of a folder inside a report."""
 
-def prepare_report_folder(folder: Path, bundle: Path) -> None:
-    clear_folder(folder, [bundle], [POLYGRAPHY])
+_FILES = (PAGE, "summary.md", "junit.xml", "report.json")
+
+
+def clear_folder(folder: Path, bundles: Sequence[Path], subfolders: Sequence[str] = ()) -> None:
+    """Make `folder` ready, and clear an earlier report, so that its verdict cannot outlive a crash."""
+    if any(folder.resolve().is_relative_to(bundle.resolve()) for bundle in bundles):
+        raise BundleError(f"{folder} lies inside the bundle. Write the report elsewhere.")
+    signed = {folder / name: folder / name for name in _FILES}
+    signed |= {folder / name: folder / name / NOTICE for name in subfolders}
     with writing_to(folder):
-        _sign(folder / POLYGRAPHY)  # now, so that the next run can clear whatever a crash leaves in it
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in (path for path, file in signed.items() if not path.is_symlink() and _is_signed(file)):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        if foreign := [path.name for path in signed if path.exists() or path.is_symlink()]:
+            raise S1rtError(
+                f"The report would overwrite {', '.join(foreign)} in {folder}, which no earlier report "
+                "wrote. Give --report another folder, such as a new one inside it."
+            )
+        tempfile.TemporaryFile(dir=folder).close()
 
 
-def write_report(verification: Verification, folder: Path) -> None:
-    """Write every file of a report, into a folder that `prepare_report_folder` made ready."""
+def write_report(document: Document, folder: Path) -> None:
+    """Write every file of a report, into a folder that `clear_folder` made ready."""
+    data = json.dumps(document.data, indent=1, ensure_ascii=False) + "\n"
+    texts = as_page(document), as_markdown(document), as_junit(document), data
     with writing_to(folder):
-        polygraphy_commands = write_polygraphy_files(verification, folder)
-        engine_commands = write_engine_commands(verification, folder)
-        _sign(folder / POLYGRAPHY, polygraphy_commands, engine_commands)
-        if [path.name for path in (folder / POLYGRAPHY).iterdir()] == [NOTICE]:
-            shutil.rmtree(folder / POLYGRAPHY)
-    write_files(
-        folder,
-        page=as_page(verification, polygraphy_commands, engine_commands),
-        summary=as_markdown(_publishable(verification)),
-        junit=as_junit(_publishable(verification)),
-        data=as_json(verification),
-    )
+        for name, text in zip(_FILES, texts, strict=True):
+            # A path that is not UTF-8 holds lone surrogates, whose escapes are also JSON's.
+            write_atomically(folder / name, text.encode(errors="backslashreplace"))
 
 
-def _publishable(verification: Verification) -> Verification:
-    """Leave out all that may quote a user's requests, for the files that CI shows to everyone."""
-    if not verification.quotes_traffic:
-        return verification
-    hidden = f"See {PAGE}."
-    checks = (replace(check, detail=check.detail and hidden) for check in verification.checks)
-    changes = (replace(each, description=hidden) for each in verification.changes)
-    return replace(verification, checks=tuple(checks), changes=tuple(changes))
+def _is_signed(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return SIGNATURE.encode() in file.read(160)
 
 
-def _sign(polygraphy: Path, commands: Sequence[str] = (), on_gpu: Sequence[str] = ()) -> None:
-    notice = f"This folder is part of an {SIGNATURE}. The next report deletes it, with all that is in it.\n"
-    if commands:
-        notice += "\n\n".join(["To repeat the comparison, run these in the folder above:", *commands]) + "\n"
-    if on_gpu:
-        notice += (
-            "\n".join(["\nOn a GPU, these run each engine with Polygraphy's own runner:\n", *on_gpu]) + "\n"
-        )
-    write_atomically(polygraphy / NOTICE, notice.encode(errors="surrogateescape"))
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise S1rtError(
+            f"Cannot write the report to {folder}: {reason}. Give --report a folder that can be written."
+        ) from error

@@ -2,13 +2,16 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from polygraphy.json import save_json
 from polygraphy.logger import G_LOGGER
 
+from s1rt.engines.reports.folder import NOTICE, SIGNATURE
 from s1rt.engines.verify.compare import run_results
 from s1rt.engines.verify.results import Verification
+from s1rt.runtime.files.atomic import write_atomically
 
 POLYGRAPHY = "polygraphy"
 
@@ -83,3 +86,14 @@ def write_engine_commands(verification: Verification, report: Path) -> list[str]
 
 def _plain(name: str) -> str:
     return re.sub(r"\W+", "_", name)
+
+
+def write_notice(polygraphy: Path, commands: Sequence[str] = (), on_gpu: Sequence[str] = ()) -> None:
+    notice = f"This folder is part of an {SIGNATURE}. The next report deletes it, with all that is in it.\n"
+    if commands:
+        notice += "\n\n".join(["To repeat the comparison, run these in the folder above:", *commands]) + "\n"
+    if on_gpu:
+        notice += (
+            "\n".join(["\nOn a GPU, these run each engine with Polygraphy's own runner:\n", *on_gpu]) + "\n"
+        )
+    write_atomically(polygraphy / NOTICE, notice.encode(errors="surrogateescape"))

@@ -36,7 +36,7 @@ def calibrate(
 ) -> None:
     """Fit temperatures and thresholds to your labels, in a new bundle. Exits with 1 if it writes none."""
     judging.prepare(report, bundle, output)
-    from s1rt.engines.reports.evaluation.fits import calibration_report
+    from s1rt.engines.reports.calibration import calibration_report
     from s1rt.evaluate.calibrate import calibrate
     from s1rt.runtime.batch.model_choice import ModelChoice
 

@@ -59,7 +59,7 @@ def compare(
 ) -> None:
     """Show which decisions change between two models. Exits with 1 on a missed limit or a refusal."""
     judging.prepare(report, old, new)
-    from s1rt.engines.reports.evaluation.changes import comparison_report
+    from s1rt.engines.reports.comparison import comparison_report
     from s1rt.evaluate.compare import compare
     from s1rt.evaluate.limits import Rule
     from s1rt.runtime.batch.model_choice import ModelChoice

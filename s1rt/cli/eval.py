@@ -37,7 +37,7 @@ def eval(
 ) -> None:
     """Score a model against your labels. Exits with 1 if a limit is missed, or a row refused."""
     judging.prepare(report, bundle)
-    from s1rt.engines.reports.evaluation.scores import evaluation_report
+    from s1rt.engines.reports.scores import evaluation_report
     from s1rt.evaluate.evaluate import evaluate
     from s1rt.evaluate.limits import Rule
     from s1rt.runtime.batch.model_choice import ModelChoice

@@ -16,7 +16,7 @@ from s1rt.runtime.errors import S1rtError, require
 from s1rt.runtime.files.text import valid_unicode
 
 if TYPE_CHECKING:
-    from s1rt.engines.reports.evaluation.document import Document
+    from s1rt.engines.reports.document import Document
     from s1rt.evaluate.labels import LabelledRows
 
 Labelled = Annotated[
@@ -42,7 +42,7 @@ def prepare(report: Path | None, *bundles: Path) -> None:
     """Check that the [eval] extra is there, and clear the report's folder."""
     for module in ("jinja2", "scipy", "sklearn"):
         require(module, "eval")
-    from s1rt.engines.reports.parts.files import clear_folder
+    from s1rt.engines.reports.folder import clear_folder
 
     if report:
         clear_folder(report, bundles)
@@ -90,8 +90,9 @@ def _as_file(input: Path) -> Iterator[Path]:
 
 def show(document: "Document", report: Path | None, as_json: bool) -> None:
     """Write the report and print the overview. Exit with 1 unless it passed."""
-    from s1rt.engines.reports.evaluation.formats import as_text, write_report
-    from s1rt.engines.reports.parts.files import PAGE
+    from s1rt.engines.reports.document import PAGE
+    from s1rt.engines.reports.folder import write_report
+    from s1rt.engines.reports.formats import as_text
 
     if report:
         write_report(document, report)

@@ -39,7 +39,7 @@ def verify(
 ) -> None:
     """Compare a bundle's graphs and engines with frozen tensors. Exits 1 on a mismatch."""
     require_verifier()
-    from s1rt.engines.reports.folder import prepare_report_folder, write_report
+    from s1rt.engines.reports.verification import prepare_report_folder, write_verification
     from s1rt.engines.verify import verify as verifier
 
     if report:
@@ -47,14 +47,14 @@ def verify(
     chosen = verifier.VerifyOptions(backend, mode, frozen, require_gpu, tighten, device, tighten_int8)
     verification = verifier.verify(bundle, chosen, Timeline(), check_printer())
     if report:
-        write_report(verification, report)
+        write_verification(verification, report)
     print_verdict(verification, report, as_json)
 
 
 def require_verifier() -> None:
     onnx_runtime()
     require("s1rt.engines.verify.verify", "verify")
-    require("s1rt.engines.reports.folder", "verify")
+    require("s1rt.engines.reports.verification", "verify")
 
 
 def check_printer() -> Callable[["Check"], None]:
@@ -72,10 +72,10 @@ def check_printer() -> Callable[["Check"], None]:
 
 def print_verdict(verification: "Verification", report: Path | None, as_json: bool) -> None:
     """Print what a verification found, and exit with 1 if it failed."""
-    from s1rt.engines.reports import data
+    from s1rt.engines.reports.verification import as_json as json_of
 
     if as_json:
-        print_json(data.as_json(verification))
+        print_json(json_of(verification))
     else:
         _show_verdict(verification)
     if report:
@@ -95,7 +95,7 @@ def _show(check: "Check") -> None:
 
 
 def _show_verdict(verification: "Verification") -> None:
-    from s1rt.engines.reports.wording import standing
+    from s1rt.engines.reports.verification import standing
 
     failed = sum(not check.passed for check in verification.checks)
     counts = f"{len(verification.checks)} checks, {len(verification.cases)} cases, {verification.mode} mode"

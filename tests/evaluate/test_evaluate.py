@@ -133,7 +133,7 @@ def test_the_commands_read_a_pipe_and_import_no_tool_of_the_compiler(labelled, t
         import sys
         sys.modules.update(dict.fromkeys(["onnx", "onnx_ir", "polygraphy", "triton", "ml_dtypes"]))
         import s1rt.evaluate.calibrate, s1rt.evaluate.evaluate
-        import s1rt.engines.reports.evaluation.fits, s1rt.engines.reports.evaluation.scores
+        import s1rt.engines.reports.calibration, s1rt.engines.reports.scores
         from s1rt.cli import main
         try:
             main()

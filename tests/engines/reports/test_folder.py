@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from s1rt.engines.reports.data import as_json
-from s1rt.engines.reports.folder import prepare_report_folder, write_report
+from s1rt.engines.reports.verification import as_json, prepare_report_folder, write_verification
 from s1rt.engines.verify.results import ComparedArrays
 from s1rt.runtime.errors import S1rtError
 from tests.support.verifications import failing, passing
@@ -23,13 +22,13 @@ def names_in(folder):
 def report(verification, folder):
     prepare_report_folder(folder, BUNDLE)
     compared = ComparedArrays("fp32", "stage0", np.zeros(1), np.zeros(1), 0.5)
-    write_report(replace(verification, compared=(compared,)), folder)
+    write_verification(replace(verification, compared=(compared,)), folder)
 
 
 def test_a_report_is_four_files_in_a_folder_that_it_makes(tmp_path):
     folder = tmp_path / "new" / "report"
     prepare_report_folder(folder, BUNDLE)
-    write_report(passing(), folder)
+    write_verification(passing(), folder)
     assert names_in(folder) == FILES
 
 

@@ -1,7 +1,12 @@
 from xml.etree.ElementTree import fromstring
 
-from s1rt.engines.reports.junit import as_junit
+from s1rt.engines.reports import formats
+from s1rt.engines.reports.verification import verification_report
 from tests.support.verifications import failing, passing, quoting
+
+
+def as_junit(verification):
+    return formats.as_junit(verification_report(verification))
 
 
 def counts(element):

@@ -3,10 +3,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from s1rt.engines.reports.markdown import as_markdown
+from s1rt.engines.reports import formats
+from s1rt.engines.reports.verification import verification_report
 from tests.support.verifications import failing, passing, quoting
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+
+
+def as_markdown(verification):
+    return formats.as_markdown(verification_report(verification))
 
 
 def parsed(text):
@@ -62,10 +67,10 @@ def test_only_our_own_commands_become_code():
 
 
 def test_the_verdict_comes_first_and_no_span_is_quoted():
-    assert as_markdown(passing()).splitlines()[2] == "## Passed, checked on the CPU: `vela-tiny`"
+    assert as_markdown(passing()).splitlines()[2] == "## Passed, checked on the CPU: vela-tiny"
     summary = as_markdown(failing())
-    assert summary.splitlines()[2] == "## Failed: `vela-tiny`"
-    assert "**First failure:** `stage1` in `bf16`: `too far in signals`" in summary
+    assert summary.splitlines()[2] == "## Failed: vela-tiny"
+    assert "First failure: stage1, in bf16: too far in signals" in summary
     assert "Changed answers" in summary and "Ann" not in summary
     assert "| TensorRT engines | skipped | none | There is no GPU. |" in summary
 

@@ -4,7 +4,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from s1rt.engines.reports.page import MOST_CHANGES, as_page
+from s1rt.engines.reports import formats
+from s1rt.engines.reports.verification import MOST_CHANGES, verification_report
 from s1rt.engines.verify.results import Check
 from tests.support.verifications import failing, passing, quoting
 
@@ -13,7 +14,7 @@ class Page(HTMLParser):
     def __init__(self, verification, commands=()):
         super().__init__()
         self.elements, self.texts = [], []
-        self.html = as_page(verification, commands)
+        self.html = formats.as_page(verification_report(verification, commands))
         self.feed(self.html[self.html.index("<body>") :])
         self.text = " ".join("".join(self.texts).split())
 

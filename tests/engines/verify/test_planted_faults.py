@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from s1rt.engines.reports.folder import write_report
+from s1rt.engines.reports.verification import write_verification
 from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.reference.freeze import freeze
@@ -64,7 +64,7 @@ def test_a_perturbed_weight_in_a_middle_stage(bundle, tmp_path):
 
     edit_weight(bundle, "stage1", "layers.1.mlp.down_proj.weight", one_row_a_little_larger)
     verification = failing(bundle)
-    write_report(verification, tmp_path / "report")
+    write_verification(verification, tmp_path / "report")
     assert first(verification) == ("cpu", "stage1")
     assert ("fp32", "stage1") in failures(verification)
     assert all(place != "stage0" for _, place in failures(verification))

@@ -11,7 +11,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from s1rt.engines.reports.folder import write_report
+from s1rt.engines.reports.verification import write_verification
 from s1rt.engines.verify.emulation import Bf16Emulation, TwinBackend
 from s1rt.engines.verify.results import Evidence
 from s1rt.engines.verify.verify import VerifyOptions, verify
@@ -168,7 +168,7 @@ def test_own_requests_are_gated_and_their_text_stays_text(vela_bundle, tmp_path)
     freeze(open_checkpoint(str(bundles.VELA)), tmp_path / "frozen", requests={HOSTILE: request})
     options = VerifyOptions(frozen=tmp_path / "frozen", tighten=1e-6)
     verification = verify(vela_bundle.folder, options)
-    write_report(verification, tmp_path / "report")
+    write_verification(verification, tmp_path / "report")
     assert HOSTILE in verification.first_failure.detail
     assert any("No case has a positive span" in note for note in verification.notes)
     built_in, own = (read_frozen(folder / "frozen").gates for folder in (vela_bundle.folder, tmp_path))
@@ -191,7 +191,7 @@ def test_the_reports_polygraphy_commands_repeat_the_verdict(three_stages, tmp_pa
         edit_weight(bundle, "stage1", "layers.0.mlp.down_proj.weight", np.negative)
     verification = verify(reseal(bundle.folder).folder, FAST)
     assert verification.passed == intact
-    write_report(verification, report)
+    write_verification(verification, report)
     lines = (report / "polygraphy/README.txt").read_text("utf-8").splitlines()
     commands = [line for line in lines if line.startswith("polygraphy ")]
     assert len(commands) == 5
@@ -201,7 +201,7 @@ def test_the_reports_polygraphy_commands_repeat_the_verdict(three_stages, tmp_pa
 
 
 def test_polygraphy_runs_a_twin_on_the_reports_inputs(vela_bundle, tmp_path):
-    write_report(verify(vela_bundle.folder, FAST), tmp_path)
+    write_verification(verify(vela_bundle.folder, FAST), tmp_path)
     twin = shlex.quote(str(vela_bundle.folder / "graphs/stage0.fp32.onnx"))
     run = run_in(tmp_path, f"polygraphy run {twin} --onnxrt --load-inputs polygraphy/stage0.inputs.json")
     assert run.returncode == 0, run.stdout

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from s1rt.engines.reports.folder import write_report
+from s1rt.engines.reports.verification import write_verification
 from s1rt.engines.slim import slim
 from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.runtime.bundle.bundle import Bundle
@@ -249,7 +249,7 @@ def test_engines_that_break_on_loading_fail_but_keep_their_record(qualified, cal
 
 
 def test_polygraphy_has_inputs_and_a_command_for_every_engine(qualification, tmp_path):
-    write_report(qualification, tmp_path)
+    write_verification(qualification, tmp_path)
     lines = (tmp_path / "polygraphy/README.txt").read_text("utf-8").splitlines()
     commands = {name: [x for x in lines if f"/{name}.engine " in x] for name in qualification.build.engines}
     assert all(len(own) == 1 for own in commands.values())

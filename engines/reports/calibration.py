@@ -1,18 +1,17 @@
 """The report of `s1rt calibrate`."""
 
-from s1rt.engines.reports.evaluation.document import (
-    Cell,
-    Document,
+from s1rt.engines.reports.document import Cell, Document, Table
+from s1rt.engines.reports.evaluation import (
     Section,
-    Table,
     count,
+    document_of,
     estimated,
     figure,
     paired_table,
     run_notes,
     title_of,
 )
-from s1rt.engines.reports.parts.text import counted
+from s1rt.engines.reports.text import counted
 from s1rt.evaluate.results import CalibrationResult, Estimate, Fit, Paired
 
 _SHOWN = ("log_loss", "calibration_error", "precision", "recall", "f1")
@@ -47,7 +46,7 @@ def calibration_report(found: CalibrationResult) -> Document:
     rows = (
         f"{counted(found.fitting_rows, 'row')} of {found.input}, with {found.held_out_rows:,} more held out"
     )
-    return Document(
+    return document_of(
         command="calibrate",
         headline="Calibrated" if found.output else "Declined",
         passed=found.output is not None,

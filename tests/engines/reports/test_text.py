@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from s1rt.engines.reports.parts.excerpts import CONTEXT, excerpt
+from s1rt.engines.reports.text import CONTEXT, excerpt
 from s1rt.runtime.plan import MarkedSpan
 
 

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from s1rt.engines.reports.parts.text import number, printable
-from s1rt.engines.reports.wording import gpu_evidence, outcomes, verdict
+from s1rt.engines.reports.text import number, printable
+from s1rt.engines.reports.verification import gpu_evidence, outcomes, verdict
 from s1rt.engines.verify.results import Check, Evidence, Target
 from s1rt.store.qualification import Qualification
 from tests.support.verifications import TARGETS, failing, passing

@@ -1,31 +1,16 @@
-"""A report before it has a format. Its strings are plain text, and may be a user's."""
+"""What the reports of `eval`, `compare` and `calibrate` share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, is_dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, is_dataclass
 
 import msgspec
 
-from s1rt.engines.reports.parts.files import FORMAT, FORMAT_VERSION
-from s1rt.engines.reports.parts.text import counted, duration
+from s1rt.engines.reports.document import HEADER, PAGE, Cell, Document, Table, TestCase
+from s1rt.engines.reports.text import counted, duration
 from s1rt.evaluate.results import Confusion, Estimate, Example, Limit, Paired, Run
 from s1rt.runtime.files.text import Json
 
-INTERVALS = "Small figures are 95% intervals. A dash marks what is undefined on these rows."
-
-
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    aside: str = ""
-    tone: Literal["", "passed", "failed"] = ""
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[Cell]]
+_INTERVALS = "Figures beside a value are 95% intervals. A dash marks what is undefined on these rows."
 
 
 @dataclass(frozen=True)
@@ -61,63 +46,54 @@ class Section:
     quotes: Quotes | None = None
 
 
-@dataclass(frozen=True)
-class Document:
-    command: str
-    headline: str
-    passed: bool
-    subject: str
-    verdict: str
-    tables: Sequence[Table]
-    """The overview, which every format shows."""
-    sections: Sequence[Section]
-    limits: Sequence[Limit]
-    notes: Sequence[str]
-    runs: dict[str, Run]
-    result: object
-    """What the command found, for the JSON."""
-
-    @property
-    def causes(self) -> list[str]:
-        """Why each model refused its first row. A message may quote that row."""
-        firsts = (refusal for run in self.runs.values() for refusal in run.refusals[:1])
-        return list(dict.fromkeys(f"Line {first.line}: {first.message}" for first in firsts))
-
-    @property
-    def overview(self) -> list[Table]:
-        rows = [
-            [
-                Cell(limit.name),
-                *map(
-                    Cell,
-                    (
-                        limit.bound,
-                        f"{limit.limit:g}",
-                        figure(None) if limit.value is None else f"{limit.value:g}",
-                    ),
-                ),
-                _result(limit),
+def document_of(
+    *,
+    command: str,
+    headline: str,
+    passed: bool,
+    subject: str,
+    verdict: str,
+    tables: Sequence[Table],
+    sections: Sequence[Section],
+    limits: Sequence[Limit],
+    notes: Sequence[str],
+    runs: dict[str, Run],
+    result: object,
+) -> Document:
+    """Make the document of a command's `result`. If there are limits, they decide whether it passed."""
+    if limits:
+        missed, counted_limits = sum(not limit.passed for limit in limits), counted(len(limits), "limit")
+        verdict = (
+            f"{missed} of {counted_limits} missed. {verdict}"
+            if missed
+            else f"{counted_limits} met. {verdict}"
+        )
+        headline, passed = "Failed" if missed else "Passed", not missed
+    gates = Table("Limits", ("Metric", "Bound", "Limit", "Value", "Result"), list(map(_limit_row, limits)))
+    firsts = (refusal for run in runs.values() for refusal in run.refusals[:1])
+    return Document(
+        headline,
+        passed,
+        subject,
+        verdict,
+        sum(run.load_seconds + run.seconds for run in runs.values()),
+        template="evaluation",
+        details={"command": command, "sections": sections, "limits": limits, "runs": runs},
+        data={**HEADER, "command": command, "passed": passed, **_flattened(result)},
+        remarks=[_INTERVALS],
+        tables=[table for table in (gates, *tables) if table.rows],
+        notes=notes,
+        private=list(dict.fromkeys(f"Line {first.line}: {first.message}" for first in firsts)),
+        lists={
+            f"Rows to look at, in {PAGE}": [
+                f"{quotes.title} in {section.name}: lines "
+                + ", ".join(str(row.line) for row in quotes.examples)
+                for section in sections
+                if (quotes := section.quotes) and quotes.examples
             ]
-            for limit in self.limits
-        ]
-        limits = Table("Limits", ("Metric", "Bound", "Limit", "Value", "Result"), rows)
-        return [table for table in (limits, *self.tables) if table.rows]
-
-    @property
-    def data(self) -> Json:
-        header = {"format": FORMAT, "version": FORMAT_VERSION, "command": self.command, "passed": self.passed}
-        return header | _flattened(self.result)
-
-
-def gated(document: Document) -> Document:
-    """Give a document the verdict of its limits, if it has any."""
-    if not document.limits:
-        return document
-    missed = sum(not limit.passed for limit in document.limits)
-    limits = counted(len(document.limits), "limit")
-    verdict = f"{missed} of {limits} missed." if missed else f"{limits} met."
-    headline = "Failed" if missed else "Passed"
-    return replace(document, headline=headline, passed=not missed, verdict=f"{verdict} {document.verdict}")
+        },
+        tests=[_limit_test(command, limit) for limit in limits],
+    )
 
 
 def figure(value: float | None, sign: str = "") -> str:
@@ -177,10 +153,18 @@ def speed_table(runs: dict[str, Run]) -> Table:
     return Table("Speed, from one run of each", header, rows)
 
 
-def _result(limit: Limit) -> Cell:
-    if limit.passed:
-        return Cell("met", tone="passed")
-    return Cell("missed", "undefined" if limit.value is None else "", "failed")
+def _limit_row(limit: Limit) -> list[Cell]:
+    value = figure(None) if limit.value is None else f"{limit.value:g}"
+    missed = Cell("missed", "undefined" if limit.value is None else "", "failed")
+    result = Cell("met", tone="passed") if limit.passed else missed
+    return [*map(Cell, (limit.name, limit.bound, f"{limit.limit:g}", value)), result]
+
+
+def _limit_test(command: str, limit: Limit) -> TestCase:
+    failure = (
+        None if limit.passed else "It is undefined." if limit.value is None else f"It is {limit.value:g}."
+    )
+    return TestCase("limits", f"s1rt.{command}", f"{limit.name}: {limit.bound} {limit.limit:g}", failure)
 
 
 def _flattened(result: object) -> Json:

@@ -1,19 +1,17 @@
 """The report of `s1rt eval`."""
 
-from s1rt.engines.reports.evaluation.document import (
-    Cell,
-    Document,
+from s1rt.engines.reports.document import Cell, Document, Table
+from s1rt.engines.reports.evaluation import (
     Plot,
     Quotes,
     Section,
-    Table,
     count,
+    document_of,
     estimated,
-    gated,
     run_notes,
     title_of,
 )
-from s1rt.engines.reports.parts.text import counted
+from s1rt.engines.reports.text import counted
 from s1rt.evaluate.results import Evaluation, QuestionScores
 from s1rt.scoring.metrics import LOSSES, OVERLAP_SHARES, SHARES
 
@@ -22,25 +20,23 @@ _MOST_LABELS = 30
 
 def evaluation_report(found: Evaluation) -> Document:
     run = found.run
-    return gated(
-        Document(
-            command="eval",
-            headline="Evaluated",
-            passed=True,
-            subject=run.model,
-            verdict=f"{counted(found.rows, 'row')} of {found.input}: {found.refused:,} refused, "
-            f"{found.truncated:,} truncated, {found.unlabelled:,} unlabelled.",
-            tables=[
-                _overview(found, "Answers", ("accuracy", *SHARES)),
-                _overview(found, "Spans, by overlap", OVERLAP_SHARES),
-                _overview(found, "Probabilities", ("roc_auc", *LOSSES)),
-            ],
-            sections=[_section(name, scores) for name, scores in found.questions.items()],
-            limits=found.limits,
-            notes=[*run_notes(run), *found.notes],
-            runs={"Model": run},
-            result=found,
-        )
+    return document_of(
+        command="eval",
+        headline="Evaluated",
+        passed=True,
+        subject=run.model,
+        verdict=f"{counted(found.rows, 'row')} of {found.input}: {found.refused:,} refused, "
+        f"{found.truncated:,} truncated, {found.unlabelled:,} unlabelled.",
+        tables=[
+            _overview(found, "Answers", ("accuracy", *SHARES)),
+            _overview(found, "Spans, by overlap", OVERLAP_SHARES),
+            _overview(found, "Probabilities", ("roc_auc", *LOSSES)),
+        ],
+        sections=[_section(name, scores) for name, scores in found.questions.items()],
+        limits=found.limits,
+        notes=[*run_notes(run), *found.notes],
+        runs={"Model": run},
+        result=found,
     )
 
 

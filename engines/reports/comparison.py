@@ -1,20 +1,18 @@
 """The report of `s1rt compare`."""
 
-from s1rt.engines.reports.evaluation.document import (
-    Cell,
-    Document,
+from s1rt.engines.reports.document import Cell, Document, Table
+from s1rt.engines.reports.evaluation import (
     Quotes,
     Section,
-    Table,
     count,
+    document_of,
     estimated,
     figure,
-    gated,
     paired_table,
     run_notes,
     speed_table,
 )
-from s1rt.engines.reports.parts.text import counted, number
+from s1rt.engines.reports.text import counted, number
 from s1rt.evaluate.results import Comparison, Paired, QuestionChanges
 
 
@@ -39,30 +37,28 @@ def comparison_report(found: Comparison) -> Document:
         "F1 difference",
         "Verdict",
     )
-    return gated(
-        Document(
-            command="compare",
-            headline="Compared",
-            passed=True,
-            subject=f"{found.old.bundle} to {found.new.bundle}",
-            verdict=f"{found.changed:,} of {counted(found.decisions, 'decision')} changed{share}, "
-            f"in {found.changed_rows:,} of {counted(found.rows, 'row')} of {found.input}; "
-            f"{found.refused:,} refused.",
-            tables=[
-                Table("Changes", moved, [_moved(name, q) for name, q in questions]),
-                Table(
-                    "Against the labels",
-                    judged,
-                    [_judged(name, q.labelled) for name, q in questions if q.labelled],
-                ),
-                speed_table(runs),
-            ],
-            sections=[_section(name, q) for name, q in questions if q.changed or q.labelled],
-            limits=found.limits,
-            notes=notes,
-            runs=runs,
-            result=found,
-        )
+    return document_of(
+        command="compare",
+        headline="Compared",
+        passed=True,
+        subject=f"{found.old.bundle} to {found.new.bundle}",
+        verdict=f"{found.changed:,} of {counted(found.decisions, 'decision')} changed{share}, "
+        f"in {found.changed_rows:,} of {counted(found.rows, 'row')} of {found.input}; "
+        f"{found.refused:,} refused.",
+        tables=[
+            Table("Changes", moved, [_moved(name, q) for name, q in questions]),
+            Table(
+                "Against the labels",
+                judged,
+                [_judged(name, q.labelled) for name, q in questions if q.labelled],
+            ),
+            speed_table(runs),
+        ],
+        sections=[_section(name, q) for name, q in questions if q.changed or q.labelled],
+        limits=found.limits,
+        notes=notes,
+        runs=runs,
+        result=found,
     )
 
 
