@@ -32,7 +32,11 @@ demo: install
 	@echo
 	PATH="$(CURDIR)/$(BIN):$$PATH" examples/trained_demo.sh $(DEMO)
 
+# The tests keep their traces, engines and kernels here, by the digest of all that made them. Unused ones go after a day.
+export S1RT_TEST_CACHE ?= $(CURDIR)/build/test-cache
+
 test: install
+	@find $(CURDIR)/build/test-cache -mindepth 2 -maxdepth 2 -mtime +0 -exec rm -rf {} + 2>/dev/null || true
 	$(MAKE) --no-print-directory -j 2 lint pytest
 
 pytest: install

@@ -14,8 +14,7 @@ from s1rt.evaluate.temperatures import TemperatureData
 from s1rt.evaluate.thresholds import ThresholdData
 from s1rt.runtime.batch.model_choice import ModelChoice
 from s1rt.runtime.batch.rows import Row
-from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.identity import model_digest
+from s1rt.runtime.bundle.bundle import Bundle, model_digest
 from s1rt.runtime.bundle.manifest import FORMAT
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BundleError

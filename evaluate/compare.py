@@ -20,8 +20,7 @@ from s1rt.runtime.batch.model_choice import ModelChoice
 from s1rt.runtime.batch.rows import Row
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.loading import open_planner
-from s1rt.scoring.differences import Difference, difference
-from s1rt.scoring.outcomes import Outcome
+from s1rt.scoring.outcomes import Difference, Outcome, difference
 from s1rt.scoring.tallies import tally
 
 

@@ -20,9 +20,8 @@ from s1rt.evaluate.results import Bin, Confusion, Estimate, Metrics, QuestionSco
 from s1rt.evaluate.thresholds import sweep
 from s1rt.runtime.batch.rows import Row
 from s1rt.runtime.plan import Decision, SpanDecision
-from s1rt.scoring.differences import difference
 from s1rt.scoring.metrics import SHARES, shares
-from s1rt.scoring.outcomes import Expected, MarkedSpan, Outcome
+from s1rt.scoring.outcomes import Expected, MarkedSpan, Outcome, difference
 from s1rt.scoring.tallies import YES, Tally, forecasts, marked_words, tally, truth_of
 
 _THRESHOLDS = np.arange(1, 20) / 20

@@ -22,8 +22,8 @@ from s1rt.runtime.bundle.manifest import FORMAT, Graph, Manifest
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.packing import trimmed_blocks
-from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import FileRecord, records_of
+from s1rt.runtime.files.paths import cache_folder
 from s1rt.runtime.files.text import Json, write_json
 from s1rt.runtime.known_answer import KnownAnswer
 from s1rt.runtime.plan import Mode

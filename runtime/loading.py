@@ -11,7 +11,7 @@ from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.scheduler import MAX_QUEUE, Scheduler
 from s1rt.runtime.families.contract import Family
 from s1rt.runtime.families.registry import family_named
-from s1rt.runtime.files.changes import refusing_changes
+from s1rt.runtime.files.digests import refusing_changes
 from s1rt.runtime.known_answer import check_known_answer
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner

@@ -12,7 +12,7 @@ from s1rt.runtime.api.redaction import Redaction
 from s1rt.runtime.api.refusals import invalid
 from s1rt.runtime.api.request import DEFAULT_WINDOW
 from s1rt.runtime.api.types import Questions, Request, Response, Span, Untyped
-from s1rt.runtime.bundle.identity import model_digest
+from s1rt.runtime.bundle.bundle import model_digest
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.execution.scheduler import Counters, Scheduler
 from s1rt.runtime.execution.steps import Steps, awaitable, blocking

@@ -20,7 +20,7 @@ from s1rt.runtime.bundle.formats import FAILED
 from s1rt.runtime.bundle.manifest import FORMAT, EngineKind, TensorRtEdition
 from s1rt.runtime.bundle.shapes import pass_tokens
 from s1rt.runtime.families.cua.config import Modality
-from s1rt.runtime.files.atomic import local_path
+from s1rt.runtime.files.paths import local_path
 from s1rt.runtime.plan import Mode
 from s1rt.runtime.progress import Timeline
 from s1rt.store.outputs import staged_output

@@ -2,15 +2,15 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import MANIFEST
-from s1rt.runtime.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest, Source
+from s1rt.runtime.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest
 from s1rt.runtime.bundle.manifest_file import with_checksum
+from s1rt.runtime.bundle.migrations import without_folders
 from s1rt.runtime.errors import StorageError
 from s1rt.store.outputs import staged_output, unlisted_files
 from s1rt.store.staging import carry_over, clone_or_copy, require_disk
@@ -18,7 +18,7 @@ from s1rt.store.staging import carry_over, clone_or_copy, require_disk
 
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     """Write a manifest in the current format, and return what was written."""
-    current = replace(manifest, version=FORMAT_VERSION, source=_without_folders(manifest.source))
+    current = replace(manifest, version=FORMAT_VERSION, source=without_folders(manifest.source))
     (folder / MANIFEST).write_bytes(with_checksum(current))
     return current
 
@@ -55,12 +55,3 @@ def rewritten(bundle: Bundle, target: Path, keep: Iterable[str]) -> Iterator[Pat
             else:
                 (carry_over if in_place else clone_or_copy)(source, copy)
         yield staging
-
-
-def _without_folders(source: Source) -> Source:
-    """Keep only the last name of a path on the build machine, which format 1 recorded whole."""
-    checkpoint = source.checkpoint if source.revision else PurePath(source.checkpoint).name
-    adapter = source.adapter
-    if adapter and not re.search(r"@[0-9a-f]{40}$", adapter):
-        adapter = PurePath(adapter).name
-    return replace(source, checkpoint=checkpoint, adapter=adapter)

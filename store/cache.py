@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import FileRecord, damaged_files, digest_of, records_of
+from s1rt.runtime.files.paths import cache_folder
 from s1rt.runtime.files.text import read_json, write_json
 from s1rt.store.staging import clone_or_copy, staged_folder
 

@@ -14,7 +14,7 @@ from s1rt.runtime.bundle.formats import QUALIFICATION
 from s1rt.runtime.bundle.manifest import Build, Manifest
 from s1rt.runtime.bundle.shapes import CHUNK, bucketed
 from s1rt.runtime.errors import BundleError
-from s1rt.runtime.files.atomic import write_atomically
+from s1rt.runtime.files.paths import write_atomically
 from s1rt.runtime.files.text import read_json
 from s1rt.runtime.plan import Mode
 

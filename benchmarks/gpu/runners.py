@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.interpreted import interpret_kernel
 from s1rt.engines.kernels.compile import KERNEL_TARGETS, CompiledKernel, compile_mixer
-from s1rt.engines.kernels.interpret import interpret_kernel
 from s1rt.engines.kernels.launches import buffers_of
 from s1rt.runtime.backends.tensorrt.device import Device
 from s1rt.runtime.backends.tensorrt.mixers import CHUNK_TABLE, Mixers, scratch_offsets

@@ -33,8 +33,8 @@ from s1rt.runtime.bundle.manifest import (
 )
 from s1rt.runtime.bundle.shapes import CHUNK, SHORT_TOKENS, axis_limits, pass_tokens, shape_at
 from s1rt.runtime.errors import BackendError, BuildError, BundleError
-from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import digest_of
+from s1rt.runtime.files.paths import cache_folder
 from s1rt.runtime.files.text import read_json, write_json
 from s1rt.runtime.progress import Timeline
 from s1rt.store.bundles import require_writable, rewritten, write_manifest

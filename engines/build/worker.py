@@ -57,8 +57,6 @@ class BuildJob:
     label: str
     """Becomes the engine's name, which stands in its file as plain text."""
     options: BuilderOptions
-    log_path: bytes | None = None
-    """Where to write the builder's whole log, which then lists each of the engine's kernels."""
 
 
 @dataclass(frozen=True)
@@ -98,14 +96,6 @@ class BuilderProcess:
         if self._child:
             self._child.end()
         self._child, self._built_bytes = None, 0
-
-
-def detailed_log(graph: Path, options: BuilderOptions) -> str:
-    """Build one graph, past the cache, and return the builder's log. The engine is discarded."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(BuilderProcess()) as process:
-        engine, log = Path(folder, "engine"), Path(folder, "log")
-        process.build(graph.name, BuildJob(bytes(graph), bytes(engine), graph.name, options, bytes(log)))
-        return log.read_text(encoding="utf-8")
 
 
 class _Child:
@@ -182,15 +172,10 @@ def _build(library: Library, log: Log, job: BuildJob) -> Footprint:
         raise BuildError(f"{library.title} cannot parse its graph: {errors}")
     network.name = job.label
     config = _config(library, log, builder, job.options)
-    if job.log_path:
-        config.profiling_verbosity = api.ProfilingVerbosity.DETAILED
     engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise BuildError(log.explained(f"{library.title} refused its graph"))
-    text = "\n".join(log.drain())
-    footprint = _read_log(text, len(job.options.profiles))
-    if job.log_path:
-        Path(os.fsdecode(job.log_path)).write_text(text, encoding="utf-8")
+    footprint = _read_log("\n".join(log.drain()), len(job.options.profiles))
     try:
         Path(os.fsdecode(job.engine_path)).write_bytes(engine)
     except OSError as error:

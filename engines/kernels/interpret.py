@@ -1,7 +1,7 @@
 """Runs the kernels' own source on the CPU, in Triton's interpreter, and holds it to the reference."""
 
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -10,9 +10,9 @@ import numpy as np
 from s1rt.engines.kernels.forests import Forest, random_inputs
 from s1rt.engines.kernels.launches import Element, buffers_of, launches_of
 from s1rt.engines.kernels.reference import emulate, error_limit, reference, relative_error
-from s1rt.runtime.bundle.manifest import Kernel, Mixer
+from s1rt.runtime.bundle.manifest import Mixer
 from s1rt.runtime.bundle.shapes import CHUNK
-from s1rt.runtime.errors import BundleError, require
+from s1rt.runtime.errors import require
 from s1rt.runtime.execution.tables import ChunkColumn
 from s1rt.scoring.arrays import Array, Floats
 
@@ -107,40 +107,12 @@ def interpret_mixer(
             for number in reversed(range(chunks * launch.parts))
             if key_heads is None or number % launch.parts * mixer.key_heads // launch.parts in key_heads
         ]
-        bounds = [_addresses(arrays[name]) for name in pointers]
+        bounds = [addresses_of(arrays[name]) for name in pointers]
         run_programs(launch, (chunks, *launch.grid), programs, pointers, bounds)
     return arrays["output"].astype(np.float32).reshape(-1, mixer.heads, mixer.value_size)
 
 
-def interpret_kernel(
-    mixer: Mixer,
-    kernel: Kernel,
-    grid: Sequence[int],
-    arguments: Sequence[int | Array],
-    bounds: Sequence[range] | None = None,
-) -> None:
-    """Do what launching a kernel's cubin would, with a host address or an array for each parameter.
-
-    `bounds` are the addresses that it may touch. If all but null arguments are arrays, they default to those.
-    """
-    run_programs = require(f"{__package__}.interpreter", "build").run_programs
-    launch = next(
-        (each for each in launches_of(mixer) if each.path(mixer, kernel.target) == kernel.path), None
-    )
-    if launch is None:
-        raise BundleError(f"{kernel.path} is not one of this version's kernels. Build the bundle again.")
-    given = {name: value for name, value in zip(kernel.parameters, arguments, strict=True) if name}
-    arrays = {name: _addresses(value) for name, value in given.items() if isinstance(value, np.ndarray)}
-    if bounds is None and len(arrays) == len(given):
-        bounds = list(arrays.values())
-    pointers = {
-        name: (arrays[name].start if name in arrays else given[name], element)
-        for name, element in launch.pointers
-    }
-    run_programs(launch, grid, np.ndindex(*grid), pointers, bounds)
-
-
-def _addresses(array: Array) -> range:
+def addresses_of(array: Array) -> range:
     if not array.flags.c_contiguous:
         raise ValueError("A kernel's buffers must be contiguous.")
     return range(array.ctypes.data, array.ctypes.data + array.nbytes)

@@ -10,7 +10,7 @@ from pathlib import Path
 from s1rt.engines.reports.document import FORMAT, PAGE, Document
 from s1rt.engines.reports.formats import as_junit, as_markdown, as_page
 from s1rt.runtime.errors import BundleError, S1rtError
-from s1rt.runtime.files.atomic import write_atomically
+from s1rt.runtime.files.paths import write_atomically
 
 SIGNATURE = f'"{FORMAT}"'
 NOTICE = "README.txt"

@@ -11,7 +11,7 @@ from polygraphy.logger import G_LOGGER
 from s1rt.engines.reports.folder import NOTICE, SIGNATURE
 from s1rt.engines.verify.compare import run_results
 from s1rt.engines.verify.results import Verification
-from s1rt.runtime.files.atomic import write_atomically
+from s1rt.runtime.files.paths import write_atomically
 
 POLYGRAPHY = "polygraphy"
 

@@ -6,21 +6,18 @@ import numpy as np
 
 from s1rt.engines.verify.compare import differences
 from s1rt.engines.verify.results import Change
+from s1rt.runtime.bundle.migrations import as_frozen
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Decision, OptionDecision, SpanDecision
 from s1rt.scoring.arrays import Array
-from s1rt.scoring.differences import difference
-from s1rt.scoring.outcomes import Outcome
+from s1rt.scoring.outcomes import Outcome, difference
 from s1rt.store.frozen.gates import SUMMED_PROBABILITIES, ChangeMargins
-
-_LATER_FIELD = "x_span_inputs"
-"""Frozen responses from before this field existed lack it. One that has it must match."""
 
 
 def response_differences(expected: Json | None, actual: Json, tolerance: float) -> Iterator[str]:
     """Compare all but the model's name: the same weights may be compiled from folders with other names."""
     renamed = expected and expected | {"model": actual.get("model")}
-    return differences(renamed, _as_frozen(expected, actual), tolerance)
+    return differences(renamed, as_frozen(expected, actual), tolerance)
 
 
 def answer_differences(
@@ -40,11 +37,7 @@ def answer_differences(
         }
         return {name: table for name, table in own.items() if table}
 
-    return differences(part(expected), part(_as_frozen(expected, actual)), tolerance)
-
-
-def _as_frozen(expected: Json | None, actual: Json) -> Json:
-    return {key: value for key, value in actual.items() if key != _LATER_FIELD or key in (expected or {})}
+    return differences(part(expected), part(as_frozen(expected, actual)), tolerance)
 
 
 def tolerance_of(decision: Decision, allowed_change: ChangeMargins) -> float:

@@ -5,9 +5,10 @@ rounding would grow, so the rows are taken from inside the running graph.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,6 @@ from s1rt.engines.verify.emulation import open_graph, read_graph
 from s1rt.engines.verify.judge import Setup
 from s1rt.engines.verify.results import Check, Finding, Note
 from s1rt.engines.verify.run import steps_of
-from s1rt.engines.verify.taps import tap
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Graph
@@ -143,7 +143,7 @@ def _tap_products(products: list[_Product], graph: ir.Graph) -> None:
         label, part = named["label"], slice(int(named["first"]), int(named["stop"]))
         products.append(_Product(label, named["weight"], part, matrix.const_value, factors.const_value))
         for name, value in {"rows": rows, "codes": codes, "result": scaled[0].outputs[0]}.items():
-            tap(graph, node, value, f"{label}/{name}")
+            _tap(graph, node, value, f"{label}/{name}")
 
 
 def _values(tensor: ir.TensorProtocol | None, label: str) -> Array:
@@ -157,3 +157,37 @@ def _values(tensor: ir.TensorProtocol | None, label: str) -> Array:
 def _lengths(rows: Array) -> Array:
     lengths: Array = np.linalg.norm(rows, axis=1)
     return lengths
+
+
+_ROWS = 16
+
+
+def _tap(graph: ir.Graph, beside: ir.Node, value: ir.Value, name: str) -> None:
+    """Add the output `name`: evenly spaced rows of a value that the node `beside` can see, as FP32.
+
+    If that node is in a loop, the output has a further first axis, for the steps.
+    """
+    scope, numbers = beside.graph, count()
+    assert scope is not None
+
+    def add(op: str, inputs: Sequence[ir.Value], attributes: Mapping[str, object] | None = None) -> ir.Value:
+        output = ir.Value(name=f"{name}/{next(numbers)}")
+        scope.append(ir.node(op, inputs, attributes, outputs=[output]))  # type: ignore[arg-type]
+        return output
+
+    def constant(values: object) -> ir.Value:
+        return add("Constant", [], {"value": ir.tensor(np.array(values, np.int64))})
+
+    spread = add("Mul", [constant(range(_ROWS)), add("Shape", [value], {"end": 1})])
+    rows = add("Gather", [value, add("Div", [spread, constant(_ROWS)])])
+    output = add("Cast", [rows], {"to": int(ir.DataType.FLOAT)})
+    if scope is not graph:
+        output.dtype = ir.DataType.FLOAT
+        scope.outputs.append(output)
+        (loop,) = (
+            node for node in graph if "body" in node.attributes and node.attributes["body"].value is scope
+        )
+        loop.resize_outputs(len(loop.outputs) + 1)
+        output = loop.outputs[-1]
+    output.name, output.dtype = name, ir.DataType.FLOAT
+    graph.outputs.append(output)

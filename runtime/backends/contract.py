@@ -12,6 +12,10 @@ from s1rt.runtime.bundle.shapes import shape_at
 from s1rt.runtime.errors import BackendError
 from s1rt.scoring.arrays import Array, Floats
 
+FATAL_ERRORS = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911})
+"""After these, every CUDA call of the process fails."""
+
+
 BACKBONE = "backbone"
 """A backend may offer a graph of this name, which is the input graph and all the layers as one step."""
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from s1rt.runtime.bundle.formats import FAILED, MANIFEST
 from s1rt.runtime.bundle.manifest import EngineKind, GraphFile, Manifest, Variant
 from s1rt.runtime.bundle.manifest_file import read_manifest
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BackendError, BundleError
 from s1rt.runtime.files.digests import damaged_files, digest_of, refuse_escaping_paths
 
@@ -100,3 +101,23 @@ class Bundle:
 
     def files_under(self, folder: str) -> list[str]:
         return [name for name in self.manifest.files if name.startswith(f"{folder}/")]
+
+
+def model_digest(manifest: Manifest, precision: Precision) -> str:
+    """Hash the weights, the family's own files (calibration, tokenizer, settings) and the precision.
+
+    In INT8, the weights are also the quantised ones, which depend on the requests that smoothed them.
+    Slimming a bundle or building its engines again leaves the digest as it is.
+    """
+    quantised = {
+        name
+        for graph in manifest.graphs
+        if precision == Precision.INT8 and "int8" in graph.variants
+        for name in graph.variants["int8"].weights
+    }
+    own_files = {
+        name: record.sha256
+        for name, record in manifest.files.items()
+        if name in quantised or (name.startswith(f"{MODEL}/") and name != KNOWN_ANSWER)
+    }
+    return digest_of(manifest.family, manifest.source.digest, own_files, precision)

@@ -8,7 +8,7 @@ import msgspec
 
 from s1rt.runtime.bundle.formats import MANIFEST, check_header
 from s1rt.runtime.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest
-from s1rt.runtime.bundle.upgrade import upgrade_format_1
+from s1rt.runtime.bundle.migrations import upgrade_format_1
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.files.text import Json, as_utf8, encode_json, read_json
 

@@ -40,9 +40,12 @@ class Api(Generic[P]):
     def check_headers(self, headers: Mapping[str, str]) -> None:
         """Refuse a request by its headers, whose names are in lower case. By default, all are accepted."""
 
-    def parse(self, raw: bytes) -> Json:
-        """Read a body as a JSON object, or raise `RequestError`."""
-        return parse_body(raw)
+    def parse(self, raw: bytes, parsed: Json | None = None) -> Json:
+        """Read a body as a JSON object, or raise `RequestError`.
+
+        It may have been `parsed` to find its model.
+        """
+        return parse_body(raw) if parsed is None else parsed
 
     def plan(self, body: Json) -> Plan:
         """Check and tokenise a body, or raise `RequestError`. Its response gives the served name."""

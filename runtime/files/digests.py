@@ -1,7 +1,8 @@
 """SHA-256 digests of files and of values."""
 
+import contextlib
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -56,3 +57,23 @@ def refuse_escaping_paths(folder: Path, names: Iterable[str]) -> None:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or "\\" in name:
             raise BundleError(f"The manifest in {folder} lists {name!r}, which lies outside the folder.")
+
+
+@contextlib.contextmanager
+def refusing_changes(folder: Path, names: Iterable[str]) -> Iterator[None]:
+    """Fail if one of a folder's files is written, replaced or removed while the block runs."""
+    before = {name: _stamp(folder / name) for name in names}
+    yield
+    for name, stamp in before.items():
+        if _stamp(folder / name) != stamp:
+            raise BundleError(
+                f"{folder / name} changed while the bundle was loading. Load it again once it is complete."
+            )
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
-from s1rt.runtime.backends.host import release_freed_memory
+from s1rt.runtime.backends.host import available_bytes, release_freed_memory
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.selection import backend_class, precision_for
 from s1rt.runtime.backends.tensorrt.sharing import working_bytes
@@ -17,7 +17,6 @@ from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.scheduler import MAX_QUEUE
 from s1rt.runtime.families.api import Api
 from s1rt.runtime.families.registry import family_named
-from s1rt.runtime.http.host_memory import available_bytes
 from s1rt.runtime.http.models import ServedModels
 from s1rt.runtime.loading import open_planner, start_model
 from s1rt.runtime.model import Model

@@ -123,11 +123,9 @@ def route(served: Sequence[Served], raw: bytes) -> tuple[Served, Json]:
     if len(served) == 1:
         return served[0], served[0].api.parse(raw)
     body = parse_body(raw)
-    if body.get("model") == ALIAS:
-        return served[0], body
     for each in served:
-        if each.name == body.get("model"):
-            return each, body
+        if body.get("model") in (each.name, ALIAS):
+            return each, each.api.parse(raw, body)
     raise served[0].api.unknown_model([each.name for each in served])
 
 

@@ -15,9 +15,8 @@ from s1rt.runtime.execution.jobs import Job
 from s1rt.runtime.families.api import Api
 from s1rt.runtime.http import bodies, replies
 from s1rt.runtime.http.access_log import Record
-from s1rt.runtime.http.admission import ByteBudget, Reservation, Slots
+from s1rt.runtime.http.admission import ByteBudget, Lane, Reservation, Slots, make_lanes
 from s1rt.runtime.http.keys import ApiKeys
-from s1rt.runtime.http.lanes import Lane, make_lanes
 from s1rt.runtime.http.models import Served, ServedModels, not_running, route
 from s1rt.runtime.http.settings import Settings
 from s1rt.runtime.plan import Plan, Planner

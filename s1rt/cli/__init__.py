@@ -12,13 +12,10 @@ from s1rt.cli import (
     ask,
     batch,
     bench,
-    build,
     calibrate,
     compare,
     compile,
     eval,
-    export,
-    freeze,
     inspect,
     serve,
     slim,
@@ -50,7 +47,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for _command in (
-    *(compile.compile, export.export, freeze.freeze, build.build, verify.verify),
+    *(compile.compile, compile.export, compile.freeze, compile.build, verify.verify),
     *(eval.eval, compare.compare, calibrate.calibrate),
     *(ask.ask, batch.batch, serve.serve),
     *(slim.slim, inspect.inspect, bench.bench),

@@ -13,8 +13,7 @@ from s1rt.runtime.bundle.precision import Precision
 def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None:
     """Show where a bundle came from, what it holds, and whether its engines have run on a GPU."""
     from s1rt.engines.build.memory import memory_summary
-    from s1rt.runtime.bundle.bundle import Bundle
-    from s1rt.runtime.bundle.identity import model_digest
+    from s1rt.runtime.bundle.bundle import Bundle, model_digest
     from s1rt.runtime.loading import open_planner
     from s1rt.store.qualification import read_qualification
 

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.precision import Precision
-from s1rt.runtime.files.atomic import local_path
+from s1rt.runtime.files.paths import local_path
 from s1rt.runtime.plan import Mode
 
 

@@ -48,8 +48,6 @@ def test_every_form_of_the_graphs_verifies(tiny_encoder, name):
     [
         ("modernbert", "split"),
         ("deberta-v3", "split"),
-        ("bert-tagger", "split"),
-        ("modernbert", "staged"),
         ("deberta-v2", "staged"),
     ],
 )

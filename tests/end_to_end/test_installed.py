@@ -1,7 +1,7 @@
 """The package as a service installs it: `[cpu,serve]`, in an empty environment, with no constraints.
 
-One environment gets the newest versions that pyproject.toml allows, and the other the lowest. pip downloads
-them, so these tests need the package index.
+It gets the lowest versions that pyproject.toml allows; the Docker image's test installs today's. pip
+downloads them, so these tests need the package index.
 """
 
 import json
@@ -77,16 +77,15 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["newest, from a git URL", "lowest, from a wheel"])
-def service(request, repository, tmp_path_factory):
+@pytest.fixture(scope="module")
+def service(repository, tmp_path_factory):
     """The folder of a new environment, which holds only what installing s1rt put there."""
     folder = tmp_path_factory.mktemp("service")
     venv.create(folder, symlinks=True)
-    source, pins = f"git+file://localhost{repository}", []  # pip 23 refuses a URL with no host
-    if request.param.startswith("lowest"):  # by way of the source distribution, as a release is made
-        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository, cwd=folder)
-        (wheel,) = folder.glob("*.whl")
-        source, pins = wheel.as_uri(), map(at_lowest, DEPENDENCIES + EXTRAS["cpu"] + EXTRAS["serve"])
+    # By way of the source distribution, as a release is made.
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository, cwd=folder)
+    (wheel,) = folder.glob("*.whl")
+    source, pins = wheel.as_uri(), map(at_lowest, DEPENDENCIES + EXTRAS["cpu"] + EXTRAS["serve"])
     pip = sys.executable, "-m", "pip", "--python", folder / "bin/python"
     run(*pip, "install", "--no-compile", f"s1rt[cpu,serve] @ {source}", *pins, cwd=folder)
     return folder

@@ -13,8 +13,7 @@ from s1rt.engines.verify import targets
 from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export import int8_graphs
 from s1rt.export.families.open import open_checkpoint
-from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.identity import model_digest
+from s1rt.runtime.bundle.bundle import Bundle, model_digest
 from s1rt.runtime.bundle.precision import Precision
 from tests.support import bundles, commands
 from tests.support.labelled import found

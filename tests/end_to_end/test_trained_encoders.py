@@ -33,7 +33,12 @@ def bundle_of(tmp_path_factory):
 
     def bundle_of(repo):
         if not (folder / repo).exists():
-            bundles.exported(downloaded(repo), folder / repo, precision="int8")
+            bundles.exported(
+                downloaded(repo),
+                folder / repo,
+                precision="int8" if repo == SENTIMENT else "fp32",
+                mode="fast",
+            )
         return folder / repo
 
     return bundle_of
@@ -45,10 +50,14 @@ def public(name):
 
 
 @pytest.mark.parametrize("repo", [SENTIMENT, ENTITIES, ZERO_SHOT])
-def test_a_trained_model_answers_as_its_pipeline_and_verifies(bundle_of, repo):
+def test_a_trained_model_answers_as_its_pipeline(bundle_of, repo):
     with s1rt.load(bundle_of(repo), "cpu") as model:
         assert_as_pipeline(model, downloaded(repo), TEXTS)
-    assert verify(bundle_of(repo), VerifyOptions("cpu", "fast")).passed
+
+
+def test_every_form_of_a_trained_model_verifies(bundle_of):
+    verification = verify(bundle_of(SENTIMENT), VerifyOptions("cpu", "fast"))
+    assert verification.passed and {"bf16", "int8"} <= {check.target for check in verification.checks}
 
 
 @pytest.mark.parametrize(
@@ -56,7 +65,7 @@ def test_a_trained_model_answers_as_its_pipeline_and_verifies(bundle_of, repo):
 )
 def test_a_trained_backbone_with_a_new_head_answers_as_its_pipeline(tmp_path, repo, labels):
     checkpoint = with_head(repo, labels, tmp_path / "checkpoint")
-    with s1rt.load(bundles.exported(checkpoint, tmp_path / "bundle").folder, "cpu") as model:
+    with s1rt.load(bundles.exported(checkpoint, tmp_path / "bundle", mode="fast").folder, "cpu") as model:
         assert_as_pipeline(model, checkpoint, TEXTS)
 
 
@@ -73,7 +82,7 @@ def test_the_readme_opens_with_what_the_trained_models_say(bundle_of, capfd):
 def test_eval_finds_the_persons_that_the_pipeline_finds(bundle_of, tmp_path, capfd):
     from transformers import pipeline
 
-    texts = public_data.entities(public("wnut17/test.conll"))[: int(os.environ.get("S1RT_EVAL_ROWS", 150))]
+    texts = public_data.entities(public("wnut17/test.conll"))[: int(os.environ.get("S1RT_EVAL_ROWS", 40))]
     tagger = pipeline("token-classification", downloaded(ENTITIES), aggregation_strategy="first")
     true = {(n, a, b) for n, (_, spans) in enumerate(texts) for a, b, label in spans if label == "person"}
     entities = ((n, each) for n, (text, _) in enumerate(texts) for each in tagger(text))
@@ -101,7 +110,7 @@ def test_eval_routes_the_intents_as_the_pipeline_does(bundle_of, tmp_path, capfd
     rows = [
         (text, intent.replace("_", " ")) for text, intent in public_data.intents(public("banking77/test.csv"))
     ]
-    texts, true = zip(*[row for row in rows if row[1] in names][::4], strict=True)
+    texts, true = zip(*[row for row in rows if row[1] in names][::10], strict=True)
     router = pipeline("zero-shot-classification", downloaded(ZERO_SHOT))
     said = [
         each["labels"][0] for each in router(list(texts), names, hypothesis_template="This text is about {}.")

@@ -8,8 +8,8 @@ import s1rt
 from s1rt.export import exporter
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import MANIFEST
-from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import records_of
+from s1rt.runtime.files.paths import cache_folder
 from s1rt.runtime.progress import Timeline
 from tests.support import bundles
 from tests.support.checkpoints import VELA_SHARD, copy_of, edited_json, edited_tensors

@@ -7,8 +7,8 @@ from types import ModuleType
 import pytest
 
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import records_of
+from s1rt.runtime.files.paths import cache_folder
 from s1rt.store.cache import cached, is_cached, source_digest
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from s1rt.runtime.errors import BundleError
-from s1rt.runtime.files.atomic import write_atomically
+from s1rt.runtime.files.paths import write_atomically
 from s1rt.store import staging
 from s1rt.store.staging import carry_over, clone_or_copy, require_disk, staged_folder
 

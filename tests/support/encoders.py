@@ -109,13 +109,17 @@ def downloaded(repo):
 
 
 def with_head(repo, labels, folder):
-    """Save a trained backbone with a seeded head."""
+    """Save the first three layers of a trained backbone, which has no other kinds, with a seeded head."""
     import torch
     import transformers
 
     source = downloaded(repo)
     torch.manual_seed(0)
-    _auto(labels).from_pretrained(source, **_labelled(labels)).save_pretrained(folder)
+    config = transformers.AutoConfig.from_pretrained(source, **_labelled(labels))
+    config.num_hidden_layers = 3
+    if hasattr(config, "layer_types"):
+        config.layer_types = config.layer_types[:3]
+    _auto(labels).from_pretrained(source, config=config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
     return folder
 

@@ -1,4 +1,7 @@
-"""Keeps two results that onnxscript 0.7 parses again and again. They are a third of a tiny model's export."""
+"""Keeps results that onnxscript 0.7 and torch work out again and again.
+
+They are half of a tiny model's export.
+"""
 
 import functools
 
@@ -7,6 +10,9 @@ from onnxscript._framework_apis import torch_2_11
 
 
 def install():
+    from torch._export import utils as export_utils
+    from torch.onnx._internal.exporter import _registration
+
     signatures, parse = {}, OpSignature.from_op_schema
 
     def from_op_schema(schema):
@@ -17,3 +23,9 @@ def install():
 
     OpSignature.from_op_schema = staticmethod(from_op_schema)  # called for each node that is lowered
     torch_2_11.get_torchlib_ops = functools.cache(torch_2_11.get_torchlib_ops)  # called for each trace
+
+    # torch 2.13 lists every operator of its dispatcher, and builds its registry, again for each trace.
+    export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
+    _registration.ONNXRegistry.from_torchlib = staticmethod(
+        functools.cache(_registration.ONNXRegistry.from_torchlib)
+    )

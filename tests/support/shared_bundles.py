@@ -7,9 +7,18 @@ from filelock import FileLock, Timeout
 
 from s1rt.runtime.bundle.bundle import Bundle
 from tests.support.bundles import CUA_ADAPTERS, CUA_BASE, TOY, VELA, compiled, exported
+from tests.support.checkpoints import FULL, LINEAR, random_vela
 from tests.support.encoders import write_tiny
 
+
+def _three_stages(output):
+    return exported(
+        random_vela(output.with_suffix(".checkpoint"), [LINEAR, LINEAR, LINEAR, FULL] * 3), output
+    )
+
+
 RECIPES = {
+    "three_stages": _three_stages,
     "vela_bundle": partial(compiled, VELA),
     "toy_bundle": partial(exported, TOY),
     "cua_text_bundle": partial(compiled, CUA_BASE, adapter=CUA_ADAPTERS / "text"),

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from s1rt.engines.kernels.interpret import interpret_kernel
+from benchmarks.interpreted import interpret_kernel
 from s1rt.engines.kernels.launches import buffers_of, launches_of
 from s1rt.runtime.bundle.shapes import shape_at
 from s1rt.runtime.execution.tables import QUERY_TILE, TILE, ChunkColumn, Resume

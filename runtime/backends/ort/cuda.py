@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from s1rt.runtime.backends.contract import Backend, Program, blank_pass
-from s1rt.runtime.backends.cuda_errors import FATAL_ERRORS
+from s1rt.runtime.backends.contract import FATAL_ERRORS, Backend, Program, blank_pass
 from s1rt.runtime.backends.ort.session import failing_as_backend_error, onnx_runtime, open_session
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import GraphFile, Manifest

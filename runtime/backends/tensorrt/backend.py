@@ -26,8 +26,8 @@ from s1rt.runtime.bundle.manifest import Build
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.bundle.shapes import shape_at, usual_sizes
 from s1rt.runtime.errors import BackendError, DeviceLostError, StorageError, UnavailableError
-from s1rt.runtime.files.cache import cache_folder
 from s1rt.runtime.files.digests import digest_of
+from s1rt.runtime.files.paths import cache_folder
 from s1rt.scoring.arrays import Floats
 
 _RECOMMENDED_DRIVER = 13_010

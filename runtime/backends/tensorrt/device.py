@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from s1rt.runtime.backends.cuda_errors import FATAL_ERRORS
+from s1rt.runtime.backends.contract import FATAL_ERRORS
 from s1rt.runtime.errors import BackendError, DeviceLostError, S1rtError, UnavailableError, require
 
 _OUT_OF_MEMORY, _OLD_DRIVER, _BUSY, _NO_DEVICE = 2, 35, 46, 100

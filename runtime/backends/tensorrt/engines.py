@@ -11,7 +11,7 @@ from s1rt.runtime.backends.tensorrt.device import Device
 from s1rt.runtime.backends.tensorrt.library import Errors, Library, Specialisation
 from s1rt.runtime.bundle.manifest import Graph
 from s1rt.runtime.errors import BackendError
-from s1rt.runtime.files.atomic import write_atomically
+from s1rt.runtime.files.paths import write_atomically
 
 if TYPE_CHECKING:
     import tensorrt_rtx as trt

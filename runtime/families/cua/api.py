@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Mapping
 
+from s1rt.runtime.api.refusals import require_json
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.api import Api, media_type
 from s1rt.runtime.families.cua.config import PUBLISHED_NAME
@@ -27,13 +28,14 @@ class CuaApi(Api[CuaPlanner]):
             if media_type(headers) != "application/json":
                 raise RequestError(415, "Send the body with Content-Type: application/json.")
 
-    def parse(self, raw: bytes) -> Json:
+    def parse(self, raw: bytes, parsed: Json | None = None) -> Json:
         if raw.startswith(codecs.BOM_UTF8):
             raise RequestError(400, "The body starts with a byte order mark. Leave it out.")
         try:
-            return super().parse(raw)
+            require_json(body := super().parse(raw, parsed))
         except RequestError as error:
             raise RequestError(400, str(error)) from error
+        return body
 
     def plan(self, body: Json) -> Plan:
         """Plan a request, which may also give the model's own name. Its response gives the version."""

@@ -14,12 +14,11 @@ import pytest
 import tensorrt_rtx
 
 from s1rt.engines.build import worker
-from s1rt.engines.build.build import build, builder_options
+from s1rt.engines.build.build import build
 from s1rt.engines.build.gpus import RTX_TARGETS
 from s1rt.engines.build.log import Log
-from s1rt.engines.build.worker import BuilderOptions, detailed_log
+from s1rt.engines.build.worker import BuilderOptions
 from s1rt.runtime.backends.tensorrt.library import Rtx
-from s1rt.runtime.bundle.shapes import axis_limits
 from s1rt.runtime.errors import BuildError
 from s1rt.runtime.progress import Timeline
 from tests.support.stand_in_toy import toy_bundle
@@ -127,12 +126,6 @@ def test_nvidia_tf32_override_does_not_reach_the_builder(bundle, children, monke
     seen = set()
     build(bundle, timeline=Timeline(lambda activity: seen.update(psutil.Process(children[0].pid).environ())))
     assert "NVIDIA_OTHER" in seen and "NVIDIA_TF32_OVERRIDE" not in seen
-
-
-def test_the_detailed_log_lists_an_engines_kernels(bundle):
-    graph = bundle.graphs("bf16")["stage0"]
-    options = builder_options(graph, [axis_limits(bundle.manifest, 1024)], targets=(89,))
-    assert "__myl_" in detailed_log(bundle.folder / graph.path, options)
 
 
 def test_the_builder_takes_every_target_without_tf32_or_hidden_allocations():

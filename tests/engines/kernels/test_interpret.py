@@ -11,9 +11,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from benchmarks.interpreted import interpret_kernel
 from s1rt.engines.kernels.compile import compile_kernels
 from s1rt.engines.kernels.forests import bf16, random_inputs
-from s1rt.engines.kernels.interpret import FP32_LIMIT, SAMPLE, check_mixer, interpret_kernel, interpret_mixer
+from s1rt.engines.kernels.interpret import FP32_LIMIT, SAMPLE, check_mixer, interpret_mixer
 from s1rt.engines.kernels.launches import Launch
 from s1rt.engines.kernels.reference import emulate, error_limit, reference, relative_error
 from s1rt.runtime.bundle.manifest import Mixer

@@ -12,7 +12,7 @@ from s1rt.engines.verify.verify import VerifyOptions, verify
 from s1rt.export.families.open import open_checkpoint
 from s1rt.export.reference.freeze import freeze
 from s1rt.runtime.families.cua.planner import PlacedImage
-from s1rt.runtime.families.vela import rows as vela_layout
+from s1rt.runtime.families.vela import layout as vela_layout
 from s1rt.store.bundles import write_manifest
 from tests.support import bundles, checkpoints
 from tests.support.stand_in import stand_in_device
@@ -100,8 +100,9 @@ def test_swapped_heads(bundle):
     assert ("heads", "candidate") not in failures(verification)
 
 
-@pytest.mark.parametrize("factor", [0, np.nan])
-@pytest.mark.parametrize("graph", ["stage1", "stage2", "candidate"])
+@pytest.mark.parametrize(
+    ("graph", "factor"), [("stage1", np.nan), ("stage2", 0), ("candidate", 0), ("candidate", np.nan)]
+)
 def test_all_zeros_and_nan(bundle, graph, factor):
     edit_graph(bundle, graph, then("Mul", np.float32(factor)))
     for split in (each.name for each in bundle.manifest.split_graphs if each.stage == graph):

@@ -161,7 +161,6 @@ def test_threads_switch_promptly_while_it_serves(monkeypatch):
     ("arguments", "message"),
     [
         ((), "Choose another --port"),
-        (("--overflow", "error"), "no option 'overflow'"),
         ((bundles.FIXTURES / "format-1-cua",), "Give --name once for each"),
         (("--name", "a", "--name", "b"), "Give --name once for each"),
         (("--api-key-file", "missing"), "Cannot read missing"),

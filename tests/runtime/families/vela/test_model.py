@@ -10,8 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.identity import model_digest
+from s1rt.runtime.bundle.bundle import Bundle, model_digest
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.layout import LayoutBuilder

@@ -1,6 +1,6 @@
 import pytest
 
-from s1rt.runtime.http.host_memory import available_bytes
+from s1rt.runtime.backends.host import available_bytes
 
 MACHINE = {"proc/meminfo": "MemTotal:   90 kB\nMemAvailable:   8 kB\n"}
 V2 = {

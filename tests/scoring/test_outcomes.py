@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from s1rt.scoring.differences import Difference, difference
-from s1rt.scoring.outcomes import MarkedSpan, Outcome
+from s1rt.scoring.outcomes import Difference, MarkedSpan, Outcome, difference
 
 
 def test_options_are_matched_by_name_and_not_by_place():

@@ -1,10 +1,10 @@
-"""Writes a file so that a reader sees the old content or the new, and never a part of either."""
+"""Where s1rt may write, and how it writes a file so that no reader sees a part of it."""
 
 import os
 import re
 from pathlib import Path
 
-from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.errors import S1rtError, StorageError
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -22,3 +22,15 @@ def local_path(output: Path) -> Path:
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:(/|$)", str(output)):
         raise S1rtError("An output must be a local path, not a URL. Write it locally, and then upload it.")
     return output
+
+
+def cache_folder() -> Path:
+    folder = Path(
+        os.environ.get("S1RT_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "s1rt")
+    )
+    try:
+        return folder.expanduser()
+    except RuntimeError as error:
+        raise StorageError(
+            f"There is no home folder for the cache {folder}. Set S1RT_CACHE to a folder's full path."
+        ) from error
