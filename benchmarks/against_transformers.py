@@ -53,13 +53,13 @@ class Stock:
     def run(self, trees: Sequence[Tree]) -> list[torch.Tensor]:
         """The last hidden state of each block."""
         states = []
-        for tree, branches in trimmed_blocks(trees):
-            if len(branches) == 1:  # one call is faster than two
-                states.append(self._last_state([tree.prefix, branches[0].ids], None))
+        for tree, blocks in trimmed_blocks(trees):
+            if len(blocks) == 1:  # one call is faster than two
+                states.append(self._last_state([tree.prefix, blocks[0].ids], None))
                 continue
             cache = DynamicCache(config=self._model.config)
             self._last_state([tree.prefix], cache)
-            states += [self._last_state([branch.ids], copy.deepcopy(cache)) for branch in branches]
+            states += [self._last_state([trimmed.ids], copy.deepcopy(cache)) for trimmed in blocks]
         return [state.cpu() for state in states]
 
     def _last_state(self, parts: list[Ints], cache: DynamicCache | None) -> torch.Tensor:

@@ -88,9 +88,9 @@ class Server:
         log = ""
         while line := self._lines.get():
             log += line
-            if line.startswith(wanted):
+            if line.rstrip().endswith(wanted):
                 return log
-            if line.startswith("The reload failed"):
+            if "The reload failed" in line:
                 break
         sys.exit(log)
 

@@ -21,11 +21,11 @@ from typing import Literal, get_args
 import numpy as np
 import onnx_ir as ir
 
-from s1rt.engines.verify.alone import limits_for
 from s1rt.engines.verify.cases import plan_cases
 from s1rt.engines.verify.coverage import samples_of
 from s1rt.engines.verify.emulation import is_cast_to_bf16, open_graph
 from s1rt.engines.verify.expected import Emulated, as_kernels, emulate_graphs
+from s1rt.engines.verify.per_layer import limits_for
 from s1rt.engines.verify.run import steps_of
 from s1rt.runtime.bundle.bundle import FROZEN, Bundle
 from s1rt.runtime.bundle.manifest import EngineKind, Graph

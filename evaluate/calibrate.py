@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from s1rt.evaluate.deciding import Answer, Progress, TemporaryList, outcome_of, planned, run_rows
+from s1rt.evaluate.deciding import DecidedRow, Progress, TemporaryList, outcome_of, planned, run_rows
 from s1rt.evaluate.label_values import questions_of
 from s1rt.evaluate.labels import LabelCounts, LabelledRows
 from s1rt.evaluate.ledger import Ledger, paired
@@ -67,7 +67,7 @@ def calibrate(
     data: dict[str, TemperatureData] = {}
     with TemporaryList[_Scored]() as rows:
 
-        def keep(answer: Answer) -> None:
+        def keep(answer: DecidedRow) -> None:
             scored = _Scored(
                 answer.row, answer.logits if answer.plan else None, _is_held_out(answer.row, holdout)
             )

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from s1rt.evaluate.deciding import Answer, Progress, TemporaryList, outcome_of, run_rows
+from s1rt.evaluate.deciding import DecidedRow, Progress, TemporaryList, outcome_of, run_rows
 from s1rt.evaluate.examples import KEPT, Examples, described, example, named
 from s1rt.evaluate.intervals import wilson
-from s1rt.evaluate.label_values import Question, questions_of
+from s1rt.evaluate.label_values import LabelledQuestion, questions_of
 from s1rt.evaluate.labels import Label, LabelCounts, LabelledRows
 from s1rt.evaluate.ledger import Ledger, judged_metrics, paired
 from s1rt.evaluate.limits import limit_on
@@ -28,7 +28,7 @@ from s1rt.scoring.tallies import tally
 class _RowResult:
     """What one model said of one row, by question. All are empty if it refused, but for the labels."""
 
-    questions: dict[str, Question]
+    questions: dict[str, LabelledQuestion]
     outcomes: dict[str, Outcome]
     labels: dict[str, Label]
 
@@ -84,7 +84,7 @@ def compare(
     return replace(comparison, limits=tuple(limits))
 
 
-def _row_result(input: LabelledRows, answer: Answer) -> _RowResult:
+def _row_result(input: LabelledRows, answer: DecidedRow) -> _RowResult:
     decisions = answer.decisions()
     questions, outcomes = questions_of(decisions), {name: outcome_of(d) for name, d in decisions.items()}
     return _RowResult(questions, outcomes, input.labels(answer.row, questions))
@@ -130,7 +130,7 @@ class _QuestionTally:
         self._examples = Examples()
         self._old, self._new = Ledger(), Ledger()
 
-    def add(self, row: Row, question: Question, old: Outcome | None, new: Outcome | None) -> bool:
+    def add(self, row: Row, question: LabelledQuestion, old: Outcome | None, new: Outcome | None) -> bool:
         """Say whether a decision changed. It did if one side refused the row."""
         found = difference(old, new) if old and new else Difference(changed=True, movement=None)
         self._rows += 1

@@ -31,7 +31,7 @@ _REFUSALS_KEPT = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Answer:
+class DecidedRow:
     row: Row
     plan: Plan | None
     """None if the row was refused."""
@@ -46,17 +46,21 @@ class Answer:
         return {each.question: each for each in self.plan.decisions(self.logits)} if self.plan else {}
 
 
-def planned(row: Row, planner: Planner) -> Answer:
+def planned(row: Row, planner: Planner) -> DecidedRow:
     """Plan a row for this model, whichever one it names: traffic names the model that it was sent to."""
     request = row.request | {"model": planner.name} if isinstance(row.request, dict) else row.request
     try:
-        return Answer(row, replace(row, request=request).plan(planner))
+        return DecidedRow(row, replace(row, request=request).plan(planner))
     except RequestError as error:
-        return Answer(row, None, refusal=str(error))
+        return DecidedRow(row, None, refusal=str(error))
 
 
 def run_rows(
-    choice: ModelChoice, rows: Iterable[Row], total: int, take: Callable[[Answer], None], progress: Progress
+    choice: ModelChoice,
+    rows: Iterable[Row],
+    total: int,
+    take: Callable[[DecidedRow], None],
+    progress: Progress,
 ) -> Run:
     """Load a model, give `take` its answer to each row, and release it."""
     start = time.perf_counter()
@@ -91,12 +95,12 @@ def run_rows(
         )
 
 
-def _answers(model: Model[Planner], rows: Iterator[Row]) -> Iterator[Answer]:
+def _answers(model: Model[Planner], rows: Iterator[Row]) -> Iterator[DecidedRow]:
     """Run one group of rows at a time, while the next is planned and the last is scored.
 
     A group is always packed into the same passes, so on the CPU every run gives the same digits.
     """
-    group: list[Answer] = []
+    group: list[DecidedRow] = []
     running = _submit(model, group)
     try:
         while (following := [planned(row, model.planner) for row in islice(rows, _GROUP)]) or group:
@@ -107,7 +111,7 @@ def _answers(model: Model[Planner], rows: Iterator[Row]) -> Iterator[Answer]:
         running.cancel()
 
 
-def _submit(model: Model[Planner], group: Sequence[Answer]) -> Future[list[Floats]]:
+def _submit(model: Model[Planner], group: Sequence[DecidedRow]) -> Future[list[Floats]]:
     try:
         return model.submit(*(answer.plan for answer in group if answer.plan))
     except RequestError as error:  # one of them is longer than the backend's largest pass
@@ -116,12 +120,14 @@ def _submit(model: Model[Planner], group: Sequence[Answer]) -> Future[list[Float
         return refused
 
 
-def _finish(model: Model[Planner], group: Sequence[Answer], running: Future[list[Floats]]) -> list[Answer]:
+def _finish(
+    model: Model[Planner], group: Sequence[DecidedRow], running: Future[list[Floats]]
+) -> list[DecidedRow]:
     try:
         logits = iter(running.result())
     except RequestError as error:
         if len(group) == 1:
-            return [Answer(group[0].row, None, refusal=str(error))]
+            return [DecidedRow(group[0].row, None, refusal=str(error))]
         return [_finish(model, [alone], _submit(model, [alone]))[0] for alone in group]
     blocks = (sum(len(tree.blocks) for tree in answer.plan.trees) if answer.plan else 0 for answer in group)
     return [replace(a, logits=list(islice(logits, count))) for a, count in zip(group, blocks, strict=True)]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from s1rt.evaluate.deciding import Answer, Progress, run_rows
+from s1rt.evaluate.deciding import DecidedRow, Progress, run_rows
 from s1rt.evaluate.label_values import questions_of
 from s1rt.evaluate.labels import LabelCounts, LabelledRows
 from s1rt.evaluate.limits import Rule, check_limits
@@ -21,7 +21,7 @@ def evaluate(
         rule.require_question(counts.labelled)
     cards: dict[str, Scorecard] = defaultdict(Scorecard)
 
-    def score(answer: Answer) -> None:
+    def score(answer: DecidedRow) -> None:
         row, decisions = answer.row, answer.decisions()
         for name, label in input.labels(row, questions_of(decisions)).items():
             cards[name].add(row, label.kind, label.expected, decisions.get(name), answer.truncated)

@@ -30,7 +30,7 @@ class LabelError(ValueError):
 
 
 @dataclass(frozen=True)
-class Question:
+class LabelledQuestion:
     """What a label must fit. The request tells some of it, and a decision all."""
 
     kind: str
@@ -40,7 +40,7 @@ class Question:
     inputs: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
     @classmethod
-    def asked(cls, question: object) -> "Question":
+    def asked(cls, question: object) -> "LabelledQuestion":
         if not isinstance(question, dict) or question.get("type") not in _KINDS:
             return cls(UNKNOWN)
         criteria = question.get("criteria")
@@ -52,18 +52,18 @@ class Question:
         return cls(question["type"], tuple(map(_text, criteria)) if isinstance(criteria, dict | list) else ())
 
     @classmethod
-    def decided(cls, decision: Decision) -> "Question":
+    def decided(cls, decision: Decision) -> "LabelledQuestion":
         if not isinstance(decision, SpanDecision):
             return cls(decision.kind, decision.names)
         assert decision.decoder
         return cls(decision.kind, decision.decoder.names, decision.text, decision.decoder.inputs)
 
 
-def questions_of(decisions: Mapping[str, Decision]) -> dict[str, Question]:
-    return {name: Question.decided(decision) for name, decision in decisions.items()}
+def questions_of(decisions: Mapping[str, Decision]) -> dict[str, LabelledQuestion]:
+    return {name: LabelledQuestion.decided(decision) for name, decision in decisions.items()}
 
 
-def expected_of(value: object, question: Question) -> Expected:
+def expected_of(value: object, question: LabelledQuestion) -> Expected:
     """Check a label against its question, or raise `LabelError`."""
     if question.kind == "choice":
         return Expected((_name(value, question.names),))
@@ -104,7 +104,7 @@ def _level(value: object, levels: Sequence[str]) -> int:
     return index
 
 
-def _split(value: object, question: Question) -> Sequence[object]:
+def _split(value: object, question: LabelledQuestion) -> Sequence[object]:
     """List the names in a set's label. A cell may part them with semicolons, bars or commas."""
     if isinstance(value, list):
         return value
@@ -115,7 +115,7 @@ def _split(value: object, question: Question) -> Sequence[object]:
     return [part.strip(" '\"") for part in text.strip("[] ").split(separator) if part.strip()]
 
 
-def _span(item: object, question: Question) -> MarkedSpan:
+def _span(item: object, question: LabelledQuestion) -> MarkedSpan:
     """Check a span, and move it from its input to its place in the decision's text."""
     fields = item if isinstance(item, dict) else {}
     start, end = _whole_number(fields.get("start")), _whole_number(fields.get("end"))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from s1rt.evaluate.label_values import UNKNOWN, LabelError, Question, expected_of, json_or_text
+from s1rt.evaluate.label_values import UNKNOWN, LabelError, LabelledQuestion, expected_of, json_or_text
 from s1rt.runtime.api.files import EXPECTED
 from s1rt.runtime.api.json_checks import quoted
 from s1rt.runtime.batch.columns import listed
@@ -65,18 +65,18 @@ class LabelledRows:
         }
         return {name: value for name, value in (*cells.items(), *given.items()) if not _is_blank(value)}
 
-    def labels(self, row: Row, decided: Mapping[str, Question]) -> dict[str, Label]:
+    def labels(self, row: Row, decided: Mapping[str, LabelledQuestion]) -> dict[str, Label]:
         """Check a row's labels: against the questions as they were `decided`, or else as they are asked."""
         asked, labels = self.questions(row), {}
         for name, value in self.values(row).items():
-            question = decided.get(name) or Question.asked(asked.get(name))
+            question = decided.get(name) or LabelledQuestion.asked(asked.get(name))
             known = self._kinds.get(name, UNKNOWN)
             if UNKNOWN not in (known, question.kind) and known != question.kind:
                 fault = f"{quoted(name)} is a {question.kind} here, but a {known} in earlier rows."
                 raise self._error(row, f"{fault} Give each a name of its own.")
             self._kinds[name] = question.kind if known == UNKNOWN else known
             if question.kind == UNKNOWN:  # so that a refused row still misses its label
-                question = Question(known)
+                question = LabelledQuestion(known)
             try:
                 labels[name] = Label(self._kinds[name], expected_of(value, question))
             except LabelError as error:

@@ -124,7 +124,7 @@ def _known_answer(checkpoint: Checkpoint, folder: Path) -> KnownAnswer:
     answers, reached = [], set[str]()
     for case in frozen.cases:
         trees = checkpoint.planner.plan(case.request).trees
-        heads = {branch.head for _, branches in trimmed_blocks(trees) for branch in branches}
+        heads = {trimmed.head for _, blocks in trimmed_blocks(trees) for trimmed in blocks}
         if not heads <= reached:
             answers.append(_answer_of(case, heads, frozen.gates))
             reached |= heads

@@ -17,7 +17,7 @@ from s1rt.runtime.api.files import read_requests
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.bundle import FROZEN
 from s1rt.runtime.bundle.formats import FAILED
-from s1rt.runtime.bundle.manifest import FORMAT, EngineKind, TensorRtEdition
+from s1rt.runtime.bundle.manifest import FORMAT, EngineKind, TensorRtFlavour
 from s1rt.runtime.bundle.shapes import pass_tokens
 from s1rt.runtime.families.cua.config import Modality
 from s1rt.runtime.files.paths import local_path
@@ -42,7 +42,7 @@ def compile(
     modality: Modality | None = None,
     gpu: str = "rtx4090",
     max_tokens: int | None = None,
-    tensorrt: TensorRtEdition = "rtx",
+    tensorrt: TensorRtFlavour = "rtx",
     engines: EngineKind | None = None,
     precision: str = "fp32",
     smoothing: str | PathLike[str] | None = None,

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.live_server import Reply
+from benchmarks.live_server import Reply, get, started
 from benchmarks.load import Traffic
 
 OLD, NEW = ({"answers": {"q": {"noul": value}}, "spans": [1]} for value in (0.25, 0.75))
@@ -30,3 +30,9 @@ def test_an_answer_is_held_to_that_of_the_model_it_names(status, digest, answer,
 
     traffic = Traffic(SimpleNamespace(send=send), [b""], 1e-5, {("old", b""): OLD, ("new", b""): NEW})
     assert asyncio.run(traffic.ask(0)) == outcome
+
+
+def test_the_benchmark_sees_the_server_start_and_reload(vela_bundle):
+    with started(vela_bundle, "cpu") as server:
+        asyncio.run(server.reload(vela_bundle))
+        assert asyncio.run(server.send(get("/health"))).status == 200

@@ -48,7 +48,7 @@ class Workload:
 
     @property
     def forest(self) -> Forest:
-        return [(len(p.tree.prefix), [len(block.ids) for block in p.branches]) for p in self.pieces]
+        return [(len(p.tree.prefix), [len(block.ids) for block in p.blocks]) for p in self.pieces]
 
     def shortened(self, prefix: int, blocks: int, block: int) -> Self:
         """Keep the start of the first tree's prefix, and those of its first blocks."""

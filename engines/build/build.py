@@ -29,7 +29,7 @@ from s1rt.runtime.bundle.manifest import (
     GraphFile,
     Kernel,
     Profile,
-    TensorRtEdition,
+    TensorRtFlavour,
 )
 from s1rt.runtime.bundle.shapes import CHUNK, SHORT_TOKENS, axis_limits, pass_tokens, shape_at
 from s1rt.runtime.errors import BackendError, BuildError, BundleError
@@ -76,7 +76,7 @@ def build(
     *,
     gpu: str = "rtx4090",
     max_tokens: int | None = None,
-    flavour: TensorRtEdition = "rtx",
+    flavour: TensorRtFlavour = "rtx",
     engines: EngineKind | None = None,
     timeline: Timeline | None = None,
 ) -> Bundle:
@@ -134,7 +134,7 @@ def build(
     return _with_build(bundle, record, files)
 
 
-def require_builder(gpu: str, flavour: TensorRtEdition, engines: EngineKind | None = None) -> None:
+def require_builder(gpu: str, flavour: TensorRtFlavour, engines: EngineKind | None = None) -> None:
     """Fail if this machine cannot build such engines for a newly exported bundle."""
     card_named(gpu)
     _builder(flavour, engines or "split")
@@ -143,7 +143,7 @@ def require_builder(gpu: str, flavour: TensorRtEdition, engines: EngineKind | No
 def builder_options(
     graph: GraphFile,
     profiles: Iterable[Mapping[str, int]],
-    flavour: TensorRtEdition = "rtx",
+    flavour: TensorRtFlavour = "rtx",
     targets: tuple[int, ...] = RTX_TARGETS,
 ) -> BuilderOptions:
     """Describe how to build a graph, given each profile's `axis_limits`."""
@@ -179,7 +179,7 @@ def _kind(bundle: Bundle, asked: EngineKind | None) -> EngineKind:
     return asked or ("split" if bundle.manifest.split_graphs else "staged")
 
 
-def _builder(flavour: TensorRtEdition, kind: EngineKind) -> _Builder:
+def _builder(flavour: TensorRtFlavour, kind: EngineKind) -> _Builder:
     if kind not in (kinds := get_args(EngineKind)):
         raise BuildError(f"The engines must be {' or '.join(kinds)}, not {kind!r}.")
     library = library_for(flavour, BuildError)

@@ -22,7 +22,7 @@ import msgspec
 
 from s1rt.engines.build.log import Log
 from s1rt.runtime.backends.tensorrt.library import Library, library_for
-from s1rt.runtime.bundle.manifest import TensorRtEdition
+from s1rt.runtime.bundle.manifest import TensorRtFlavour
 from s1rt.runtime.errors import BuildError, S1rtError
 from s1rt.runtime.files.text import encode_json
 
@@ -43,7 +43,7 @@ class ShapeRange:
 
 @dataclass(frozen=True)
 class BuilderOptions:
-    flavour: TensorRtEdition
+    flavour: TensorRtFlavour
     targets: tuple[int, ...]
     profiles: tuple[dict[str, ShapeRange], ...]
     """Each by input name."""
@@ -148,7 +148,7 @@ def _serve(parent: int) -> None:
         return
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what native code prints must not pass for a reply
-    logs: dict[TensorRtEdition, Log] = {}  # TensorRT keeps using the first logger that it is given
+    logs: dict[TensorRtFlavour, Log] = {}  # TensorRT keeps using the first logger that it is given
     for line in sys.stdin.buffer:
         job = msgspec.json.decode(line, type=BuildJob)
         try:

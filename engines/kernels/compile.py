@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 import s1rt.engines.kernels
-from s1rt.engines.kernels.launches import KERNELS, Interface, Launch, Usage, buffers_of, launches_of
+from s1rt.engines.kernels.launches import KERNELS, Interface, Launch, Resources, buffers_of, launches_of
 from s1rt.runtime.bundle.manifest import Kernel, Mixer
 from s1rt.runtime.bundle.shapes import CHUNK
 from s1rt.runtime.errors import BuildError, S1rtError
@@ -33,7 +33,7 @@ _PTX, _CUBIN, _INTERFACE, _USAGE = "kernel.ptx", "kernel.cubin", "interface.json
 @dataclass(frozen=True)
 class CompiledKernel:
     kernel: Kernel
-    usage: Usage
+    usage: Resources
     cubin: CacheEntry
     ptx: Path
     """What the cubin was made from. A driver can compile it for a newer card, unless it is SM90's."""
@@ -127,7 +127,7 @@ def _cubin(mixer: Mixer, launch: Launch, target: int, ptx: CacheEntry) -> Compil
             if buffer.scratch and name in interface.parameters
         },
     )
-    return CompiledKernel(kernel, read_json(cubin.folder / _USAGE, Usage), cubin, ptx.folder / _PTX)
+    return CompiledKernel(kernel, read_json(cubin.folder / _USAGE, Resources), cubin, ptx.folder / _PTX)
 
 
 def _code_key() -> object:

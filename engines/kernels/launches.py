@@ -32,7 +32,7 @@ _SMALLEST_TILE = 16  # of a matrix product
 
 
 @dataclass(frozen=True)
-class Buffer:
+class KernelBuffer:
     element: Element
     size: int
     """Elements per token, or per chunk if it is scratch."""
@@ -85,7 +85,7 @@ class Interface:
 
 
 @dataclass(frozen=True)
-class Usage:
+class Resources:
     """What one thread takes up."""
 
     registers: int
@@ -98,33 +98,33 @@ def launches_of(mixer: Mixer) -> tuple[Launch, ...]:
     return kinds[mixer.kind](mixer)
 
 
-def buffers_of(mixer: Mixer) -> dict[str, Buffer]:
+def buffers_of(mixer: Mixer) -> dict[str, KernelBuffer]:
     """Return the buffers that grow with a pass, apart from `chunk_table`."""
-    output = Buffer("bf16", mixer.heads * mixer.value_size)
+    output = KernelBuffer("bf16", mixer.heads * mixer.value_size)
     if mixer.kind == "segment_attention":
         return dict.fromkeys(("query", "key", "value", "output"), output)
     if mixer.kind == "attention":
         return {
-            "query": Buffer("bf16", mixer.heads * mixer.key_size),
-            "key": Buffer("bf16", mixer.key_heads * mixer.key_size),
-            "value": Buffer("bf16", mixer.key_heads * mixer.value_size),
+            "query": KernelBuffer("bf16", mixer.heads * mixer.key_size),
+            "key": KernelBuffer("bf16", mixer.key_heads * mixer.key_size),
+            "value": KernelBuffer("bf16", mixer.key_heads * mixer.value_size),
             "gate": output,
             "output": output,
         }
-    gates = Buffer("fp32", mixer.heads)
+    gates = KernelBuffer("fp32", mixer.heads)
     squares = mixer.heads * CHUNK * CHUNK
     state = mixer.heads * _tile(mixer.key_size) * _tile(mixer.value_size)
     channels = 2 * mixer.key_heads * mixer.key_size + output.size
     return {
-        "qkv": Buffer("fp32" if mixer.fp32_input else "bf16", channels),
-        "previous": Buffer("i32", mixer.conv_width - 1),
+        "qkv": KernelBuffer("fp32" if mixer.fp32_input else "bf16", channels),
+        "previous": KernelBuffer("i32", mixer.conv_width - 1),
         "log_decay": gates,
         "beta": gates,
-        "query_keys": Buffer("bf16", mixer.key_heads * 2 * CHUNK * _tile(mixer.key_size), scratch=True),
-        "transforms": Buffer("fp16", squares, scratch=True),
-        "scores": Buffer("bf16", squares, scratch=True),
-        "factors": Buffer("fp32", mixer.heads * FACTORS * CHUNK, scratch=True),
-        "states": Buffer("fp32", -(-state // CHUNKS_PER_STATE), scratch=True),
+        "query_keys": KernelBuffer("bf16", mixer.key_heads * 2 * CHUNK * _tile(mixer.key_size), scratch=True),
+        "transforms": KernelBuffer("fp16", squares, scratch=True),
+        "scores": KernelBuffer("bf16", squares, scratch=True),
+        "factors": KernelBuffer("fp32", mixer.heads * FACTORS * CHUNK, scratch=True),
+        "states": KernelBuffer("fp32", -(-state // CHUNKS_PER_STATE), scratch=True),
         "output": output,
     }
 

@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 from triton.compiler import ASTSource
 
-from s1rt.engines.kernels.launches import TRITON_LOCK, Interface, Launch, Usage
+from s1rt.engines.kernels.launches import TRITON_LOCK, Interface, Launch, Resources
 from s1rt.runtime.errors import BuildError
 
 _WARP = 32
@@ -47,7 +47,7 @@ def generate_ptx(launch: Launch, target: int) -> tuple[str, Interface]:
     return text, Interface(metadata.name, metadata.num_warps * _WARP, metadata.shared, parameters)
 
 
-def assemble(ptx: Path, target: int, cubin: Path) -> Usage:
+def assemble(ptx: Path, target: int, cubin: Path) -> Resources:
     """Write the cubin for a target."""
     # Triton 3.9 passes the same allocator level, to avoid a fault in ptxas 13.
     options = ["-v", "--regAllocOptLevel=2", f"--gpu-name={sm_arch_from_capability(target)}"]
@@ -55,7 +55,7 @@ def assemble(ptx: Path, target: int, cubin: Path) -> Usage:
     usage = re.search(r"(\d+) bytes spill stores.*?Used (\d+) registers", run.stderr, re.DOTALL)
     if run.returncode or not usage:
         raise BuildError(f"ptxas could not compile a kernel for SM{target}: {run.stderr.strip()}")
-    return Usage(registers=int(usage[2]), spilled_bytes=int(usage[1]))
+    return Resources(registers=int(usage[2]), spilled_bytes=int(usage[1]))
 
 
 def _ptxas(ptx: Path, target: int) -> str:

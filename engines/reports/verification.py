@@ -27,7 +27,7 @@ MOST_CHANGES = 100
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TargetChecks:
     """How one target fared."""
 
     target: Target
@@ -51,9 +51,9 @@ class Outcome:
         return _tally(self.checks) + (f", {cached} on cached outputs" if cached else "")
 
 
-def outcomes(verification: Verification) -> list[Outcome]:
+def by_target(verification: Verification) -> list[TargetChecks]:
     return [
-        Outcome(target, tuple(check for check in verification.checks if check.target == target.name))
+        TargetChecks(target, tuple(check for check in verification.checks if check.target == target.name))
         for target in verification.targets
     ]
 
@@ -72,7 +72,7 @@ def standing(verification: Verification) -> str:
 
 def gpu_evidence(verification: Verification) -> str:
     """What is known of the engines on a GPU. Only the record counts: other targets run there too."""
-    ran = any(each.checks for each in outcomes(verification) if each.target.evidence is Evidence.GPU)
+    ran = any(each.checks for each in by_target(verification) if each.target.evidence is Evidence.GPU)
     sentences = [] if ran else ["Nothing ran on a GPU in this verification."]
     if record := verification.qualification:
         lead = "These engines" if ran and verification.passed else "Earlier, these engines"
@@ -113,7 +113,7 @@ def verification_report(
             Cell(each.target.evidence if each.checks else "none"),
             Cell(each.summary),
         ]
-        for each in outcomes(public)
+        for each in by_target(public)
     ]
     return Document(
         f"Passed, {standing(verification)}" if verification.passed else "Failed",
@@ -126,7 +126,7 @@ def verification_report(
             "run": verification,
             "Evidence": Evidence,
             "gpu_evidence": gpu_evidence(verification),
-            "outcomes": outcomes(verification),
+            "outcomes": by_target(verification),
             "titles": {target.name: target.title for target in verification.targets},
             "changes": sorted(verification.changes, key=lambda change: change.allowed)[:MOST_CHANGES],
             "drift_chart": drift_chart,
@@ -146,7 +146,7 @@ def verification_report(
                 for each in sorted(public.changes, key=lambda change: change.allowed)
             ],
         },
-        tests=[test for outcome in outcomes(public) for test in _tests(outcome)],
+        tests=[test for found in by_target(public) for test in _tests(found)],
     )
 
 
@@ -166,11 +166,11 @@ def _failure(check: Check) -> str:
     return f"{check.place}, in {check.target}: {check.detail or measurements(check)}"
 
 
-def _tests(outcome: Outcome) -> Iterator[TestCase]:
-    place = outcome.target.title, f"s1rt.{outcome.target.name}"
-    if not outcome.checks:
-        yield TestCase(*place, "all checks", skipped=outcome.summary)
-    for check in outcome.checks:
+def _tests(found: TargetChecks) -> Iterator[TestCase]:
+    place = found.target.title, f"s1rt.{found.target.name}"
+    if not found.checks:
+        yield TestCase(*place, "all checks", skipped=found.summary)
+    for check in found.checks:
         lines = (check.detail, measurements(check), "The outputs were cached." if check.cached else "")
         failure = None if check.passed else check.detail or measurements(check)
         yield TestCase(

@@ -140,8 +140,8 @@ class PackedCase:
     def _tokens_by_pass(self, head_rows_only: bool) -> list[Ints]:
         starts, by_pass = block_starts(self.planned.trees), []
         for piece, packed in zip(self.pieces, self.passes, strict=True):
-            runs = [(starts[piece.branches[0].index][0], len(piece.tree.prefix))]
-            runs += [(starts[block.index][1], len(block.ids)) for block in piece.branches]
+            runs = [(starts[piece.blocks[0].index][0], len(piece.tree.prefix))]
+            runs += [(starts[block.index][1], len(block.ids)) for block in piece.blocks]
             numbers = np.concatenate(
                 [np.arange(first, first + count, dtype=np.int32) for first, count in runs]
             )
@@ -201,7 +201,7 @@ def shared_groups(cases: Sequence[PackedCase], capacity: Size) -> list[list[Piec
             group.append(piece)
     for group in (group for group in groups if len(group) == 1):
         (alone,) = group
-        neighbour = Piece(replace(alone.tree, image=None), alone.branches, replace(alone.size, images=0))
+        neighbour = Piece(replace(alone.tree, image=None), alone.blocks, replace(alone.size, images=0))
         if (neighbour.size + alone.size).within(capacity):
             group.insert(0, neighbour)
     return [group for group in groups if len(group) > 1]

@@ -44,7 +44,7 @@ class ProbePass:
 
     def pieces(self) -> list[Piece]:
         """Copy the pieces, since a pass tells its blocks apart by identity."""
-        return [replace(s.piece, branches=tuple(map(replace, s.piece.branches))) for s in self.samples]
+        return [replace(s.piece, blocks=tuple(map(replace, s.piece.blocks))) for s in self.samples]
 
     def label(self, sample: Sample) -> str:
         if len(self.samples) == 1:
@@ -127,9 +127,9 @@ def probe_passes(samples: Sequence[Sample], build: Build, buckets: Sequence[rang
 def _probe(source: Sample, tokens: int) -> Sample:
     """Make one segment of this length from another sample's tokens, in a seeded random order."""
     piece = source.piece
-    known = np.concatenate([piece.tree.prefix, *(branch.ids for branch in piece.branches)])
+    known = np.concatenate([piece.tree.prefix, *(trimmed.ids for trimmed in piece.blocks)])
     ids = np.random.default_rng(tokens).choice(known, tokens)
     name = f"a probe of {tokens:,} tokens"
-    tree = Tree(ids, (Block(name, ids[:0], _MovedReadout(piece.branches[0].block.readout, tokens)),))
+    tree = Tree(ids, (Block(name, ids[:0], _MovedReadout(piece.blocks[0].block.readout, tokens)),))
     (made,) = split([tree], Size(SHORT_TOKENS + tokens, SHORT_TOKENS, SHORT_TOKENS))
     return Sample(name, made)

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from s1rt.engines.verify.alone import Errors, limits_for
 from s1rt.engines.verify.cases import PlannedCase
 from s1rt.engines.verify.compare import Pair, compare_or_fail, grouped
 from s1rt.engines.verify.coverage import ProbePass, Sample, graphs_reached, probe_passes, samples_of
 from s1rt.engines.verify.expected import Emulated, emulate_graphs
 from s1rt.engines.verify.judge import Setup
+from s1rt.engines.verify.per_layer import LayerErrors, limits_for
 from s1rt.engines.verify.results import Check, ComparedArrays, Finding, Measure, Note
 from s1rt.engines.verify.run import graphs_of, steps_of
 from s1rt.runtime.backends.contract import Backend, Program
@@ -41,7 +41,7 @@ class DeviceChecks:
     @property
     def coverage(self) -> Coverage:
         pieces, passes = [sample.piece for sample in self._samples], (*self._singles, *self._filled)
-        reached = graphs_reached([p.tree for p in pieces], [block for p in pieces for block in p.branches])
+        reached = graphs_reached([p.tree for p in pieces], [block for p in pieces for block in p.blocks])
         buckets = [b[-1] for b in token_buckets(self._build) if any(each.tokens in b for each in passes)]
         return Coverage(
             graphs=tuple(sorted(reached)),
@@ -89,16 +89,16 @@ class DeviceChecks:
                     yield Check.from_faults(name, "structure", "whole passes", [str(error)])
                     return
                 for number, sample in enumerate(probe_pass.samples, 1):
-                    for branch in sample.piece.branches:
+                    for trimmed in sample.piece.blocks:
                         _, logits = next(blocks)
                         case = sample.case
                         expected = (
-                            case.frozen.logits[branch.index] if case else probed.setdefault(sample, logits)
+                            case.frozen.logits[trimmed.index] if case else probed.setdefault(sample, logits)
                         )
                         gates = self._setup.gates.of_case(sample.name).at(Precision.BF16)
-                        label = f"block {branch.block.name} of request {number}, {probe_pass.label(sample)}"
-                        pair = Pair(expected, logits, gates.tensors.get(branch.head))
-                        labelled.append((branch.head, label, pair))
+                        label = f"block {trimmed.block.name} of request {number}, {probe_pass.label(sample)}"
+                        pair = Pair(expected, logits, gates.tensors.get(trimmed.head))
+                        labelled.append((trimmed.head, label, pair))
         for head, pairs in grouped(labelled):
             gate = self._setup.gates.at(Precision.BF16).tensors.get(head)
             yield from compare_or_fail(name, "logits", f"{head} in whole passes", pairs, gate)
@@ -122,7 +122,7 @@ class DeviceChecks:
         self, graph: Graph, place: str, runs: _Runs, passes: Mapping[ProbePass, Pass]
     ) -> Iterator[Finding]:
         limits = dict(zip(runs, limits_for([run.outputs for run in runs.values()]), strict=True))
-        found: list[tuple[str, Errors]] = []
+        found: list[tuple[str, LayerErrors]] = []
         for probe_pass in self._singles if graph.role == "encoder" else passes:
             for name, values in self._run(graph, probe_pass, passes[probe_pass], runs).items():
                 own = [limits[sample.piece][name] for sample in probe_pass.samples]
@@ -147,8 +147,8 @@ class DeviceChecks:
             results |= self._backend.run(Program(step.alone(joined).steps, fetch))
         return results
 
-    def _judged(self, place: str, found: Sequence[tuple[str, Errors]]) -> Iterator[Finding]:
-        worst = Errors.worst([errors for _, errors in found])
+    def _judged(self, place: str, found: Sequence[tuple[str, LayerErrors]]) -> Iterator[Finding]:
+        worst = LayerErrors.worst([errors for _, errors in found])
         where, errors = max(found, key=lambda pair: pair[1].share)
         token, mean, slope = (self._tightened(each) for each in (worst.token, worst.mean, worst.slope))
         faults = [

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from s1rt.engines.kernels.reference import emulate
-from s1rt.engines.verify.alone import Expected
 from s1rt.engines.verify.emulation import Compute, add_output, emulate_bf16, open_graph
+from s1rt.engines.verify.per_layer import Reference
 from s1rt.engines.verify.run import Tensors, steps_of, still_needed
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Graph
@@ -25,7 +25,7 @@ class Emulated:
 
     earlier: Tensors
     """The outputs of earlier graphs, among which are this one's inputs."""
-    outputs: Mapping[str, Expected]
+    outputs: Mapping[str, Reference]
 
 
 def emulate_graphs(bundle: Bundle, pieces: Sequence[Piece]) -> Iterator[tuple[Graph, dict[Piece, Emulated]]]:
@@ -48,14 +48,14 @@ def emulate_graphs(bundle: Bundle, pieces: Sequence[Piece]) -> Iterator[tuple[Gr
         else:
             rounded = _run(open_graph(bundle, graph.variants["bf16"], emulate_bf16), feeds)
 
-        expected: dict[Piece, list[tuple[str, Expected]]] = {piece: [] for piece, _ in steps}
+        expected: dict[Piece, list[tuple[str, Reference]]] = {piece: [] for piece, _ in steps}
         later = {each.name for each in order[index + 1 :]}
         after = {piece: still_needed(passes[piece], tensors[piece], later) for piece in pieces}
         for (piece, step), twin, emulated in zip(steps, exact, rounded, strict=True):
             for name, spec in step.outputs(graph.variants["bf16"]).items():
                 rows = _rows(twin[spec.name])
                 terms = _terms(twin, rows) if name == step.output else []
-                expected[piece].append((name, Expected(rows, _rows(emulated[spec.name]), terms or [rows])))
+                expected[piece].append((name, Reference(rows, _rows(emulated[spec.name]), terms or [rows])))
                 after[piece][name] = emulated[spec.name]
         yield graph, {piece: Emulated(tensors[piece], dict(own)) for piece, own in expected.items()}
         tensors = dict(after)
@@ -71,7 +71,7 @@ def as_kernels(bundle: Bundle, graph: Graph, piece: Piece, feed: Mapping[str, Ar
     inputs = dict(feed)
     for (name, shape), file in zip(graph.mixer.weights.items(), graph.variants["bf16"].weights, strict=True):
         inputs[name] = np.fromfile(bundle.folder / file, np.float32).reshape(shape)
-    forest = [(len(piece.tree.prefix), [len(branch.ids) for branch in piece.branches])]
+    forest = [(len(piece.tree.prefix), [len(trimmed.ids) for trimmed in piece.blocks])]
     return {"output": emulate(graph.mixer, forest, inputs)}
 
 

@@ -23,10 +23,10 @@ from s1rt.engines.verify.run import (
     GraphError,
     GraphOutputs,
     RunGraphs,
+    frozen_groups,
     graphs_of,
     run_on_cpu,
     running_order,
-    stretches,
 )
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.ort.cpu import CpuBackend
@@ -146,12 +146,12 @@ def _check_graphs(
 
     Returns the outputs after the last graph, or None if one of them failed to run.
     """
-    for stretch in stretches(graphs):
-        graph = stretch[-1]
+    for group in frozen_groups(graphs):
+        graph = group[-1]
         place = graph.stage or graph.name
         with setup.timeline.activity(f"verify {target.name} {place}") as activity:
             try:
-                outputs = target.run(setup.bundle, target.backend, stretch, outputs)
+                outputs = target.run(setup.bundle, target.backend, group, outputs)
             except GraphError as error:
                 yield Check.from_faults(target.name, "structure", place, [str(error)])
                 return None
@@ -246,13 +246,13 @@ def _check_shared_passes(
     for together, pieces in shared.items():
         logits = iter(outputs.logits(together))
         for piece in pieces:
-            actual = [next(logits) for _ in piece.branches]
+            actual = [next(logits) for _ in piece.blocks]
             if piece in alone:  # the others are copies that only keep a piece company
                 case, expected = alone[piece]
                 gates = target.gates(case).tensors
                 labelled += [
                     (block.head, case.label(block), Pair(single, packed, gates.get(block.head)))
-                    for block, single, packed in zip(piece.branches, expected, actual, strict=True)
+                    for block, single, packed in zip(piece.blocks, expected, actual, strict=True)
                 ]
     for head, pairs in grouped(labelled):
         place, gate = f"{head}, packed against alone", target.gates().tensors.get(head)

@@ -54,17 +54,17 @@ class GraphOutputs:
 
 
 RunGraphs = Callable[[Bundle, Backend, Sequence[Graph], GraphOutputs], GraphOutputs]
-"""Takes every pass through one of `stretches`, or raises `GraphError`."""
+"""Takes every pass through one of `frozen_groups`, or raises `GraphError`."""
 
 
-def stretches(graphs: Iterable[Graph]) -> Iterator[list[Graph]]:
+def frozen_groups(graphs: Iterable[Graph]) -> Iterator[list[Graph]]:
     """Group the graphs so that each group ends in one whose output is frozen."""
-    stretch = []
+    group = []
     for graph in graphs:
-        stretch.append(graph)
+        group.append(graph)
         if graph.stage or graph.role not in ("split", "mixer"):
-            yield stretch
-            stretch = []
+            yield group
+            group = []
 
 
 def run_on_cpu(

@@ -44,8 +44,8 @@ def gates_from(
         tensors[graph] = gate_for_states(seen)
 
     heads_alone, errors = {}, {}
-    for head in dict.fromkeys(path.branch.head for path in logits):
-        own = [pair for path, pair in logits.items() if path.branch.head == head]
+    for head in dict.fromkeys(path.trimmed.head for path in logits):
+        own = [pair for path, pair in logits.items() if path.trimmed.head == head]
         by_block = [(pair.bf16 - pair.fp32).numpy() for pair in own]
         errors[head] = np.concatenate([block.ravel() for block in by_block])
         largest = max(float(pair.fp32.abs().max()) for pair in own)
@@ -80,7 +80,7 @@ def _answer_gates(
 
     def redrawn(path: TokenPath) -> Floats:
         fp32 = logits[path].fp32.numpy()
-        drifted: Floats = fp32 + random.choice(errors[path.branch.head], fp32.shape)
+        drifted: Floats = fp32 + random.choice(errors[path.trimmed.head], fp32.shape)
         return drifted
 
     def measure(some: Cases, drifted: Callable[[TokenPath], Floats]) -> Iterator[tuple[str, Array]]:

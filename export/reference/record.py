@@ -29,7 +29,7 @@ class _Case:
         self.recordings: dict[str, Recording] = {}
         self.drifts: dict[str, Drift] = {}
         numbers = [
-            np.r_[prefix : prefix + len(p.tree.prefix), block : block + len(p.branch.ids)].astype(np.int32)
+            np.r_[prefix : prefix + len(p.tree.prefix), block : block + len(p.trimmed.ids)].astype(np.int32)
             for p, (prefix, block) in zip(self.paths, block_starts(plan.trees), strict=True)
         ]
         # With the paths laid end to end, a prefix's tokens come many times. The first of each is kept.
@@ -113,4 +113,4 @@ def _record(run: ReferenceRun, group: Sequence[_Case], case_count: int) -> dict[
 
 
 def _read_rows(path: TokenPath) -> list[Ints]:
-    return [rows for call in path.branch.calls for rows in call.rows.values()]
+    return [rows for call in path.trimmed.calls for rows in call.rows.values()]

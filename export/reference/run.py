@@ -42,11 +42,11 @@ class TokenPath:
     """A prefix and one of its blocks."""
 
     tree: Tree
-    branch: TrimmedBlock
+    trimmed: TrimmedBlock
 
     @cached_property
     def token_ids(self) -> Tensor:
-        return torch.from_numpy(np.concatenate([self.tree.prefix, self.branch.ids])).long()
+        return torch.from_numpy(np.concatenate([self.tree.prefix, self.trimmed.ids])).long()
 
     @cached_property
     def token_types(self) -> Tensor:
@@ -59,11 +59,11 @@ class TokenPath:
         if self.tree.positions is None:
             return torch.arange(len(self.token_ids)).expand(3, -1)
         prefix = torch.from_numpy(self.tree.positions).long()
-        return torch.cat([prefix, (prefix.max() + 1 + torch.arange(len(self.branch.ids))).expand(3, -1)], 1)
+        return torch.cat([prefix, (prefix.max() + 1 + torch.arange(len(self.trimmed.ids))).expand(3, -1)], 1)
 
 
 def paths_of(trees: Sequence[Tree]) -> list[TokenPath]:
-    return [TokenPath(tree, branch) for tree, branches in trimmed_blocks(trees) for branch in branches]
+    return [TokenPath(tree, trimmed) for tree, blocks in trimmed_blocks(trees) for trimmed in blocks]
 
 
 class ReferenceRun:
@@ -109,7 +109,7 @@ class ReferenceRun:
         return self._reference.rotary(path)
 
     def logits(self, path: TokenPath, final: States) -> States:
-        readout = path.branch.block.readout
+        readout = path.trimmed.block.readout
         return States(
             self._reference.logits(readout, final.fp32, bf16=False),
             self._reference.logits(readout, final.bf16, bf16=True),

@@ -124,10 +124,10 @@ def holds_too_many_values(*chunks: bytes, limit: int = MAX_BODY_VALUES) -> bool:
         if "\\" in (text := escape + piece):
             text = text.replace("\\\\", "").replace('\\"', "")
         escape = "\\" if text.endswith("\\") else ""
-        stretches = text.split('"') if '"' in text else [text]  # looking is far quicker than splitting
-        bare = "0".join(stretches[in_string::2])  # with a digit in place of each string
+        between_quotes = text.split('"') if '"' in text else [text]  # looking is far quicker than splitting
+        bare = "0".join(between_quotes[in_string::2])  # with a digit in place of each string
         count += sum(map(bare.count, ",[{")) - bare.count("[]") - bare.count("{}")
         if count > limit:
             return True
-        in_string ^= len(stretches) % 2 == 0
+        in_string ^= len(between_quotes) % 2 == 0
     return False

@@ -23,7 +23,7 @@ class RowError:
     line: int
 
 
-class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+class RowResult(msgspec.Struct, frozen=True, kw_only=True):
     x_truncated: object = None
     x_span_inputs: dict[str, Json] = {}
     error: RowError | None = None
@@ -52,7 +52,7 @@ class OutputFormat(Protocol):
     def start(self, row: int) -> bytes:
         """Return what the record of this row starts with."""
 
-    def outcome(self, record: bytes) -> Outcome: ...
+    def outcome(self, record: bytes) -> RowResult: ...
 
 
 class JsonLinesFormat:
@@ -67,11 +67,11 @@ class JsonLinesFormat:
     def start(self, row: int) -> bytes:
         return b'{"row":%d,' % row
 
-    def outcome(self, record: bytes) -> Outcome:
-        return msgspec.json.decode(record, type=Outcome)
+    def outcome(self, record: bytes) -> RowResult:
+        return msgspec.json.decode(record, type=RowResult)
 
 
-class _Result(Outcome, frozen=True):
+class _Result(RowResult, frozen=True):
     row: int
     id: msgspec.Raw
     columns: Json = {}
@@ -141,12 +141,12 @@ class CsvFormat:
     def start(self, row: int) -> bytes:
         return b"%d," % row
 
-    def outcome(self, record: bytes) -> Outcome:
+    def outcome(self, record: bytes) -> RowResult:
         if record.endswith(b'""\r\n'):
-            return Outcome(x_truncated=record.endswith(b'"true","",""\r\n'))
+            return RowResult(x_truncated=record.endswith(b'"true","",""\r\n'))
         csv.field_size_limit(max(csv.field_size_limit(), len(record)))
         *_, message, line = next(csv.reader(io.StringIO(record.decode(), newline="")))
-        return Outcome(error=RowError(message, int(line)))
+        return RowResult(error=RowError(message, int(line)))
 
 
 def _record(values: Sequence[object]) -> bytes:

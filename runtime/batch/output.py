@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from s1rt.runtime.batch.formats import Outcome, OutputFormat, RowError
+from s1rt.runtime.batch.formats import OutputFormat, RowError, RowResult
 from s1rt.runtime.batch.model_choice import ModelIdentity
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import S1rtError
@@ -42,7 +42,7 @@ class RunDigests:
 
 
 @dataclass
-class Tally:
+class RowCounts:
     """What the output holds, including the rows of earlier runs."""
 
     rows: int = 0
@@ -51,7 +51,7 @@ class Tally:
     """Rows that were answered from only a part of their text."""
     first_error: RowError | None = None
 
-    def count(self, outcome: Outcome) -> None:
+    def count(self, outcome: RowResult) -> None:
         self.rows += 1
         self.cut += outcome.truncated
         if error := outcome.error:
@@ -73,7 +73,7 @@ class OutputFile:
         digests: RunDigests,
         files: contextlib.ExitStack,
     ) -> None:
-        self.tally = Tally()
+        self.tally = RowCounts()
         self._path = path
         self._file = file
         self._format = format

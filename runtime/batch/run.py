@@ -12,7 +12,7 @@ from s1rt.runtime.api.files import with_model
 from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
 from s1rt.runtime.batch.formats import CsvFormat, JsonLinesFormat, OutputFormat
 from s1rt.runtime.batch.model_choice import ModelChoice, ModelIdentity
-from s1rt.runtime.batch.output import OutputFile, RunDigests, Tally, unfinished_run
+from s1rt.runtime.batch.output import OutputFile, RowCounts, RunDigests, unfinished_run
 from s1rt.runtime.batch.rows import InputRows
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import RequestError, S1rtError
@@ -54,7 +54,7 @@ def run_batch(
     as_csv: bool = False,
     overwrite: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Tally:
+) -> RowCounts:
     """Write one record to `path` for each row. `on_progress` first hears what earlier runs have done."""
     bundle = Bundle.open(choice.bundle)
     if not overwrite and (earlier := unfinished_run(path)):

@@ -19,7 +19,7 @@ Role = Literal["encoder", "input", "stage", "split", "mixer", "head"]
 EngineKind = Literal["split", "staged"]
 """How engines divide the backbone: at each mixer, which a kernel of ours runs; or into whole stages."""
 
-TensorRtEdition = Literal["rtx", "classic"]
+TensorRtFlavour = Literal["rtx", "classic"]
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ class Build:
     """The engines of a bundle, by graph name. Each has all the profiles, smallest first."""
 
     gpu: str
-    flavour: TensorRtEdition
+    flavour: TensorRtFlavour
     tensorrt_version: str
     profiles: tuple[Profile, ...]
     engines: dict[str, Engine]

@@ -27,7 +27,7 @@ _SPARE_REQUESTS = 16
 """Ray lets these in beyond a full queue, so that the app answers them: probes with 200, others with 429."""
 
 
-class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class DeploymentSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     bundle: str
     backend: BackendName
     """Not "auto": GPUs are set aside before any replica can look for one."""
@@ -42,12 +42,14 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 _FAMILY_OPTIONS = {name: kind for family in FAMILIES for name, kind in family.options.types().items()}
 """Those of every family, since the bundle may lie only on the nodes. `load` refuses another family's."""
 _Arguments = msgspec.defstruct(
-    "Arguments", [(name, kind | None, None) for name, kind in _FAMILY_OPTIONS.items()], bases=(Settings,)
+    "Arguments",
+    [(name, kind | None, None) for name, kind in _FAMILY_OPTIONS.items()],
+    bases=(DeploymentSettings,),
 )
 
 
 class Replica:
-    def __init__(self, bundle: Path, settings: Settings, **options: object) -> None:
+    def __init__(self, bundle: Path, settings: DeploymentSettings, **options: object) -> None:
         try:
             self._model = load(
                 bundle,
@@ -80,7 +82,8 @@ class Replica:
 def build(arguments: dict[str, object]) -> serve.Application:
     """Build the application for `serve.run`.
 
-    `arguments` are the fields of `Settings` and the family's options. Numbers and booleans may be strings.
+    `arguments` are the fields of `DeploymentSettings` and the family's options.
+    Numbers and booleans may be strings.
     """
     try:
         given = msgspec.structs.asdict(msgspec.convert(arguments, _Arguments, strict=False))
@@ -90,7 +93,7 @@ def build(arguments: dict[str, object]) -> serve.Application:
             "bundle and backend (tensorrt, cuda or cpu) are required."
         ) from error
     options = {name: value for name in _FAMILY_OPTIONS if (value := given.pop(name)) is not None}
-    settings = Settings(**given)
+    settings = DeploymentSettings(**given)
     actors = Actors(settings.replicas, settings.backend, settings.threads)
     deployment = serve.deployment(
         serve.ingress()(Replica),

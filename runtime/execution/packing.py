@@ -66,7 +66,7 @@ class Piece:
     """A tree's prefix, with as many of its blocks as fit one pass."""
 
     tree: Tree
-    branches: tuple[TrimmedBlock, ...]
+    blocks: tuple[TrimmedBlock, ...]
     size: Size
 
 
@@ -89,16 +89,16 @@ def computed_tokens(trees: Sequence[Tree]) -> int:
 def split(trees: Sequence[Tree], capacity: Size) -> list[Piece]:
     """One piece per tree, or several that repeat the prefix if the tree is too large for one pass."""
     pieces = []
-    for tree, branches in trimmed_blocks(trees):
+    for tree, blocks in trimmed_blocks(trees):
         prefix = Size(len(tree.prefix), chunks_in(len(tree.prefix)), images=int(tree.image is not None))
         taken: list[TrimmedBlock] = []
         size = prefix
-        for branch in branches:
-            added = branch.size
+        for trimmed in blocks:
+            added = trimmed.size
             if not (prefix + added).within(capacity):
                 raise RequestError(
                     413,
-                    f"{branch.block.name!r} needs {prefix.tokens + added.tokens} tokens in one pass, "
+                    f"{trimmed.block.name!r} needs {prefix.tokens + added.tokens} tokens in one pass, "
                     f"but the backend runs at most {capacity.tokens}. Shorten the request, or raise that: "
                     "for tensorrt, build with a larger --max-tokens; "
                     "for cuda, load the model with more of the GPU's memory free.",
@@ -106,7 +106,7 @@ def split(trees: Sequence[Tree], capacity: Size) -> list[Piece]:
             if not (size + added).within(capacity):
                 pieces.append(Piece(tree, tuple(taken), size))
                 taken, size = [], prefix
-            taken.append(branch)
+            taken.append(trimmed)
             size += added
         if taken:
             pieces.append(Piece(tree, tuple(taken), size))

@@ -33,7 +33,7 @@ class Pass:
         self._hidden_size = manifest.backbone.hidden_size
         self._backbone = _backbone_graphs(manifest, graphs)
         self._graphs = graphs
-        self._branches = [branch for piece in pieces for branch in piece.branches]
+        self._blocks = [trimmed for piece in pieces for trimmed in piece.blocks]
         self._sources: dict[tuple[TrimmedBlock, int], _Source] = {}
 
         read = np.zeros(self.tables.length, bool)
@@ -49,19 +49,19 @@ class Pass:
         self.program = Program((*self._backbone_steps(pieces), *heads), tuple(fetch))
 
     def logits(self, outputs: Mapping[str, Floats]) -> Iterator[tuple[TrimmedBlock, Floats]]:
-        for branch in self._branches:
-            sources = (self._sources[branch, number] for number in range(len(branch.calls)))
-            yield branch, branch.block.readout.logits([outputs[s.output][s.rows] for s in sources])
+        for trimmed in self._blocks:
+            sources = (self._sources[trimmed, number] for number in range(len(trimmed.calls)))
+            yield trimmed, trimmed.block.readout.logits([outputs[s.output][s.rows] for s in sources])
 
     def _placed_calls(self) -> Iterator[tuple[TrimmedBlock, int, dict[str, Ints]]]:
         """Every call, with its rows as indices in the pass."""
         for piece, prefix, blocks in self.tables.placed:
             length = prefix.stop - prefix.start
-            for branch, block in zip(piece.branches, blocks, strict=True):
-                offsets = np.int32(prefix.start), np.int32(block.start - length)
-                for number, call in enumerate(branch.calls):
+            for trimmed, segment in zip(piece.blocks, blocks, strict=True):
+                offsets = np.int32(prefix.start), np.int32(segment.start - length)
+                for number, call in enumerate(trimmed.calls):
                     rows = {name: r + np.where(r < length, *offsets) for name, r in call.rows.items()}
-                    yield branch, number, rows
+                    yield trimmed, number, rows
 
     def _backbone_steps(self, pieces: Sequence[Piece]) -> Iterator[Step]:
         given: dict[str, Array | str] = {"read_rows": self.read_rows}
@@ -83,17 +83,17 @@ class Pass:
         *_, states = self._backbone
         groups: dict[tuple[str, str], list[dict[str, Array]]] = defaultdict(list)
         taken: dict[str, int] = defaultdict(int)
-        for serial, (branch, number, rows) in enumerate(calls):
-            call = branch.calls[number]
+        for serial, (trimmed, number, rows) in enumerate(calls):
+            call = trimmed.calls[number]
             reads = {name: read_index[tokens] for name, tokens in rows.items()}
             if call.graph == STATES:
-                self._sources[branch, number] = _Source(states, reads["rows"])
+                self._sources[trimmed, number] = _Source(states, reads["rows"])
                 continue
             output, part = f"{call.graph}:{serial}", slice(None)
             if call.batchable:
                 output, part = call.graph, slice(taken[call.graph], taken[call.graph] + row_count(call))
                 taken[call.graph] = part.stop
-            self._sources[branch, number] = _Source(output, part)
+            self._sources[trimmed, number] = _Source(output, part)
             given = {**call.inputs, **reads}
             specs = self._graphs[call.graph].inputs
             groups[call.graph, output].append({s.name: given[s.name] for s in specs if s.name in given})

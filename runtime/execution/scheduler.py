@@ -192,9 +192,9 @@ class Scheduler:
             self.counters += Counters(1, packed.tables.length)
         if not all(np.isfinite(values).all() for values in outputs.values()):
             raise BackendError(f"The {self.backend.name} backend gave values that are not finite.")
-        jobs = [job for job, piece in batch for _ in piece.branches]
-        for job, (branch, logits) in zip(jobs, packed.logits(outputs), strict=True):
-            job.logits[branch.index] = logits
+        jobs = [job for job, piece in batch for _ in piece.blocks]
+        for job, (trimmed, logits) in zip(jobs, packed.logits(outputs), strict=True):
+            job.logits[trimmed.index] = logits
             job.finish_if_whole()
 
     def _with_features(self, job: Job, piece: Piece) -> Piece:

@@ -67,11 +67,11 @@ class IndexTables:
     def __init__(self, pieces: Sequence[Piece], conv_width: int) -> None:
         self._conv_width = conv_width
         self.placed: list[tuple[Piece, Segment, list[Segment]]] = []
-        """Each piece, with the segments of its prefix and of its branches."""
+        """Each piece, with the segments of its prefix and of its blocks."""
         self.length = 0
         for piece in pieces:
             prefix = self._append(len(piece.tree.prefix), 0, 0)
-            blocks = [self._append(len(branch.ids), prefix.start, prefix.stop) for branch in piece.branches]
+            blocks = [self._append(len(trimmed.ids), prefix.start, prefix.stop) for trimmed in piece.blocks]
             self.placed.append((piece, prefix, blocks))
         self._segments = [each for _, prefix, blocks in self.placed for each in _runs(prefix, blocks)]
 
@@ -79,9 +79,7 @@ class IndexTables:
     def token_ids(self) -> Ints:
         """[tokens]"""
         parts = [
-            ids
-            for piece, _, _ in self.placed
-            for ids in (piece.tree.prefix, *(b.ids for b in piece.branches))
+            ids for piece, _, _ in self.placed for ids in (piece.tree.prefix, *(b.ids for b in piece.blocks))
         ]
         return np.concatenate(parts, dtype=np.int32)
 

@@ -20,7 +20,7 @@ _log = logging.getLogger("s1rt.access")
 
 
 @dataclass
-class Record:
+class RequestRecord:
     """Filled in as the request gets further."""
 
     route: str
@@ -35,7 +35,7 @@ class Record:
     truncated: bool = False
 
     @classmethod
-    def of(cls, request: Request, route: str) -> "Record":
+    def of(cls, request: Request, route: str) -> "RequestRecord":
         given = (request.headers.get(header, "") for header in REQUEST_ID_HEADERS)
         request_id = next(filter(_HARMLESS_ID.fullmatch, given), None) or uuid.uuid4().hex
         return cls(route, request_id, request.client.host if request.client else None)
@@ -57,7 +57,7 @@ def open_access_log() -> None:
         _log.propagate = False
 
 
-def log_access(record: Record, status: int) -> None:
+def log_access(record: RequestRecord, status: int) -> None:
     served, waited = record.served, record.queue_seconds
     line = {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),

@@ -71,29 +71,29 @@ class ByteBudget:
     @property
     def used(self) -> int:
         with self._lock:
-            return sum(share.size for share in self._large)
+            return sum(reservation.size for reservation in self._large)
 
-    def grow(self, share: "Reservation", size: int) -> None:
-        """Let a share hold `size` bytes, or raise a 429."""
+    def grow(self, reservation: "Reservation", size: int) -> None:
+        """Let a reservation hold `size` bytes, or raise a 429."""
         with self._lock:
-            if size > SMALL_BYTES and not share.evicted:
-                self._make_room(share, size)
-                self._large[share] = None
-            share.size = size
+            if size > SMALL_BYTES and not reservation.evicted:
+                self._make_room(reservation, size)
+                self._large[reservation] = None
+            reservation.size = size
 
     async def pace(self, size: int) -> None:
         now = time.monotonic()
         self._paced_until = max(now, self._paced_until) + size / _BYTES_PER_SECOND
         await asyncio.sleep(self._paced_until - now)
 
-    def release(self, share: "Reservation") -> None:
+    def release(self, reservation: "Reservation") -> None:
         with self._lock:
-            self._large.pop(share, None)
+            self._large.pop(reservation, None)
 
-    def _make_room(self, share: "Reservation", size: int) -> None:
-        others = [other for other in self._large if other is not share]
+    def _make_room(self, reservation: "Reservation", size: int) -> None:
+        others = [other for other in self._large if other is not reservation]
         lacking = size + sum(other.size for other in others) - self._limit
-        whole = max(size, (share.moving and share.moving.upload_bytes) or 0)
+        whole = max(size, (reservation.moving and reservation.moving.upload_bytes) or 0)
         victims = []
         for other in others:
             if lacking <= 0:
@@ -141,7 +141,7 @@ class Reservation:
 
     @contextlib.asynccontextmanager
     async def transfer(self, seconds: float, upload_bytes: float | None = None) -> AsyncIterator[None]:
-        """Wait on the client. Raise `TimeoutError` after `seconds`, or when the share is evicted."""
+        """Wait on the client. Raise `TimeoutError` after `seconds`, or when the reservation is evicted."""
         loop = asyncio.get_running_loop()
         async with asyncio.timeout(seconds) as timeout:
 

@@ -20,11 +20,11 @@ from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.errors import BackendError, RequestError, S1rtError
 from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.files.text import Json, valid_unicode
-from s1rt.runtime.http.access_log import REQUEST_ID_HEADERS, Record, log_access, open_access_log
+from s1rt.runtime.http.access_log import REQUEST_ID_HEADERS, RequestRecord, log_access, open_access_log
 from s1rt.runtime.http.metrics import Metrics
-from s1rt.runtime.http.openapi import ModelCard, Models, describe
+from s1rt.runtime.http.openapi import ListedModel, Models, describe
 from s1rt.runtime.http.service import Service
-from s1rt.runtime.http.settings import BODY_TIMEOUT, Settings
+from s1rt.runtime.http.settings import BODY_TIMEOUT, ServerSettings
 from s1rt.runtime.loading import load
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
@@ -64,7 +64,7 @@ def create_app(
     keys = [api_key] if isinstance(api_key, str) else api_key
     if keys is not None and not keys:
         raise S1rtError("The list of API keys is empty. Give one, or leave it out to serve without a key.")
-    settings = Settings(keys or (), None, body_timeout, deadline, max_request_tokens, access_log)
+    settings = ServerSettings(keys or (), None, body_timeout, deadline, max_request_tokens, access_log)
     given = list(model.items()) if isinstance(model, Mapping) else [(name, model)]
     with contextlib.ExitStack() as stack:
         models = [(served, _loaded(each, backend, device, stack)) for served, each in given]
@@ -116,7 +116,7 @@ class SystemOneApp(FastAPI):
         return describe(self._service)
 
     async def _system_one(self, request: Request) -> Response:
-        record = Record.of(request, _ANSWER)
+        record = RequestRecord.of(request, _ANSWER)
         try:
             response = await self._service.answer(request, record)
         except RequestError as error:
@@ -135,14 +135,14 @@ class SystemOneApp(FastAPI):
         return self._finish(response, record)
 
     async def _models(self, request: Request) -> Response:
-        record = Record.of(request, _MODELS)
+        record = RequestRecord.of(request, _MODELS)
         try:
             record.key = self._service.keys.check(request.headers)
         except RequestError as error:
             return self._finish(self._refusal(error, record), record)
         digests = {each.name: each.model.digest for each in self._served_models.served}
         cards = [
-            ModelCard(api.name, card.release_date, card.description, digests.get(api.name, ""))
+            ListedModel(api.name, card.release_date, card.description, digests.get(api.name, ""))
             for api in self._served_models.apis
             for card in [api.planner.card]
         ]
@@ -170,11 +170,11 @@ class SystemOneApp(FastAPI):
     async def _metrics_page(self) -> Response:
         return Response(self._metrics.page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    def _refusal(self, error: RequestError, record: Record) -> Response:
+    def _refusal(self, error: RequestError, record: RequestRecord) -> Response:
         api = record.served.api if record.served else self._served_models.apis[0]
         return JSONResponse(api.error_body(error), error.status, _ADVICE.get(error.status))
 
-    def _finish(self, response: Response, record: Record) -> Response:
+    def _finish(self, response: Response, record: RequestRecord) -> Response:
         response.headers.update(dict.fromkeys(REQUEST_ID_HEADERS, record.request_id))
         if record.served:
             response.headers["x-model-digest"] = record.served.model.digest

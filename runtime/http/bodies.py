@@ -42,22 +42,22 @@ def encoding_of(headers: Mapping[str, str]) -> str:
     return headers.get("content-encoding", "").strip().lower() or "identity"
 
 
-async def read(request: Request, limit: int, seconds: float, share: Reservation) -> list[bytes]:
-    """Read the body as it was sent, counting it in `share`. Joining the chunks is work for a thread."""
+async def read(request: Request, limit: int, seconds: float, reservation: Reservation) -> list[bytes]:
+    """Read the body as it was sent, counting it in `reservation`. Joining the chunks is work for a thread."""
     chunks: list[bytes] = []
     try:
-        async with share.transfer(seconds, _declared_length(request.headers)):
+        async with reservation.transfer(seconds, _declared_length(request.headers)):
             async for chunk in request.stream():
-                if share.size + len(chunk) > limit:
+                if reservation.size + len(chunk) > limit:
                     raise too_large(limit)
-                share.take(len(chunk))
+                reservation.take(len(chunk))
                 chunks.append(chunk)
-                await share.moved(len(chunk))
+                await reservation.moved(len(chunk))
     except BaseException as error:
         chunks.clear()  # the traceback would keep them
         if not isinstance(error, TimeoutError):
             raise
-        late = "while the server needed its memory" if share.evicted else f"within {seconds:g} seconds"
+        late = "while the server needed its memory" if reservation.evicted else f"within {seconds:g} seconds"
         raise RequestError(408, f"The body did not arrive {late}. Send it again.") from None
     return chunks
 

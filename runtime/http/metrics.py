@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from s1rt.runtime.http.access_log import Record
+from s1rt.runtime.http.access_log import RequestRecord
 from s1rt.runtime.http.service import Service
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -38,7 +38,7 @@ class Metrics(Collector):
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
 
-    def observe(self, record: Record, status: int) -> None:
+    def observe(self, record: RequestRecord, status: int) -> None:
         self._seconds.labels(status).observe(seconds := record.seconds)
         if record.served:
             self._model_seconds.labels(record.served.name, status).observe(seconds)

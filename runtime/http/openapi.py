@@ -24,7 +24,7 @@ _REFUSALS = {
 }
 
 
-class ModelCard(msgspec.Struct, omit_defaults=True):
+class ListedModel(msgspec.Struct, omit_defaults=True):
     """`x_digest` identifies the weights, calibration and precision. It is absent while the model loads."""
 
     name: str
@@ -34,7 +34,7 @@ class ModelCard(msgspec.Struct, omit_defaults=True):
 
 
 class Models(msgspec.Struct):
-    models: list[ModelCard]
+    models: list[ListedModel]
 
 
 class Health(msgspec.Struct):

@@ -29,22 +29,22 @@ def encode(response: Json, *, large: bool) -> bytes:
 def reply_with(content: bytes, budget: ByteBudget, seconds: float) -> Response:
     if len(content) <= SMALL_BYTES:
         return Response(content, media_type=_JSON)
-    share = Reservation(budget)
-    share.take(len(content))
-    return _LargeReply(content, share, seconds)
+    reservation = Reservation(budget)
+    reservation.take(len(content))
+    return _LargeReply(content, reservation, seconds)
 
 
 class _LargeReply(Response):
     """Goes out as fast as the client reads it, and counts in the budget until it has gone."""
 
-    def __init__(self, content: bytes, share: Reservation, seconds: float) -> None:
+    def __init__(self, content: bytes, reservation: Reservation, seconds: float) -> None:
         super().__init__(content, media_type=_JSON)
-        self._share, self._seconds = share, seconds
+        self._reservation, self._seconds = reservation, seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sent, size = 0, len(self.body)
-        with contextlib.closing(self._share), contextlib.suppress(TimeoutError):
-            async with self._share.transfer(self._seconds):
+        with contextlib.closing(self._reservation), contextlib.suppress(TimeoutError):
+            async with self._reservation.transfer(self._seconds):
                 await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
                 while sent < size:
                     chunk = self.body[sent : sent + SMALL_BYTES]
@@ -52,7 +52,7 @@ class _LargeReply(Response):
                         {"type": "http.response.body", "body": chunk, "more_body": sent + len(chunk) < size}
                     )
                     sent += len(chunk)
-                    await self._share.moved(len(chunk))
+                    await self._reservation.moved(len(chunk))
         if sent < size:
             _log.warning(
                 "Dropped the reply to request %s: it was read too slowly.", self.headers["x-request-id"]

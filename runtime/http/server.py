@@ -19,7 +19,7 @@ from s1rt.runtime.http.app import SystemOneApp
 from s1rt.runtime.http.deployment import Deployment
 from s1rt.runtime.http.keys import ApiKeys
 from s1rt.runtime.http.service import Service
-from s1rt.runtime.http.settings import Settings
+from s1rt.runtime.http.settings import ServerSettings
 
 SWITCH_SECONDS = 0.0002
 """A pass gives up Python's lock at each call into its backend, and may wait this long to get it back from
@@ -34,7 +34,7 @@ _RELOADS = (signal.SIGHUP,) if hasattr(signal, "SIGHUP") else ()
 _log = logging.getLogger("s1rt")
 
 
-def serve(deployment: Deployment, settings: Settings, host: str, port: int | None) -> None:
+def serve(deployment: Deployment, settings: ServerSettings, host: str, port: int | None) -> None:
     """Serve until SIGTERM or SIGINT. Call it on the main thread, which loads the models and then waits."""
     reloader = _Reloader(deployment)
     with _on_signal(_RELOADS, reloader.request), _on_signal(_STOPS, _stop_at_once), _prompt_switching():

@@ -14,11 +14,11 @@ from s1rt.runtime.errors import RequestError
 from s1rt.runtime.execution.jobs import Job
 from s1rt.runtime.families.api import Api
 from s1rt.runtime.http import bodies, replies
-from s1rt.runtime.http.access_log import Record
+from s1rt.runtime.http.access_log import RequestRecord
 from s1rt.runtime.http.admission import ByteBudget, Lane, Reservation, Slots, make_lanes
 from s1rt.runtime.http.keys import ApiKeys
 from s1rt.runtime.http.models import Served, ServedModels, not_running, route
-from s1rt.runtime.http.settings import Settings
+from s1rt.runtime.http.settings import ServerSettings
 from s1rt.runtime.plan import Plan, Planner
 from s1rt.scoring.arrays import Floats
 
@@ -30,7 +30,7 @@ BUDGET_BYTES = 96 * 2**20
 class _Upload:
     headers: Mapping[str, str]
     chunks: list[bytes]
-    share: Reservation
+    reservation: Reservation
     limit: int
 
 
@@ -44,7 +44,9 @@ class _Planned:
 class Service:
     """Answers requests. It starts before the models load, and early requests wait for them."""
 
-    def __init__(self, apis: Sequence[Api[Planner]], max_queues: Sequence[int], settings: Settings) -> None:
+    def __init__(
+        self, apis: Sequence[Api[Planner]], max_queues: Sequence[int], settings: ServerSettings
+    ) -> None:
         self.models = ServedModels(apis, settings.max_request_tokens)
         self.settings = settings
         self.keys = ApiKeys(settings.api_keys, settings.api_key_file, (api.api_key for api in apis))
@@ -58,7 +60,7 @@ class Service:
         for lane in self._lanes:
             lane.stop()
 
-    async def answer(self, request: Request, record: Record) -> Response:
+    async def answer(self, request: Request, record: RequestRecord) -> Response:
         """Answer a request. Raise `RequestError` to refuse it, and `ClientDisconnect` if the client left."""
         if len(served := self.models.served) == 1:
             record.served = served[0]
@@ -69,13 +71,15 @@ class Service:
             apis[0].check_headers(request.headers)
         self.slots.check()
         with contextlib.ExitStack() as stack:
-            share = stack.enter_context(contextlib.closing(Reservation(self.budget)))
-            chunks = await bodies.read(request, limit, self.settings.body_timeout, share)
+            reservation = stack.enter_context(contextlib.closing(Reservation(self.budget)))
+            chunks = await bodies.read(request, limit, self.settings.body_timeout, reservation)
             stack.callback(chunks.clear)
-            record.body_bytes = share.size
+            record.body_bytes = reservation.size
             stack.enter_context(self.slots.take())  # only now, so that stalled uploads hold none
             held = stack.pop_all()
-        work = asyncio.create_task(self._work(_Upload(request.headers, chunks, share, limit), record, held))
+        work = asyncio.create_task(
+            self._work(_Upload(request.headers, chunks, reservation, limit), record, held)
+        )
         # A thread cannot be stopped, so work that is dropped keeps what it holds until it has really ended.
         work.add_done_callback(lambda _: held.close())
         content = await _while_wanted(work, request, self.settings.deadline)
@@ -85,7 +89,7 @@ class Service:
     def _max_body_bytes(self) -> int:
         return max(api.max_body_bytes for api in self.models.apis)
 
-    async def _work(self, upload: _Upload, record: Record, held: contextlib.ExitStack) -> bytes:
+    async def _work(self, upload: _Upload, record: RequestRecord, held: contextlib.ExitStack) -> bytes:
         await self.models.wait_until_loaded()
         models = held.enter_context(self.models.lease())
         small, medium, _ = self._lanes
@@ -93,7 +97,7 @@ class Service:
         for lane in self._lanes:
             if lane is medium:
                 held.enter_context(self._large_slots.take())
-            if upload.share.size <= lane.max_bytes and (
+            if upload.reservation.size <= lane.max_bytes and (
                 planned := await lane.run(partial(self._plan, upload, lane, models, record))
             ):
                 break
@@ -107,7 +111,9 @@ class Service:
         logits = await asyncio.wrap_future(model.scheduler.enqueue(planned.job, overlap=True))
         return await lane.run(partial(_respond, planned, logits, record, large=lane is not small))
 
-    def _plan(self, upload: _Upload, lane: Lane, models: Sequence[Served], record: Record) -> _Planned | None:
+    def _plan(
+        self, upload: _Upload, lane: Lane, models: Sequence[Served], record: RequestRecord
+    ) -> _Planned | None:
         """Decompress, route and plan a body. Return None if it turns out too large for the lane."""
         chunks = upload.chunks
         if (encoding := bodies.encoding_of(upload.headers)) != "identity":
@@ -117,14 +123,16 @@ class Service:
                 if error.status == 413 and lane.max_bytes < upload.limit:
                     return None
                 raise
-            upload.share.take(max(0, len(chunks[0]) - upload.share.size))  # the plan will hold the text
+            upload.reservation.take(
+                max(0, len(chunks[0]) - upload.reservation.size)
+            )  # the plan will hold the text
         if holds_too_many_values(*chunks):
             raise RequestError(413, f"A body may hold {MAX_BODY_VALUES:,} JSON values. Send fewer.")
         raw = b"".join(chunks)
         chunks.clear()
         served, body = route(models, raw)
         record.served = served
-        if upload.share.size > served.api.max_body_bytes:
+        if upload.reservation.size > served.api.max_body_bytes:
             raise bodies.too_large(served.api.max_body_bytes)
         served.api.check_headers(upload.headers)
         plan = served.api.plan(body)
@@ -136,7 +144,7 @@ class Service:
         return _Planned(served, plan, job)
 
 
-def _respond(planned: _Planned, logits: list[Floats], record: Record, *, large: bool) -> bytes:
+def _respond(planned: _Planned, logits: list[Floats], record: RequestRecord, *, large: bool) -> bytes:
     response = planned.plan.respond(logits)
     record.truncated = planned.plan.truncated
     return replies.encode(response, large=large)

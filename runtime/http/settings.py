@@ -10,7 +10,7 @@ BODY_TIMEOUT = 30.0
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     api_keys: Sequence[str] = field(default=(), repr=False)
     api_key_file: Path | None = None
     body_timeout: float = BODY_TIMEOUT

@@ -4,13 +4,13 @@ from typing import Annotated
 
 from typer import Option
 
-from s1rt.cli import judging, options, row_options
+from s1rt.cli import evaluation, options, row_options
 from s1rt.cli.console import row_progress
 
 
 def calibrate(
     bundle: options.BundlePath,
-    labelled: judging.Labelled,
+    labelled: evaluation.Labelled,
     output: options.Output,
     recall: Annotated[
         float | None,
@@ -21,7 +21,7 @@ def calibrate(
     ] = 0.3,
     questions: row_options.Questions = None,
     preset: row_options.Presets = None,
-    label: judging.Labels = None,
+    label: evaluation.Labels = None,
     text: row_options.Text = None,
     id: row_options.Id = None,
     encoding: row_options.Encoding = None,
@@ -31,11 +31,11 @@ def calibrate(
     threads: options.Threads = None,
     verbose: options.Verbose = False,
     overflow: options.OverflowOption = None,
-    report: judging.Report = None,
+    report: evaluation.Report = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Fit temperatures and thresholds to your labels, in a new bundle. Exits with 1 if it writes none."""
-    judging.prepare(report, bundle, output)
+    evaluation.prepare(report, bundle, output)
     from s1rt.engines.reports.calibration import calibration_report
     from s1rt.evaluate.calibrate import calibrate
     from s1rt.runtime.batch.model_choice import ModelChoice
@@ -44,8 +44,8 @@ def calibrate(
         bundle, backend, options.family_options(overflow=overflow), device, precision, threads
     )
     with (
-        judging.labelled_rows(labelled, questions, preset, label, text, id, encoding) as rows,
+        evaluation.labelled_rows(labelled, questions, preset, label, text, id, encoding) as rows,
         row_progress("Calibrating") as progress,
     ):
         found = calibrate(choice, rows, output, recall, holdout, progress)
-    judging.show(calibration_report(found), report, as_json)
+    evaluation.show(calibration_report(found), report, as_json)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from s1rt.cli import judging, options, row_options
+from s1rt.cli import evaluation, options, row_options
 from s1rt.cli.console import row_progress
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.precision import Precision
@@ -40,7 +40,7 @@ def compare(
     ] = None,
     questions: row_options.Questions = None,
     preset: row_options.Presets = None,
-    label: judging.Labels = None,
+    label: evaluation.Labels = None,
     text: row_options.Text = None,
     id: row_options.Id = None,
     encoding: row_options.Encoding = None,
@@ -54,11 +54,11 @@ def compare(
     threads: options.Threads = None,
     verbose: options.Verbose = False,
     overflow: options.OverflowOption = None,
-    report: judging.Report = None,
+    report: evaluation.Report = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show which decisions change between two models. Exits with 1 on a missed limit or a refusal."""
-    judging.prepare(report, old, new)
+    evaluation.prepare(report, old, new)
     from s1rt.engines.reports.comparison import comparison_report
     from s1rt.evaluate.compare import compare
     from s1rt.evaluate.limits import Rule
@@ -70,6 +70,6 @@ def compare(
     chosen = options.family_options(overflow=overflow)
     before = ModelChoice(old, old_backend or backend, chosen, device, old_precision or precision, threads)
     after = ModelChoice(new, new_backend or backend, chosen, device, new_precision or precision, threads)
-    with judging.labelled_rows(traffic, questions, preset, label, text, id, encoding) as rows:
+    with evaluation.labelled_rows(traffic, questions, preset, label, text, id, encoding) as rows:
         found = compare(before, after, rows, row_progress, max_changed, max_accuracy_loss, rule.limit)
-    judging.show(comparison_report(found), report, as_json)
+    evaluation.show(comparison_report(found), report, as_json)

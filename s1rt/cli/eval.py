@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from s1rt.cli import judging, options, row_options
+from s1rt.cli import evaluation, options, row_options
 from s1rt.cli.console import row_progress
 
 _LIMIT = "[QUESTION.[LABEL.]]METRIC=X"
@@ -12,7 +12,7 @@ _LIMIT = "[QUESTION.[LABEL.]]METRIC=X"
 
 def eval(
     bundle: options.BundlePath,
-    labelled: judging.Labelled,
+    labelled: evaluation.Labelled,
     minimums: Annotated[
         list[str] | None, Option("--min", metavar=_LIMIT, help="Fail below this, as in accuracy=0.9.")
     ] = None,
@@ -22,7 +22,7 @@ def eval(
     ] = None,
     questions: row_options.Questions = None,
     preset: row_options.Presets = None,
-    label: judging.Labels = None,
+    label: evaluation.Labels = None,
     text: row_options.Text = None,
     id: row_options.Id = None,
     encoding: row_options.Encoding = None,
@@ -32,11 +32,11 @@ def eval(
     threads: options.Threads = None,
     verbose: options.Verbose = False,
     overflow: options.OverflowOption = None,
-    report: judging.Report = None,
+    report: evaluation.Report = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Score a model against your labels. Exits with 1 if a limit is missed, or a row refused."""
-    judging.prepare(report, bundle)
+    evaluation.prepare(report, bundle)
     from s1rt.engines.reports.scores import evaluation_report
     from s1rt.evaluate.evaluate import evaluate
     from s1rt.evaluate.limits import Rule
@@ -48,8 +48,8 @@ def eval(
         bundle, backend, options.family_options(overflow=overflow), device, precision, threads
     )
     with (
-        judging.labelled_rows(labelled, questions, preset, label, text, id, encoding) as rows,
+        evaluation.labelled_rows(labelled, questions, preset, label, text, id, encoding) as rows,
         row_progress("Evaluating") as progress,
     ):
         found = evaluate(choice, rows, rules, progress)
-    judging.show(evaluation_report(found), report, as_json)
+    evaluation.show(evaluation_report(found), report, as_json)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from s1rt.cli import options
 from s1rt.runtime.errors import require
 from s1rt.runtime.files.text import valid_unicode
-from s1rt.runtime.http.settings import BODY_TIMEOUT, Settings
+from s1rt.runtime.http.settings import BODY_TIMEOUT, ServerSettings
 
 
 def serve(
@@ -85,7 +85,7 @@ def serve(
         max_queue=max_queue,
         options=options.family_options(overflow=overflow, noul_calibration=noul_calibration),
     )
-    settings = Settings(
+    settings = ServerSettings(
         api_key or (), api_key_file, body_timeout, deadline, max_request_tokens, access_log, no_auth
     )
     server.serve(deployment, settings, host, port)

@@ -4,18 +4,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from s1rt.evaluate.label_values import Question
+from s1rt.evaluate.label_values import LabelledQuestion
 from s1rt.evaluate.labels import LabelCounts, LabelledRows, label_columns
 from s1rt.runtime.batch.rows import InputRows
 from s1rt.runtime.errors import S1rtError
 from s1rt.scoring.outcomes import Expected, MarkedSpan
 from tests.support.labelled import row, write_lines
 
-CHOICE = Question("choice", ("billing", "Log in", "1", "true"))
-NOUL, SCORE = Question("noul"), Question("score", ("low", "mid", "high"))
-SET = Question("set", ("a", "b", "c, d"))
-SPAN = Question("span", ("PERSON",), "to: I am Åsa", {"": (4, 12)})
-TWO_INPUTS = Question("span", ("PERSON",), "Ann, Bo", {"title": (0, 3), "body": (5, 7)})
+CHOICE = LabelledQuestion("choice", ("billing", "Log in", "1", "true"))
+NOUL, SCORE = LabelledQuestion("noul"), LabelledQuestion("score", ("low", "mid", "high"))
+SET = LabelledQuestion("set", ("a", "b", "c, d"))
+SPAN = LabelledQuestion("span", ("PERSON",), "to: I am Åsa", {"": (4, 12)})
+TWO_INPUTS = LabelledQuestion("span", ("PERSON",), "Ann, Bo", {"title": (0, 3), "body": (5, 7)})
 ASA = {"start": 5, "end": 8, "label": "PERSON"}
 QUESTIONS = {"team": {"type": "choice", "criteria": {"a": None, "b": None}}, "urgent": {"type": "noul"}}
 
@@ -63,7 +63,7 @@ def test_a_span_counts_in_its_input_and_may_be_copied_from_a_response():
     [
         (CHOICE, "biling", "names no option: \"biling\" is not one of 'billing'"),
         (CHOICE, ["billing"], "names no option"),
-        (Question("choice", ("ab", "AB")), "Ab", "names no option"),
+        (LabelledQuestion("choice", ("ab", "AB")), "Ab", "names no option"),
         (NOUL, "maybe", "true or false"),
         (NOUL, 0.5, "true or false"),
         (SCORE, 3, "from 0 to 2"),
@@ -139,5 +139,5 @@ def test_a_survey_finds_bad_labels_with_no_model(tmp_path, changes, cause):
 
 
 def test_levels_that_are_named_by_numbers_go_in_their_order():
-    asked = Question.asked({"type": "score", "criteria": {"10": "high", "2": "low"}})
+    asked = LabelledQuestion.asked({"type": "score", "criteria": {"10": "high", "2": "low"}})
     assert asked.names == ("low", "high")

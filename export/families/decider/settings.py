@@ -8,7 +8,7 @@ from typing import Literal
 from s1rt.export.checkpoint.locate import Location
 from s1rt.runtime.api.json_checks import is_unicode
 from s1rt.runtime.errors import CheckpointError
-from s1rt.runtime.families.decider.config import Settings, Temperature, TemperatureByKind
+from s1rt.runtime.families.decider.config import DeciderSettings, Temperature, TemperatureByKind
 from s1rt.runtime.files.text import read_settings
 from s1rt.scoring.decider import OptionCurve, Temperatures
 
@@ -52,9 +52,9 @@ class PublishedSettings:
         return self.layout == "chat" or self.chat_template is True
 
     @property
-    def answering(self) -> Settings:
+    def answering(self) -> DeciderSettings:
         """What a bundle keeps of them."""
-        return Settings(
+        return DeciderSettings(
             name=f"decider-{self.version}",
             release_date=str(self.release_date),
             temperatures=Temperatures(

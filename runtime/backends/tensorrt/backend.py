@@ -16,7 +16,7 @@ from s1rt.runtime.backends.tensorrt.buffers import tensor_bytes
 from s1rt.runtime.backends.tensorrt.device import Device
 from s1rt.runtime.backends.tensorrt.engines import Binding, Engines
 from s1rt.runtime.backends.tensorrt.library import Library, Specialisation, library_for
-from s1rt.runtime.backends.tensorrt.memory import Launch, MemoryMap, lay_out
+from s1rt.runtime.backends.tensorrt.memory import BoundStep, MemoryMap, lay_out
 from s1rt.runtime.backends.tensorrt.mixers import as_kernels
 from s1rt.runtime.backends.tensorrt.sharing import shared_gpu
 from s1rt.runtime.backends.tensorrt.transfers import Transfers
@@ -164,7 +164,7 @@ class TensorRtBackend(Backend):
             if not self._device.lost:
                 self._device.synchronise()
 
-    def _bindings(self, launch: Launch) -> dict[str, Binding]:
+    def _bindings(self, launch: BoundStep) -> dict[str, Binding]:
         bases = {
             "inputs": self._transfers.inputs.address,
             "buffers": self._workspace.address,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from s1rt.runtime.backends.tensorrt.device import Device
-from s1rt.runtime.backends.tensorrt.library import Errors, Library, Specialisation
+from s1rt.runtime.backends.tensorrt.library import ErrorLog, Library, Specialisation
 from s1rt.runtime.bundle.manifest import Graph
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.files.paths import write_atomically
@@ -34,7 +34,7 @@ class Context:
         handle: trt.IExecutionContext,
         config: trt.IRuntimeConfig,
         stream: int,
-        errors: Errors,
+        errors: ErrorLog,
     ) -> None:
         self._name, self._stream, self._errors = graph.name, stream, errors
         self._outputs = [spec.name for spec in graph.variants["bf16"].outputs]
@@ -106,7 +106,7 @@ class Engines:
     ) -> None:
         self._library, self._device = library, device
         self._specialisation, self._jit_path = specialisation, jit_path
-        self._errors = Errors(library)
+        self._errors = ErrorLog(library)
         self._runtime = library.api.Runtime(self._errors.logger)
         self._runtime.error_recorder = self._errors.recorder  # its engines and contexts inherit it
         self._graphs: dict[str, Graph] = {}

@@ -9,7 +9,7 @@ from collections import deque
 from functools import cache
 from typing import TYPE_CHECKING, Literal
 
-from s1rt.runtime.bundle.manifest import TensorRtEdition
+from s1rt.runtime.bundle.manifest import TensorRtFlavour
 from s1rt.runtime.errors import BackendError, S1rtError, UnavailableError, require
 
 if TYPE_CHECKING:
@@ -102,10 +102,10 @@ class Classic(Library):
         return True
 
 
-_LIBRARIES: dict[TensorRtEdition, type[Library]] = {"rtx": Rtx, "classic": Classic}
+_LIBRARIES: dict[TensorRtFlavour, type[Library]] = {"rtx": Rtx, "classic": Classic}
 
 
-def library_for(flavour: TensorRtEdition, error: type[S1rtError]) -> Library:
+def library_for(flavour: TensorRtFlavour, error: type[S1rtError]) -> Library:
     """Import a flavour of TensorRT, or raise `error`."""
     if flavour not in _LIBRARIES:
         raise error(f"There is no TensorRT flavour {flavour!r}. Choose {' or '.join(_LIBRARIES)}.")
@@ -115,7 +115,7 @@ def library_for(flavour: TensorRtEdition, error: type[S1rtError]) -> Library:
         raise error(str(cause)) from cause
 
 
-class Errors:
+class ErrorLog:
     """Keeps TensorRT's last errors, since its calls fail with a bare None or False.
 
     A logger written in Python would take the GIL for every message, also on the threads that compile kernels.

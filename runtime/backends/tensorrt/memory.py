@@ -29,7 +29,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Launch:
+class BoundStep:
     """One run of one graph."""
 
     graph: str
@@ -47,7 +47,7 @@ class Result:
 @dataclass(frozen=True, eq=False)
 class MemoryMap:
     uploads: list[tuple[Array, Place]]
-    launches: list[Launch]
+    launches: list[BoundStep]
     results: dict[str, Result]
     input_bytes: int
     result_bytes: int
@@ -97,7 +97,7 @@ def lay_out(
             tensors[step][spec.name] = outputs[name]
             if name in program.fetch:
                 results[name] = Result(outputs[name], shape_at(spec, sizes))
-    launches = [Launch(step.graph, own) for step, own in tensors.items()]
+    launches = [BoundStep(step.graph, own) for step, own in tensors.items()]
     return MemoryMap(list(uploads.values()), launches, results, ends["inputs"], ends["results"])
 
 

@@ -40,7 +40,7 @@ def scratch_bytes(kernels: Sequence[Kernel], chunks: int) -> int:
     return max((scratch_offsets(group, chunks)[1] for group in groups), default=0)
 
 
-class Launch:
+class KernelCall:
     """One kernel launch, with its arguments packed, so that a pass only has to make the call."""
 
     def __init__(
@@ -87,7 +87,7 @@ class Mixers:
         offsets, _ = scratch_offsets([kernel for _, kernel in own], chunks)
         pointers = {"": 0, **addresses} | {name: scratch + offset for name, offset in offsets.items()}
         return [
-            Launch(
+            KernelCall(
                 self._driver, self._device, function, kernel, chunks, [pointers[p] for p in kernel.parameters]
             )
             for function, kernel in own

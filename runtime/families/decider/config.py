@@ -36,7 +36,7 @@ TemperatureByKind: TypeAlias = dict[
 
 
 @dataclass(frozen=True)
-class Settings:
+class DeciderSettings:
     """Those of the publisher's settings that answers depend on."""
 
     name: str
@@ -58,7 +58,7 @@ class ChatTemplate:
 
 @dataclass(frozen=True)
 class DeciderConfig:
-    settings: Settings
+    settings: DeciderSettings
     label_ids: tuple[int, ...]
     """The token that stands for each option, in the order of the head's logits."""
     chat: ChatTemplate | None

@@ -28,7 +28,7 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Coverage:
+class KeysRead:
     """The fields of the state in which a span question reports spans, and those in which it does not."""
 
     read: tuple[str, ...]
@@ -51,7 +51,7 @@ class Reading:
     """A span takes in all of each word and e-mail address that it touches."""
     own_text: str | None = None
     """What it reads in place of the request's parts: all fields, when it asks about several parts."""
-    coverage: Coverage | None = None
+    coverage: KeysRead | None = None
     """None if the state is one plain text."""
 
 

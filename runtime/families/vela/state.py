@@ -14,8 +14,8 @@ from s1rt.runtime.api.types import TEXT_KEY, is_text, unmarked
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.families.vela.request import (
     ROLES,
-    Coverage,
     Field,
+    KeysRead,
     Reading,
     canonical_text,
     json_size,
@@ -211,13 +211,13 @@ def span_reading(
     left = (*(name for name in state.fields if name not in fields), *state.repeated_keys)
     if not named_texts:
         one_field = isinstance(over, str) and over in fields
-        coverage = Coverage(tuple(fields), left, state.is_parsed)
+        coverage = KeysRead(tuple(fields), left, state.is_parsed)
         return roles, whole(fields if one_field else {}, coverage=coverage)
     own_text = None
     if len(roles) > 1:
         roles, own_text = ("user",), state.joined.text
         fields = {name: state.joined.fields[name] for name in fields}
-    coverage = Coverage(tuple(fields), left, parsed=False)
+    coverage = KeysRead(tuple(fields), left, parsed=False)
     return roles, whole(fields, names_inputs=True, own_text=own_text, coverage=coverage)
 
 

@@ -9,7 +9,7 @@ import ray
 from ray import serve
 
 import s1rt
-from s1rt.runtime.cluster.serve import Replica, Settings, build
+from s1rt.runtime.cluster.serve import DeploymentSettings, Replica, build
 from tests.support import batches
 
 pytestmark = pytest.mark.slow
@@ -68,7 +68,7 @@ def test_two_replicas_answer_and_a_killed_one_is_replaced(client, vela_bundle):
 
 
 def test_a_replica_fails_its_health_check_with_its_model(vela_bundle):
-    replica = Replica(vela_bundle.folder, Settings(str(vela_bundle.folder), "cpu"))
+    replica = Replica(vela_bundle.folder, DeploymentSettings(str(vela_bundle.folder), "cpu"))
     replica.check_health()
     replica._model.close()
     with pytest.raises(s1rt.BackendError):
@@ -77,7 +77,7 @@ def test_a_replica_fails_its_health_check_with_its_model(vela_bundle):
 
 def test_a_replica_that_cannot_load_names_its_node_and_the_cause(vela_bundle):
     with pytest.raises(s1rt.BackendError, match=f"node {socket.gethostname()}: .*bf16"):
-        Replica(vela_bundle.folder, Settings(str(vela_bundle.folder), "cpu", precision="bf16"))
+        Replica(vela_bundle.folder, DeploymentSettings(str(vela_bundle.folder), "cpu", precision="bf16"))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_replica_behind_a_public_proxy_needs_a_key_or_no_auth(vela_bundle, mon
     client = SimpleNamespace(http_config=SimpleNamespace(host="0.0.0.0"))
     monkeypatch.setattr(serve.context, "_get_global_client", lambda: client)
     closed, opened = (
-        Replica(vela_bundle.folder, Settings("", "cpu", no_auth=each)) for each in (False, True)
+        Replica(vela_bundle.folder, DeploymentSettings("", "cpu", no_auth=each)) for each in (False, True)
     )
     with closed._model, opened._model:
         assert opened.__serve_build_asgi_app__().routes

@@ -12,7 +12,7 @@ from tests.support.trees import ROOMY, Calls, ints, reading, tree_of
 
 
 def indices(pieces):
-    return [[branch.index for branch in piece.branches] for piece in pieces]
+    return [[trimmed.index for trimmed in piece.blocks] for piece in pieces]
 
 
 def test_a_tree_that_fits_exactly_is_one_piece_and_counts_its_prefix_once():
@@ -41,7 +41,7 @@ def test_blocks_are_numbered_through_all_trees_and_a_tree_without_any_costs_noth
 def test_tokens_after_the_last_one_read_are_dropped(last_read, kept):
     tree = Tree(ints([1, 2, 3]), (Block("q", ints([4, 5, 6]), reading([last_read, 0])),), trim=True)
     (piece,) = split([tree], ROOMY)
-    assert piece.branches[0].ids.tolist() == kept
+    assert piece.blocks[0].ids.tolist() == kept
     assert piece.size.tokens == 3 + len(kept)
 
 
@@ -66,7 +66,7 @@ def test_pieces_fit_hold_every_block_once_and_are_full(prefix, blocks):
     assert [index for piece in indices(pieces) for index in piece] == list(range(len(blocks)))
     assert all(piece.size.within(capacity) for piece in pieces)
     for piece, following in pairwise(pieces):
-        assert not (piece.size + following.branches[0].size).within(capacity)
+        assert not (piece.size + following.blocks[0].size).within(capacity)
 
 
 def test_a_tree_that_is_not_trimmed_keeps_its_unread_tokens():

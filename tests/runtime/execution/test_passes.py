@@ -44,7 +44,7 @@ def logits_of(packed):
         feed = {name: values[v] if isinstance(v, str) else v for name, v in step.inputs.items()}
         values[step.output] = _GRAPHS[step.graph](**feed)
     fetched = {name: values[name] for name in packed.program.fetch}
-    return {branch.block.name: logits.tolist() for branch, logits in packed.logits(fetched)}
+    return {trimmed.block.name: logits.tolist() for trimmed, logits in packed.logits(fetched)}
 
 
 def head(rows, scale=1, batchable=False):

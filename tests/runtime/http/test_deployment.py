@@ -13,7 +13,7 @@ from s1rt.runtime.http import deployment as deployments
 from s1rt.runtime.http.app import SystemOneApp
 from s1rt.runtime.http.deployment import Deployment
 from s1rt.runtime.http.service import Service
-from s1rt.runtime.http.settings import Settings
+from s1rt.runtime.http.settings import ServerSettings
 from tests.support.bundles import FIXTURES
 from tests.support.servers import PATIENCE, begin_post, metric, serving, status_on, wait_until
 from tests.support.stand_in import stand_in_device
@@ -27,7 +27,7 @@ BODY = {"model": "jev-latest", "state": "My card was charged twice.", "questions
 @contextlib.contextmanager
 def deployed(deployment):
     opened = deployment.open()
-    service = Service(deployment.apis(opened), [8], Settings(body_timeout=10 * PATIENCE))
+    service = Service(deployment.apis(opened), [8], ServerSettings(body_timeout=10 * PATIENCE))
     service.models.start(deployment.start(opened))
     try:
         with serving(SystemOneApp(service)) as client:

@@ -10,7 +10,7 @@ import pytest
 
 from s1rt.runtime.http import server as http_server
 from s1rt.runtime.http.deployment import Deployment
-from s1rt.runtime.http.settings import Settings
+from s1rt.runtime.http.settings import ServerSettings
 from tests.support import bundles, commands
 from tests.support.servers import PATIENCE, begin_post, metric, serve_command, status_on, wait_until
 from tests.support.traffic import CHOICE, request_for
@@ -153,7 +153,9 @@ def test_threads_switch_promptly_while_it_serves(monkeypatch):
             signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(http_server._log, "info", log)
-    http_server.serve(Deployment([bundles.FIXTURES / "format-1"], backend="cpu"), Settings(), "127.0.0.1", 0)
+    http_server.serve(
+        Deployment([bundles.FIXTURES / "format-1"], backend="cpu"), ServerSettings(), "127.0.0.1", 0
+    )
     assert intervals[0] < usual / 10 and sys.getswitchinterval() == usual
 
 

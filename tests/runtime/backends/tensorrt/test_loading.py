@@ -12,7 +12,7 @@ import tensorrt_rtx
 from s1rt.runtime.backends.tensorrt import backend as tensorrt_backend
 from s1rt.runtime.backends.tensorrt import engines as tensorrt_engines
 from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
-from s1rt.runtime.backends.tensorrt.library import Errors, Rtx
+from s1rt.runtime.backends.tensorrt.library import ErrorLog, Rtx
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import BackendError
 from tests.support.stand_in import stand_in_device
@@ -208,7 +208,7 @@ def test_a_damaged_engine_is_named(copy, gpu, damage, message):
 
 def test_the_real_runtime_diagnoses_a_file_and_reports_to_our_recorder(capfd):
     library = Rtx()
-    errors = Errors(library)
+    errors = ErrorLog(library)
     runtime = tensorrt_rtx.Runtime(errors.logger)
     runtime.error_recorder = errors.recorder
     assert library.why_unloadable(runtime, bytes(4096)) == "the file is not an engine"

@@ -12,7 +12,7 @@ from cuda.bindings import driver, runtime
 
 from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
 from s1rt.runtime.backends.tensorrt.device import Device, HostBuffer
-from s1rt.runtime.backends.tensorrt.library import Errors, Rtx
+from s1rt.runtime.backends.tensorrt.library import ErrorLog, Rtx
 from tests.support import stand_in_tensorrt
 from tests.support.stand_in import stand_in_device
 from tests.support.stand_in_cuda import Stream, Violation
@@ -31,7 +31,7 @@ def rig(bundle):
     """The first stage, bound correctly by hand for 64 tokens."""
     with stand_in_device(bundle) as gpu:
         device, library = Device(), Rtx()
-        runtime = library.api.Runtime(Errors(library).logger)
+        runtime = library.api.Runtime(ErrorLog(library).logger)
         engine = runtime.deserialize_cuda_engine((bundle.folder / "engines/stage0.engine").read_bytes())
         config = engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(

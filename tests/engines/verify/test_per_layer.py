@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.sensitivity import reseed, trials, with_engines
 from s1rt.engines.kernels.forests import bf16
-from s1rt.engines.verify.alone import Expected, limits_for
+from s1rt.engines.verify.per_layer import Reference, limits_for
 from s1rt.runtime.bundle.bundle import Bundle
 
 pytestmark = pytest.mark.slow
@@ -18,7 +18,7 @@ RESIDUAL, SMALL, LARGE = np.random.default_rng(0).standard_normal((3, 512, 96), 
 
 
 def errors(small=SMALL, large=LARGE):
-    expected = Expected(RESIDUAL + SMALL + LARGE, RESIDUAL + bf16(SMALL) + bf16(LARGE), [SMALL, LARGE])
+    expected = Reference(RESIDUAL + SMALL + LARGE, RESIDUAL + bf16(SMALL) + bf16(LARGE), [SMALL, LARGE])
     return limits_for([{"output": expected}])[0]["output"].errors(RESIDUAL + small + large)
 
 

@@ -1,7 +1,7 @@
 """Judges one engine or kernel alone: its output against the exact one, for the very same inputs.
 
 The limits come from how far the CPU emulation lies from that exact output. That is one layer's rounding, so
-they do not grow with depth. Errors are shares of what the graph computed: for a graph that adds to the
+they do not grow with depth. LayerErrors are shares of what the graph computed: for a graph that adds to the
 residual stream, of what it added. Nothing is exempt.
 """
 
@@ -29,7 +29,7 @@ _SHARED_ERRORS = 0.25
 
 
 @dataclass(frozen=True, eq=False)
-class Expected:
+class Reference:
     """One output of one graph, for one piece's inputs. Each array is [rows, channels]."""
 
     exact: Floats
@@ -39,7 +39,7 @@ class Expected:
 
 
 @dataclass(frozen=True)
-class Errors:
+class LayerErrors:
     token: Measure
     """The distance of the token that is furthest off."""
     mean: Measure
@@ -52,7 +52,7 @@ class Errors:
         return max(measure.share for measure in (self.token, self.mean, self.slope))
 
     @classmethod
-    def worst(cls, several: Sequence["Errors"]) -> "Errors":
+    def worst(cls, several: Sequence["LayerErrors"]) -> "LayerErrors":
         return cls(
             _nearest_limit(each.token for each in several),
             _nearest_limit(each.mean for each in several),
@@ -73,21 +73,21 @@ class Limits:
     """Scaled like the errors, and so that a product with them is a least-squares slope."""
     slopes: Sequence[float]
 
-    def errors(self, actual: Floats) -> Errors:
+    def errors(self, actual: Floats) -> LayerErrors:
         """Measure a finite output of the right shape."""
         with np.errstate(over="ignore", invalid="ignore"):
             error = (actual.reshape(self.exact.shape) - self.exact) / self.scale
             distances = np.nan_to_num(_lengths(error))
             slopes = np.nan_to_num(np.array([_dots(error, term).sum() for term in self.terms], np.float32))
         worst = int((distances / self.tokens).argmax())
-        return Errors(
+        return LayerErrors(
             Measure(float(distances[worst]), float(self.tokens[worst])),
             Measure(float(distances.mean(dtype=float)), self.mean),
             _nearest_limit(map(Measure, np.abs(slopes).tolist(), self.slopes)),
         )
 
 
-def limits_for(pieces: Sequence[Mapping[str, Expected]]) -> list[dict[str, Limits]]:
+def limits_for(pieces: Sequence[Mapping[str, Reference]]) -> list[dict[str, Limits]]:
     """Derive the limits on each output of one graph, for each of some pieces.
 
     The pieces together say what is typical of a channel and of a token. Beyond that, a token that amplifies
@@ -120,7 +120,7 @@ class _Rounding:
     """The distance that 99 tokens in 100 stay within."""
 
 
-def _roundings(pieces: Sequence[Expected]) -> list[_Rounding]:
+def _roundings(pieces: Sequence[Reference]) -> list[_Rounding]:
     computed = [np.sum(piece.terms, axis=0) for piece in pieces]
     # A few channels are a thousand times larger than the rest, and would hide every error in those.
     channels = _at_least_typical(np.sqrt(np.square(np.concatenate(computed), dtype=float).mean(axis=0)))
@@ -144,7 +144,7 @@ def _after_norm(residual: Floats, rounding: _Rounding) -> Array:
     return shares
 
 
-def _limits(piece: Expected, rounding: _Rounding, sensitivity: Array, size: Array) -> Limits:
+def _limits(piece: Reference, rounding: _Rounding, sensitivity: Array, size: Array) -> Limits:
     scale, noise, (rows, channels) = rounding.scale, rounding.noise, piece.exact.shape
     floor = _FP32_FLOOR + _FP32_STEPS * _lengths(piece.exact / scale)
     # The decay and β saturate, so they do not grow with a token's size, although their errors do.
