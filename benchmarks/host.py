@@ -34,7 +34,7 @@ from s1rt.runtime.loading import open_planner
 from s1rt.runtime.plan import Tree
 
 _OTHER_TOKENS = 1536, 6144
-"""A bucket in each profile that is too large for a CUDA graph, and that no workload has."""
+"""A bucket in each profile that no workload has."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ def host_costs(bundle: Bundle, requests: Mapping[str, Sequence[Tree]], runs: int
         idle_gpu(bundle, build) as calls,
         contextlib.closing(Scheduler(TensorRtBackend(bundle), bundle.manifest)) as scheduler,
     ):
+        scheduler.backend.finish_warm_up()
         return {name: _host_cost(scheduler, calls, trees, runs) for name, trees in requests.items()}
 
 

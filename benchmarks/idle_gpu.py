@@ -63,7 +63,9 @@ def idle_gpu(bundle: Bundle, build: Build) -> Iterator[Counter[str]]:
 def _cuda_runtime(calls: Counter[str], build: Build) -> Any:
     real = require("cuda.bindings.runtime", "rtx")
     major, minor = divmod(build.targets[0], 10)
-    properties = SimpleNamespace(name=b"an idle GPU", major=major, minor=minor, totalGlobalMem=1 << 40)
+    properties = SimpleNamespace(
+        name=b"an idle GPU", major=major, minor=minor, totalGlobalMem=1 << 40, multiProcessorCount=128
+    )
     handles = itertools.count(1 << 40, 1 << 40)
     pinned = []
 
@@ -87,7 +89,8 @@ def _cuda_runtime(calls: Counter[str], build: Build) -> Any:
 
 
 def _driver(calls: Counter[str]) -> Any:
-    driver = _Idle(calls, (0,), cuModuleLoadData=lambda _: (0, 1), cuModuleGetFunction=lambda *_: (0, 1))
+    makers = "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuModuleLoadData", "cuModuleGetFunction"
+    driver = _Idle(calls, (0,), **dict.fromkeys(makers, lambda *_: (0, 1)))
     return _with(driver, require("cuda.bindings.driver", "rtx"), ("CUstream", "CUfunction_attribute"))
 
 

@@ -22,10 +22,10 @@ import numpy as np
 import onnx_ir as ir
 
 from s1rt.engines.verify.cases import plan_cases
-from s1rt.engines.verify.coverage import samples_of
 from s1rt.engines.verify.emulation import is_cast_to_bf16, open_graph
 from s1rt.engines.verify.expected import Emulated, as_kernels, emulate_graphs
 from s1rt.engines.verify.per_layer import limits_for
+from s1rt.engines.verify.probes import Probes, frozen_samples
 from s1rt.engines.verify.run import steps_of
 from s1rt.runtime.bundle.bundle import FROZEN, Bundle
 from s1rt.runtime.bundle.manifest import EngineKind, Graph
@@ -68,7 +68,8 @@ def trials(bundle: Bundle, style: Style, cases: int = 2) -> Iterator[Trial]:
     """Pair each graph of the backbone with the limits that `verify` derives for it."""
     manifest, kind = bundle.manifest, bundle.manifest.engine_kind
     planned, _ = plan_cases(read_frozen(bundle.folder / FROZEN).cases[:cases], open_planner(bundle), manifest)
-    samples = samples_of(planned, axis_limits(manifest, 2048), 2048, probes=(37, _PROBE_TOKENS, 21))
+    samples = frozen_samples(planned, axis_limits(manifest, 2048))
+    samples += map(Probes(samples[0]).tree, (37, _PROBE_TOKENS, 21))
     passes = {s.piece: Pass([s.piece], manifest, bundle.graphs("bf16", kind)) for s in samples}
     for graph, runs in emulate_graphs(bundle, list(passes)):
         if graph.role in ("split", "mixer", "stage"):

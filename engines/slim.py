@@ -6,11 +6,10 @@ from pathlib import Path
 from s1rt.runtime.backends.names import BackendName
 from s1rt.runtime.backends.selection import backend_class, precision_for
 from s1rt.runtime.bundle.bundle import FROZEN, MODEL, Bundle
-from s1rt.runtime.bundle.formats import QUALIFICATION
 from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import BundleError
 from s1rt.store.bundles import rewritten, write_manifest
-from s1rt.store.staging import clone_or_copy
+from s1rt.store.qualification import carry_records
 
 
 def slim(bundle: Bundle, output: Path, backend: BackendName, precision: str | None = None) -> Bundle:
@@ -31,7 +30,6 @@ def slim(bundle: Bundle, output: Path, backend: BackendName, precision: str | No
     files = {name: bundle.manifest.files[name] for name in sorted(names)}
     manifest = replace(bundle.manifest, files=files, build=build if has_engines else None)
     with rewritten(bundle, output, names) as staging:
-        if has_engines and (source / QUALIFICATION).is_file():
-            clone_or_copy(source / QUALIFICATION, staging / QUALIFICATION)
+        carry_records(source, Bundle(staging, manifest))
         manifest = write_manifest(staging, manifest)
     return Bundle(output, manifest)

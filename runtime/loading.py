@@ -57,6 +57,8 @@ def start_model(
     device: int = 0,
     precision: str | None = None,
     threads: int | None = None,
+    *,
+    eager: bool = False,
 ) -> Model[Planner]:
     """Start a backend, warm it up and check the known answer. This is the slow part of `load`."""
     if not isinstance(max_queue, int) or max_queue < 1:
@@ -68,7 +70,7 @@ def start_model(
     bundle.refuse_if_failed()
     with contextlib.ExitStack() as on_failure:
         with refusing_changes(bundle.folder, bundle.manifest.files):
-            started = start_backend(bundle, backend, device, precision, threads)
+            started = start_backend(bundle, backend, device, precision, threads, eager=eager)
             scheduler = Scheduler(started, bundle.manifest, max_queue)
             on_failure.callback(scheduler.close)
             started.warm_up()

@@ -24,7 +24,7 @@ from s1rt.runtime.files.paths import local_path
 from s1rt.runtime.plan import Mode
 from s1rt.runtime.progress import Timeline
 from s1rt.store.outputs import staged_output
-from s1rt.store.qualification import carry_qualification
+from s1rt.store.qualification import carry_records
 
 
 class _Rejected(Exception):
@@ -83,7 +83,7 @@ def compile(
         built = build(
             exported, gpu=gpu, max_tokens=max_tokens, flavour=tensorrt, engines=engines, timeline=timeline
         )
-        carry_qualification(output, built)
+        carry_records(output, built)
         timeline.listener = lambda activity: None  # from here on, the checks show the progress
         verification = verify(staging, VerifyOptions(backend, mode, device=device), timeline, on_check)
         place = output if verification.passed else _keep_apart(staging, output)

@@ -9,6 +9,9 @@ import numpy as np
 
 from s1rt.scoring.arrays import Doubles
 
+SHARP_TEMPERATURE = 0.2
+"""At this or less, most probabilities round to 0 or 1, and the few others jump with any rounding."""
+
 _MAX_EXPONENT = 709.0  # above this, exp overflows
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from s1rt.runtime.bundle.formats import MANIFEST, QUALIFICATION, format_of
+from s1rt.runtime.bundle.formats import GPU_FAILURES, MANIFEST, QUALIFICATION, format_of
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.files.text import read_json
 from s1rt.store.staging import staged_folder
@@ -31,7 +31,12 @@ class _Listing:
 
 def unlisted_files(folder: Path) -> set[str]:
     """The files in an output that s1rt did not write."""
-    listed = {MANIFEST, QUALIFICATION, *read_json(folder / MANIFEST, _Listing, BundleError).files}
+    listed = {
+        MANIFEST,
+        QUALIFICATION,
+        GPU_FAILURES,
+        *read_json(folder / MANIFEST, _Listing, BundleError).files,
+    }
     files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return {path.relative_to(folder).as_posix() for path in files} - listed
 

@@ -1,50 +1,24 @@
 """The record that a bundle's engines, these exact ones, passed verification on a GPU, and what ran there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import get_args
 
 import msgspec
 
 from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
+from s1rt.runtime.backends.tensorrt.failures import Failures, engines_digest, read_failures
 from s1rt.runtime.bundle.bundle import MODEL, Bundle
-from s1rt.runtime.bundle.formats import QUALIFICATION
-from s1rt.runtime.bundle.manifest import Build, Manifest
-from s1rt.runtime.bundle.shapes import CHUNK, bucketed
+from s1rt.runtime.bundle.formats import GPU_FAILURES, QUALIFICATION
+from s1rt.runtime.bundle.manifest import Manifest
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.files.paths import write_atomically
 from s1rt.runtime.files.text import read_json
 from s1rt.runtime.plan import Mode
+from s1rt.store.coverage import Coverage
 
 _UNKNOWN = "any part that can be named, since the record lists none"
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """What ran on a GPU."""
-
-    graphs: tuple[str, ...]
-    """The heads and encoders."""
-    shared_pass: bool
-    buckets: tuple[int, ...]
-    """By their tokens. Each lies in one profile."""
-    longest_segment: int
-    each_alone: bool
-    """Whether each engine and kernel was compared alone, which needs the full bundle."""
-
-    def gaps(self, manifest: Manifest, every_bucket: bool) -> list[str]:
-        """Name what a service could run, and this did not."""
-        assert manifest.build is not None
-        ends = (graph.name for graph in manifest.graphs if graph.role in ("encoder", "head"))
-        gaps = [name for name in ends if name not in self.graphs]
-        gaps += [] if self.shared_pass else ["a shared pass"]
-        for low, high in pairwise([0, *(profile.limits["tokens"] for profile in manifest.build.profiles)]):
-            if not any(low < tokens <= high for tokens in self.buckets):
-                gaps.append(f"the profile of {high:,} tokens")
-        missing = [str(each[-1]) for each in token_buckets(manifest.build) if each[-1] not in self.buckets]
-        return gaps + ([f"the buckets of {', '.join(missing)} tokens"] if missing and every_bucket else [])
 
 
 @dataclass(frozen=True)
@@ -59,7 +33,7 @@ class GpuRun:
 
     def gaps(self, manifest: Manifest, mode: Mode) -> list[str]:
         """Name what this run lacks of the coverage that `mode` asks for."""
-        return self.coverage.gaps(manifest, every_bucket=mode != "fast") if self.coverage else [_UNKNOWN]
+        return self.coverage.gaps(manifest, mode) if self.coverage and self.coverage.sizes else [_UNKNOWN]
 
     def rank(self, manifest: Manifest) -> tuple[int, ...]:
         """Order runs by how much they show."""
@@ -97,15 +71,6 @@ class Qualification:
         for run in self.by_gpu.values():
             if gaps := run.gaps(manifest, "standard"):
                 yield f"Not run on {run.gpu}: {'; '.join(gaps)}."
-            if run.coverage and not run.coverage.each_alone:
-                yield f"The recorded run on {run.gpu} was of a slim bundle, so it compared no engine alone."
-
-
-def token_buckets(build: Build) -> list[range]:
-    """List, for each bucket of the engines, the lengths of the passes that are padded to it."""
-    limits = build.profiles[-1].limits
-    sizes = {bucketed({"tokens": size}, limits)["tokens"] for size in range(1, limits["tokens"] + 1, CHUNK)}
-    return [range(low + 1, high + 1) for low, high in pairwise([0, *sorted(sizes)])]
 
 
 def qualification_of(bundle: Bundle, runs: Sequence[GpuRun]) -> Qualification | None:
@@ -135,15 +100,22 @@ def read_qualification(bundle: Bundle) -> Qualification | None:
 
 def write_qualification(bundle: Bundle, record: Qualification | None) -> None:
     """Write the record, or with None delete it."""
+    _write(bundle.folder / QUALIFICATION, record)
+
+
+def write_failures(bundle: Bundle, by_gpu: Mapping[str, Mode]) -> None:
+    _write(bundle.folder / GPU_FAILURES, Failures(engines_digest(bundle), dict(by_gpu)) if by_gpu else None)
+
+
+def carry_records(earlier: Path, bundle: Bundle) -> None:
+    """Copy what is known of a bundle's engines from the folder that it replaces, if theirs are the same."""
+    replaced = Bundle(earlier, bundle.manifest)
+    write_qualification(bundle, read_qualification(replaced))
+    write_failures(bundle, read_failures(replaced))
+
+
+def _write(path: Path, record: Qualification | Failures | None) -> None:
     if record is None:
-        (bundle.folder / QUALIFICATION).unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
     else:
-        write_atomically(
-            bundle.folder / QUALIFICATION, msgspec.json.format(msgspec.json.encode(record)) + b"\n"
-        )
-
-
-def carry_qualification(earlier: Path, bundle: Bundle) -> None:
-    """Copy the record of the bundle that this one replaces, if their engines are the same."""
-    if record := read_qualification(Bundle(earlier, bundle.manifest)):
-        write_qualification(bundle, record)
+        write_atomically(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n")

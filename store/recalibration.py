@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
+from s1rt.runtime.backends.tensorrt.failures import read_failures
 from s1rt.runtime.bundle.bundle import MODEL, Bundle
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.families.contract import Family, FittedSettings
@@ -19,7 +20,7 @@ from s1rt.runtime.files.digests import records_of, refuse_escaping_paths
 from s1rt.runtime.files.text import decode_text, read_json, write_json
 from s1rt.runtime.plan import Planner
 from s1rt.store.bundles import rewritten, write_manifest
-from s1rt.store.qualification import qualified_files, read_qualification, write_qualification
+from s1rt.store.qualification import qualified_files, read_qualification, write_failures, write_qualification
 
 RECORD = f"{MODEL}/recalibration.json"
 
@@ -85,6 +86,7 @@ def write_recalibrated(bundle: Bundle, settings: FittedSettings, output: Path) -
         # The run on a GPU would be the same again, since it takes the original calibration.
         if qualification := read_qualification(bundle):
             write_qualification(written, replace(qualification, files=qualified_files(written)))
+        write_failures(written, read_failures(bundle))
     return Bundle(output, written.manifest)
 
 

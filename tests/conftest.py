@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+from pathlib import Path
 
 import pytest
 
@@ -41,7 +42,7 @@ def run_folder(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def cache(run_folder):
     """Set S1RT_TEST_CACHE to keep traces, graphs and engines from one run to the next."""
-    folder = os.environ.get("S1RT_TEST_CACHE") or run_folder / "cache"
+    folder = Path(os.environ.get("S1RT_TEST_CACHE") or run_folder / "cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("S1RT_CACHE", str(folder))
         yield folder

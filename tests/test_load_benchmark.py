@@ -33,6 +33,6 @@ def test_an_answer_is_held_to_that_of_the_model_it_names(status, digest, answer,
 
 
 def test_the_benchmark_sees_the_server_start_and_reload(vela_bundle):
-    with started(vela_bundle, "cpu") as server:
-        asyncio.run(server.reload(vela_bundle))
+    with started(vela_bundle.folder, "cpu") as server:
+        asyncio.run(server.reload(vela_bundle.folder))
         assert asyncio.run(server.send(get("/health"))).status == 200

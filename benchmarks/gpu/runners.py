@@ -16,14 +16,16 @@ from benchmarks.interpreted import interpret_kernel
 from s1rt.engines.kernels.compile import KERNEL_TARGETS, CompiledKernel, compile_mixer
 from s1rt.engines.kernels.launches import buffers_of
 from s1rt.runtime.backends.tensorrt.device import Device
-from s1rt.runtime.backends.tensorrt.mixers import CHUNK_TABLE, Mixers, scratch_offsets
+from s1rt.runtime.backends.tensorrt.mixers import CHUNK_TABLE, SEGMENT_TABLE, Mixers, scratch_offsets
 from s1rt.runtime.bundle.manifest import Kernel, Mixer
 from s1rt.runtime.errors import BackendError
+from s1rt.runtime.execution.tables import segment_table_of
 from s1rt.scoring.arrays import Array
 
 Work = Callable[[], object]
 
 SM89 = 89
+_MULTIPROCESSORS = 128  # of an RTX 4090
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "i32": torch.int32}
 _POISON = 0xFF
 """A byte that makes NaN in every floating type."""
@@ -39,6 +41,7 @@ class Runner(ABC):
         """Put a mixer's inputs on the device, with an output of NaN, and `spare` more tokens and chunks."""
         table = np.pad(inputs[CHUNK_TABLE.name], ((0, spare), (0, 0)))
         tensors = {CHUNK_TABLE.name: torch.tensor(table, dtype=torch.int32)}
+        tensors[SEGMENT_TABLE.name] = torch.tensor(segment_table_of(table))
         tensors |= {name: torch.tensor(inputs[name], dtype=torch.float32) for name in mixer.weights}
         buffers = {name: buffer for name, buffer in buffers_of(mixer).items() if not buffer.scratch}
         tokens = len(inputs[next(iter(buffers))])
@@ -81,7 +84,13 @@ class Interpreter(Runner):
         offsets, _ = scratch_offsets(kernels, chunks)
         pointers = {"": 0, **addresses} | {name: scratch + offset for name, offset in offsets.items()}
         return [
-            partial(interpret_kernel, mixer, k, (chunks, *k.grid), [pointers[name] for name in k.parameters])
+            partial(
+                interpret_kernel,
+                mixer,
+                k,
+                k.grid_for(chunks, _MULTIPROCESSORS),
+                [pointers[name] for name in k.parameters],
+            )
             for k in kernels
         ]
 
@@ -123,6 +132,8 @@ def open_runners() -> list[Runner]:
     if not torch.cuda.is_available():
         return [Interpreter()]
     gpu = Device()
+    torch.cuda.set_device(0)
+    torch.cuda.synchronize()  # which makes the GPU current on this thread, for the launcher too
     # With torch on the launcher's stream, their work is in order, and one CUDA graph can hold both.
     torch.cuda.set_stream(torch.cuda.ExternalStream(gpu.stream))  # type: ignore[no-untyped-call]
     targets = [gpu.capability] if gpu.capability in KERNEL_TARGETS else []

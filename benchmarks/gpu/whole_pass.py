@@ -69,7 +69,8 @@ class SplitModel:
 
     def prepare(self, runner: Runner, tables: IndexTables, reads: Sequence[int]) -> Callable[[], Tensor]:
         """Return a call that takes a pass from the host's tokens to the host's copy of the states read."""
-        given = {"previous": tables.previous, "chunk_table": tables.chunk_table, "read_rows": reads}
+        given = {name: getattr(tables, name) for name in ("previous", "chunk_table", "segment_table")}
+        given["read_rows"] = reads
         fixed = {n: torch.tensor(table, dtype=torch.int32, device=self._device) for n, table in given.items()}
         scratch = {mixer: runner.scratch(mixer, len(tables.chunk_table)) for mixer in set(self._mixers)}
         fixed["embedded"] = self._embed(tables)

@@ -87,7 +87,7 @@ def build(
     """
     # The folder is replaced at the end, after which a relative path such as "." would lead nowhere.
     bundle, timeline = Bundle(bundle.folder.resolve(), bundle.manifest), timeline or Timeline()
-    manifest, card, kind = bundle.manifest, card_named(gpu), _kind(bundle, engines)
+    manifest, card, kind = bundle.manifest, card_named(gpu, flavour), _kind(bundle, engines)
     limits = {n: axis_limits(manifest, n) for n in profile_tokens(pass_tokens(manifest.backbone), max_tokens)}
     builder = _builder(flavour, kind)
     _require_files(bundle, kind)
@@ -136,7 +136,7 @@ def build(
 
 def require_builder(gpu: str, flavour: TensorRtFlavour, engines: EngineKind | None = None) -> None:
     """Fail if this machine cannot build such engines for a newly exported bundle."""
-    card_named(gpu)
+    card_named(gpu, flavour)
     _builder(flavour, engines or "split")
 
 

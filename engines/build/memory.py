@@ -75,7 +75,7 @@ def memory_summary(build: Build) -> str:
     activations = ", ".join(
         f"{_amount(p.activation_bytes)} at {p.limits['tokens']:,} tokens" for p in build.profiles
     )
-    card = card_named(build.gpu)
+    card = card_named(build.gpu, build.flavour)
     return (
         f"weights {_amount(weights)}; activations {activations}; "
         f"{_amount(build.device_bytes)} in all, of the {card.title}'s {_amount(card.memory_bytes)}"

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from s1rt.runtime.bundle import shapes
-from s1rt.runtime.execution.tables import ChunkColumn
+from s1rt.runtime.execution.tables import ChunkColumn, SegmentColumn
 
 CHUNK = tl.constexpr(shapes.CHUNK)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -18,6 +18,11 @@ PAST_START = tl.constexpr(ChunkColumn.PAST_START.value)
 PAST_STOP = tl.constexpr(ChunkColumn.PAST_STOP.value)
 LOAD_SLOT = tl.constexpr(ChunkColumn.LOAD_SLOT.value)
 SAVE_SLOT = tl.constexpr(ChunkColumn.SAVE_SLOT.value)
+
+SEGMENT_COLUMNS = tl.constexpr(len(SegmentColumn))
+FIRST_CHUNK = tl.constexpr(SegmentColumn.FIRST_CHUNK.value)
+ROOTS = tl.constexpr(SegmentColumn.ROOTS.value)
+SEGMENTS = tl.constexpr(SegmentColumn.SEGMENTS.value)
 
 
 @triton.jit

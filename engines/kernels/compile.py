@@ -13,7 +13,7 @@ from s1rt.engines.kernels.launches import KERNELS, Interface, Launch, Resources,
 from s1rt.runtime.bundle.manifest import Kernel, Mixer
 from s1rt.runtime.bundle.shapes import CHUNK
 from s1rt.runtime.errors import BuildError, S1rtError
-from s1rt.runtime.execution.tables import ChunkColumn
+from s1rt.runtime.execution.tables import ChunkColumn, SegmentColumn
 from s1rt.runtime.files.text import read_json, write_json
 from s1rt.runtime.progress import Timeline
 from s1rt.store.cache import CacheEntry, cached, source_digest
@@ -126,6 +126,7 @@ def _cubin(mixer: Mixer, launch: Launch, target: int, ptx: CacheEntry) -> Compil
             for name, buffer in buffers_of(mixer).items()
             if buffer.scratch and name in interface.parameters
         },
+        persistent=launch.persistent,
     )
     return CompiledKernel(kernel, read_json(cubin.folder / _USAGE, Resources), cubin, ptx.folder / _PTX)
 
@@ -138,5 +139,5 @@ def _code_key() -> object:
             "Split engines need Triton, which runs on Linux. "
             "Install s1rt with its [build] extra, or use --engines staged."
         ) from error
-    columns = {column.name: column.value for column in ChunkColumn}
+    columns = {column.name: column.value for column in (*ChunkColumn, *SegmentColumn)}
     return version, source_digest(s1rt.engines.kernels), CHUNK, columns

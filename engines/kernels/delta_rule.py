@@ -28,10 +28,14 @@ from s1rt.engines.kernels import launches
 from s1rt.engines.kernels.chunks import (
     CHUNK,
     COLUMNS,
+    FIRST_CHUNK,
     LOAD_SLOT,
     LOG2_E,
+    ROOTS,
     SAVE_SLOT,
     SEGMENT_CHUNKS,
+    SEGMENT_COLUMNS,
+    SEGMENTS,
     START,
     STOP,
     locate,
@@ -170,22 +174,52 @@ def prepare(
 
 @triton.jit
 def carry(
-    chunk_table, query_keys, transforms, scores, factors, states, output,
+    segment_table, chunk_table, query_keys, transforms, scores, factors, states, output,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr, KEY_TILE: tl.constexpr,
+    VALUE_TILE: tl.constexpr, SLICE: tl.constexpr, THIN_SLICE: tl.constexpr, FORKED: tl.constexpr,
+):  # fmt: skip
+    """Carry the states through the segments that start from zero or, if FORKED, those that continue them.
+
+    A program takes so much shared memory that a multiprocessor holds one, even if it has no work. So there is
+    one for each multiprocessor, and they share out the slices of the states. Thin slices spread a few
+    segments over more of the card, and are chosen if each then has a program to itself.
+    """
+    roots = tl.load(segment_table + ROOTS)
+    first = roots if FORKED else 0
+    count = tl.load(segment_table + SEGMENTS) - roots if FORKED else roots
+    firsts = segment_table + first * SEGMENT_COLUMNS + FIRST_CHUNK
+    PARTS: tl.constexpr = HEADS * VALUE_TILE // SLICE
+    THIN_PARTS: tl.constexpr = HEADS * VALUE_TILE // THIN_SLICE
+    program, programs = tl.program_id(0), tl.num_programs(0)
+
+    if THIN_SLICE < SLICE and count * THIN_PARTS <= programs:
+        if program < count * THIN_PARTS:
+            carry_slice(
+                tl.load(firsts + program // THIN_PARTS * SEGMENT_COLUMNS), program % THIN_PARTS,
+                chunk_table, query_keys, transforms, scores, factors, states, output,
+                HEADS, KEY_HEADS, VALUE_SIZE, KEY_TILE, VALUE_TILE, THIN_SLICE, FORKED,
+            )  # fmt: skip
+    else:
+        for work in tl.range(program, count * PARTS, programs, num_stages=1, disable_licm=True):
+            carry_slice(
+                tl.load(firsts + work // PARTS * SEGMENT_COLUMNS), work % PARTS,
+                chunk_table, query_keys, transforms, scores, factors, states, output,
+                HEADS, KEY_HEADS, VALUE_SIZE, KEY_TILE, VALUE_TILE, SLICE, FORKED,
+            )  # fmt: skip
+
+
+@triton.jit
+def carry_slice(
+    first_chunk, part, chunk_table, query_keys, transforms, scores, factors, states, output,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr,
     KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, SLICE: tl.constexpr, FORKED: tl.constexpr,
 ):  # fmt: skip
-    """Carry SLICE columns of one head's state through a segment, in the program of its first chunk.
-
-    One launch takes the segments that start from zero, and a second, FORKED, those that continue them.
-    """
+    """Carry SLICE columns of one head's state through the segment that starts at `first_chunk`."""
     SLICES: tl.constexpr = VALUE_TILE // SLICE
     OPERAND: tl.constexpr = query_keys.dtype.element_ty
 
-    first_chunk, part = locate(HEADS * SLICES)
     row = chunk_table + first_chunk * COLUMNS
-    chunks, load_slot = tl.load(row + SEGMENT_CHUNKS), tl.load(row + LOAD_SLOT)
-    if (chunks == 0) | ((load_slot > 0) != FORKED):
-        return
+    chunks = tl.load(row + SEGMENT_CHUNKS)
     start, stop = tl.load(row + START), tl.load(row + (chunks - 1) * COLUMNS + STOP)
     head = part // SLICES
     key_head = head // (HEADS // KEY_HEADS)
@@ -196,7 +230,7 @@ def carry(
     STATE: tl.constexpr = HEADS * KEY_TILE * VALUE_TILE
     state_cells = (head * KEY_TILE + channels[:, None]) * VALUE_TILE + columns
     if FORKED:
-        state = tl.load(states + (load_slot - 1) * STATE + state_cells)
+        state = tl.load(states + (tl.load(row + LOAD_SLOT) - 1) * STATE + state_cells)
     else:
         state = tl.zeros([KEY_TILE, SLICE], tl.float32)
 

@@ -13,7 +13,7 @@ from s1rt.engines.kernels.reference import emulate, error_limit, reference, rela
 from s1rt.runtime.bundle.manifest import Mixer
 from s1rt.runtime.bundle.shapes import CHUNK
 from s1rt.runtime.errors import require
-from s1rt.runtime.execution.tables import ChunkColumn
+from s1rt.runtime.execution.tables import ChunkColumn, segment_table_of
 from s1rt.scoring.arrays import Array, Floats
 
 FP32_LIMIT = 1e-4
@@ -65,7 +65,10 @@ def check_mixer(mixer: Mixer, forest: Forest | None = None, seed: int = 0) -> tu
     limits = {"fp32": FP32_LIMIT, "bf16": error_limit(emulate(mixer, forest, inputs)[:, -group:], expected)}
     checks = []
     for precision, limit in limits.items():
-        actual = interpret_mixer(mixer, inputs, rounded=precision == "bf16", key_heads=[mixer.key_heads - 1])
+        rounded = precision == "bf16"  # the two runs also differ in the card, to take both kinds of slice
+        actual = interpret_mixer(
+            mixer, inputs, rounded=rounded, key_heads=[mixer.key_heads - 1], large_card=rounded
+        )
         error = relative_error(actual[: len(expected), -group:], expected)
         checks.append(MixerCheck(mixer.name, precision, len(expected), group, error, limit))
     return tuple(checks)
@@ -77,11 +80,14 @@ def interpret_mixer(
     *,
     rounded: bool = True,
     key_heads: Collection[int] | None = None,
+    large_card: bool = False,
 ) -> Floats:
     """Run a mixer's launches on its inputs, padded as a bucket would be, and return the padded output.
 
     Padding, scratch and the output start as NaN, and an access outside them raises IndexError. Unless
     `rounded`, every 16-bit buffer and product is FP32 instead. `key_heads` limits the run to their programs.
+    On a `large_card`, a persistent launch has a program for each thin slice. Otherwise each takes many
+    slices.
     """
     run_programs = require(f"{__package__}.interpreter", "build").run_programs
 
@@ -90,7 +96,7 @@ def interpret_mixer(
 
     table = np.pad(inputs["chunk_table"].astype(np.int32), ((0, _SPARE_CHUNKS), (0, 0)))
     chunks, tokens = len(table), int(table[:, ChunkColumn.STOP].max())
-    arrays: dict[str, Array] = {"chunk_table": table}
+    arrays: dict[str, Array] = {"chunk_table": table, "segment_table": segment_table_of(table)}
     arrays |= {name: np.ascontiguousarray(inputs[name], np.float32) for name in mixer.weights}
     for name, buffer in buffers_of(mixer).items():
         shape = chunks if buffer.scratch else tokens + _SPARE_TOKENS, buffer.size
@@ -101,14 +107,18 @@ def interpret_mixer(
 
     for launch in launches_of(mixer):
         pointers = {name: (arrays[name].ctypes.data, widened(element)) for name, element in launch.pointers}
+        parts, grid = launch.parts, (chunks, *launch.grid)
+        if launch.persistent:
+            constants = dict(launch.constants)
+            parts *= constants["SLICE"] // constants["THIN_SLICE"] if large_card else 1
+            grid = parts * chunks if large_card else parts, *launch.grid
         # This follows `chunks.locate`. A GPU promises no order, and the reverse is the least forgiving.
         programs = [
-            (number % chunks, number // chunks, 0)
-            for number in reversed(range(chunks * launch.parts))
-            if key_heads is None or number % launch.parts * mixer.key_heads // launch.parts in key_heads
+            (number % grid[0], number // grid[0], 0)
+            for number in reversed(range(grid[0] * grid[1]))
+            if key_heads is None or number % parts * mixer.key_heads // parts in key_heads
         ]
-        bounds = [addresses_of(arrays[name]) for name in pointers]
-        run_programs(launch, (chunks, *launch.grid), programs, pointers, bounds)
+        run_programs(launch, grid, programs, pointers, [addresses_of(arrays[name]) for name in pointers])
     return arrays["output"].astype(np.float32).reshape(-1, mixer.heads, mixer.value_size)
 
 

@@ -27,7 +27,7 @@ TRITON_LOCK = threading.Lock()
 """Triton's interpreter rewires `triton.language` while it runs, so it and the compiler must take turns."""
 
 _BYTES: Mapping[Element, int] = {"bf16": 2, "fp16": 2, "fp32": 4, "i32": 4}
-_MULTIPROCESSORS = 128  # of an RTX 4090
+_MOST_MULTIPROCESSORS = 188  # of any card that the kernels compile for
 _SMALLEST_TILE = 16  # of a matrix product
 
 
@@ -54,14 +54,15 @@ class Launch:
     pointers: tuple[tuple[str, Element], ...]
     constants: tuple[tuple[str, int], ...]
     parts: int
-    """Programs per chunk. They are numbered by key head first."""
+    """Programs per chunk or, if it is persistent, pieces of work per segment. They go by key head first."""
     warps: int = 4
     stages: int = 1
+    persistent: bool = False
 
     @property
     def grid(self) -> tuple[int, int]:
-        """The axes after the chunks."""
-        return self.parts, 1
+        """The axes after the first. See `Kernel.grid_for`."""
+        return 1 if self.persistent else self.parts, 1
 
     def path(self, mixer: Mixer, target: int) -> str:
         """Return its cubin's path in a bundle."""
@@ -99,7 +100,7 @@ def launches_of(mixer: Mixer) -> tuple[Launch, ...]:
 
 
 def buffers_of(mixer: Mixer) -> dict[str, KernelBuffer]:
-    """Return the buffers that grow with a pass, apart from `chunk_table`."""
+    """Return the buffers that grow with a pass, apart from the two tables."""
     output = KernelBuffer("bf16", mixer.heads * mixer.value_size)
     if mixer.kind == "segment_attention":
         return dict.fromkeys(("query", "key", "value", "output"), output)
@@ -165,17 +166,23 @@ def _delta_rule(mixer: Mixer) -> tuple[Launch, ...]:
     )
 
     def carry(label: str, forked: bool) -> Launch:
-        # A pass may have only one root, which thinner slices spread over more of the GPU.
-        few = not forked and mixer.heads * value_tile <= _MULTIPROCESSORS * _SMALLEST_TILE
-        columns = _SMALLEST_TILE if few or key_tile > 128 else min(32, value_tile)
+        columns = _SMALLEST_TILE if key_tile > 128 else min(32, value_tile)
+        # Forks come two or more at a time, and fill a card without thin slices.
+        thin = not forked and mixer.heads * value_tile <= _MOST_MULTIPROCESSORS * _SMALLEST_TILE
         return Launch(
             label,
             "delta_rule",
             "carry",
-            _pointers(mixer, f"{shared} states output"),
-            (*sizes, ("SLICE", columns), ("FORKED", forked)),
+            _pointers(mixer, f"segment_table {shared} states output"),
+            (
+                *sizes,
+                ("SLICE", columns),
+                ("THIN_SLICE", _SMALLEST_TILE if thin else columns),
+                ("FORKED", forked),
+            ),
             parts=mixer.heads * value_tile // columns,
             stages=3 if key_tile <= 128 else 1,  # a wider head leaves no shared memory to load ahead into
+            persistent=True,
         )
 
     return prepare, carry("carry-roots", forked=False), carry("carry-forks", forked=True)
@@ -214,7 +221,11 @@ def _segment_attention(mixer: Mixer) -> tuple[Launch, ...]:
 
 
 def _pointers(mixer: Mixer, names: str) -> tuple[tuple[str, Element], ...]:
-    elements: dict[str, Element] = {"chunk_table": "i32", **dict.fromkeys(mixer.weights, "fp32")}
+    elements: dict[str, Element] = {
+        "chunk_table": "i32",
+        "segment_table": "i32",
+        **dict.fromkeys(mixer.weights, "fp32"),
+    }
     elements |= {name: buffer.element for name, buffer in buffers_of(mixer).items()}
     return tuple((name, elements[name]) for name in names.split())
 

@@ -68,12 +68,20 @@ def _attention(mixer: Mixer, forest: Forest, inputs: Mapping[str, Array], rounde
     output = np.empty_like(inputs["gate"])
     for past, own in _segments(forest):
         path_keys, path_values = keys[:, [*past, *own]], values[:, [*past, *own]]
-        for seen, token in enumerate(own, len(past) + 1):
-            query = inputs["query"][token].reshape(mixer.key_heads, -1, mixer.key_size)
-            scores = query @ path_keys[:, :seen].mT * mixer.key_size**-0.5
+        for start in range(0, len(own), CHUNK):
+            tokens, seen = own[start : start + CHUNK], len(past) + min(start + CHUNK, len(own))
+            # [key_heads, heads of each, tokens, size]
+            query = (
+                inputs["query"][tokens]
+                .swapaxes(0, 1)
+                .reshape(mixer.key_heads, -1, len(tokens), mixer.key_size)
+            )
+            scores = query @ path_keys[:, None, :seen].mT * mixer.key_size**-0.5
+            scores[..., -len(tokens) :][..., ~np.tri(len(tokens), dtype=bool)] = -np.inf
             weights = np.exp(scores - scores.max(-1, keepdims=True))
-            mixed = (bf16(weights) if rounded else weights) @ path_values[:, :seen]
-            output[token] = (mixed / weights.sum(-1, keepdims=True)).reshape(mixer.heads, -1)
+            mixed = (bf16(weights) if rounded else weights) @ path_values[:, None, :seen]
+            mixed /= weights.sum(-1, keepdims=True)
+            output[tokens] = mixed.reshape(mixer.heads, len(tokens), -1).swapaxes(0, 1)
     gated: Array = output * _sigmoid(inputs["gate"])
     return gated
 

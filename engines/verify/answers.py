@@ -1,17 +1,64 @@
 """Compares two responses, or two decisions, and says which changes rounding can explain."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from s1rt.engines.verify.compare import differences
+from s1rt.engines.verify.compare import Pair, differences
 from s1rt.engines.verify.results import Change
 from s1rt.runtime.bundle.migrations import as_frozen
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Decision, OptionDecision, SpanDecision
 from s1rt.scoring.arrays import Array
 from s1rt.scoring.outcomes import Outcome, difference
-from s1rt.store.frozen.gates import SUMMED_PROBABILITIES, ChangeMargins
+from s1rt.scoring.probabilities import SHARP_TEMPERATURE
+from s1rt.store.frozen.gates import SUMMED_PROBABILITIES, ChangeMargins, Gate, PrecisionGates
+
+_SLOPE = 0.25
+"""The most that a probability moves with its log-odds."""
+
+
+@dataclass(frozen=True, eq=False)
+class Judged:
+    """A question's frozen and computed decisions, in the form in which a gate can say something of them."""
+
+    place: str
+    before: Decision
+    after: Decision
+    scores: Pair
+    margins: ChangeMargins | None
+    """None if the outcome may not change."""
+    sharp: bool = False
+
+
+def judged(
+    before: Decision, after: Decision, gates: PrecisionGates, heads: Collection[str], factor: float
+) -> Judged:
+    """Choose what to compare, and the gate. `factor` is what the `gates` have been tightened by.
+
+    At a sharp temperature, a gate on probabilities sees no error or a huge one. Such a decision is judged on
+    its log-odds, under the gate of the `heads`, and on its outcome at a temperature of 1.
+    """
+    place, gate, lead = f"{before.kind} questions", gates.answers.get(before.kind), gates.margin
+    if isinstance(before, OptionDecision) and isinstance(after, OptionDecision):
+        old, new = before.scaling, after.scaling
+        own = [gates.tensors[head].worst for head in heads if head in gates.tensors]
+        if old and new and own and old.temperature <= SHARP_TEMPERATURE and before.threshold is None:
+            gate = Gate(max(own)).narrowed(factor / _SLOPE)
+            odds = ((each.logits - each.logits[..., :1]).ravel() for each in (old, new))
+            return Judged(
+                f"{place}' logits",
+                replace(before, probabilities=old.probabilities(1)),
+                replace(after, probabilities=new.probabilities(1)),
+                Pair(next(odds), next(odds), gate),
+                None if lead is None else ChangeMargins(2 * _SLOPE * gate.worst, lead),
+                sharp=True,
+            )
+        if gate and (narrow := gate.narrowed(factor)) != gate:
+            place, gate = f"{place}, narrowed", narrow
+    margins = None if lead is None or gate is None else ChangeMargins(gate.worst, lead)
+    return Judged(place, before, after, Pair(before.scores, after.scores, gate), margins)
 
 
 def response_differences(expected: Json | None, actual: Json, tolerance: float) -> Iterator[str]:

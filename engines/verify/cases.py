@@ -11,7 +11,6 @@ from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Graph, Manifest
-from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.execution.packing import Piece, Size, TrimmedBlock, split, trimmed_blocks
 from s1rt.runtime.execution.passes import Pass
@@ -28,10 +27,7 @@ from s1rt.store.frozen.format import (
     sample_tokens,
     token_ids_of,
 )
-from s1rt.store.frozen.gates import ROTARY, Gates
-
-_LOOSE = 0.25
-"""A gate on probabilities that is wider than this lets almost any answer pass."""
+from s1rt.store.frozen.gates import ROTARY
 
 
 class MismatchError(Exception):
@@ -270,16 +266,8 @@ def missing_recordings(cases: Sequence[PlannedCase], frozen: Frozen, manifest: M
             yield f"In {case.name}, {name} is not frozen."
 
 
-def blind_spots(cases: Sequence[PlannedCase], gates: Gates, manifest: Manifest) -> Iterator[str]:
+def blind_spots(cases: Sequence[PlannedCase], manifest: Manifest) -> Iterator[str]:
     """Say what a pass on these cases does not show."""
-    int8 = next(graph for graph in manifest.graphs if graph.role == "stage").variants.get("int8")
-    has_int8 = int8 is not None and int8.path in manifest.files
-    for precision in (Precision.BF16, *([Precision.INT8] if has_int8 else [])):
-        answers = gates.at(precision).answers
-        if loose := [k for k, gate in answers.items() if k != SpanDecision.kind and gate.worst > _LOOSE]:
-            which = "INT8's budget" if precision is Precision.INT8 else "the gate"
-            kinds = " and ".join(loose)
-            yield f"The model itself drifts so far in BF16 that {which} on {kinds} questions says little."
     reached = {block.head for case in cases for block in case.blocks}
     if idle := [
         graph.name for graph in manifest.graphs if graph.role == "head" and graph.name not in reached

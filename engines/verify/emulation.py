@@ -45,14 +45,14 @@ class TwinBackend(CpuBackend):
         self._long = False
 
     def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
-        long = any(sizes.get(axis, 0) > size for sizes in axes for axis, size in _LONG.items())
+        long = any(map(is_long, axes))
         if long != self._long:
             self.unload()
             self._long = long
         return super()._run(program, axes)
 
     def _open(self, graph: str) -> "InferenceSession":
-        edits = [emulate_bf16, *([_split_attention] if self._long else [])]
+        edits = [emulate_bf16, *([split_attention] if self._long else [])]
         return _session(self._folder, self.graphs[graph], edits)
 
 
@@ -158,7 +158,11 @@ def emulate_bf16(graph: ir.Graph) -> None:
         )
 
 
-def _split_attention(graph: ir.Graph) -> None:
+def is_long(sizes: Mapping[str, int]) -> bool:
+    return any(sizes.get(axis, 0) > size for axis, size in _LONG.items())
+
+
+def split_attention(graph: ir.Graph) -> None:
     """Compute each Attention for a part of its queries at a time.
 
     ONNX Runtime holds all of a node's scores at once: 10 GB for 8 heads and 16,384 tokens.

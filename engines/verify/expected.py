@@ -7,14 +7,21 @@ import numpy as np
 import onnx_ir as ir
 
 from s1rt.engines.kernels.reference import emulate
-from s1rt.engines.verify.emulation import Compute, add_output, emulate_bf16, open_graph
+from s1rt.engines.verify.emulation import (
+    Edit,
+    add_output,
+    emulate_bf16,
+    is_long,
+    open_graph,
+    split_attention,
+)
 from s1rt.engines.verify.per_layer import Reference
 from s1rt.engines.verify.run import Tensors, steps_of, still_needed
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.manifest import Graph
+from s1rt.runtime.bundle.manifest import Graph, GraphFile
 from s1rt.runtime.execution.packing import Piece
 from s1rt.runtime.execution.passes import Pass
-from s1rt.scoring.arrays import Array, Floats
+from s1rt.scoring.arrays import Array, Floats, Ints
 
 _NORMS = ("LayerNormalization", "RMSNormalization")
 
@@ -26,6 +33,14 @@ class Emulated:
     earlier: Tensors
     """The outputs of earlier graphs, among which are this one's inputs."""
     outputs: Mapping[str, Reference]
+
+    def at(self, rows: Ints) -> "Emulated":
+        """Take some tokens' rows of every tensor."""
+        outputs = {
+            name: Reference(each.exact[rows], each.emulated[rows], [term[rows] for term in each.terms])
+            for name, each in self.outputs.items()
+        }
+        return Emulated({name: values[rows] for name, values in self.earlier.items()}, outputs)
 
 
 def emulate_graphs(bundle: Bundle, pieces: Sequence[Piece]) -> Iterator[tuple[Graph, dict[Piece, Emulated]]]:
@@ -40,13 +55,11 @@ def emulate_graphs(bundle: Bundle, pieces: Sequence[Piece]) -> Iterator[tuple[Gr
             continue
         feeds = [step.feed(tensors[piece]) for piece, step in steps]
         has_terms = graph.role in ("split", "stage")
-        exact = _run(
-            open_graph(bundle, graph.variants["fp32"], *([_expose_terms] if has_terms else [])), feeds
-        )
+        exact = _run(bundle, graph.variants["fp32"], [_expose_terms] if has_terms else [], feeds)
         if graph.mixer:
             rounded = [as_kernels(bundle, graph, p, feed) for (p, _), feed in zip(steps, feeds, strict=True)]
         else:
-            rounded = _run(open_graph(bundle, graph.variants["bf16"], emulate_bf16), feeds)
+            rounded = _run(bundle, graph.variants["bf16"], [emulate_bf16], feeds)
 
         expected: dict[Piece, list[tuple[str, Reference]]] = {piece: [] for piece, _ in steps}
         later = {each.name for each in order[index + 1 :]}
@@ -61,8 +74,20 @@ def emulate_graphs(bundle: Bundle, pieces: Sequence[Piece]) -> Iterator[tuple[Gr
         tensors = dict(after)
 
 
-def _run(compute: Compute, feeds: Sequence[Mapping[str, Array]]) -> list[dict[str, Floats]]:
-    return [compute(feed) for feed in feeds]
+def _run(
+    bundle: Bundle, file: GraphFile, edits: Sequence[Edit], feeds: Sequence[Mapping[str, Array]]
+) -> list[dict[str, Floats]]:
+    results: dict[int, dict[str, Floats]] = {}
+    for long in (False, True):  # each form of the graph is in memory alone
+        if own := [index for index, feed in enumerate(feeds) if _is_long(file, feed) == long]:
+            compute = open_graph(bundle, file, *edits, *([split_attention] if long else []))
+            results |= {index: compute(feeds[index]) for index in own}
+            del compute
+    return [results[index] for index in range(len(feeds))]
+
+
+def _is_long(file: GraphFile, feed: Mapping[str, Array]) -> bool:
+    return is_long({str(spec.shape[0]): len(feed[spec.name]) for spec in file.inputs})
 
 
 def as_kernels(bundle: Bundle, graph: Graph, piece: Piece, feed: Mapping[str, Array]) -> dict[str, Floats]:

@@ -24,17 +24,22 @@ from s1rt.engines.verify.run import steps_of
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Graph
+from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.bundle.shapes import shape_at
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.execution.passes import Pass
 from s1rt.scoring.arrays import Array, Doubles, Floats
-from s1rt.store.frozen.gates import INT8_BUDGET, Gate
+from s1rt.store.frozen.gates import Gate
 
 EMULATION_GATE = 1e-5
 """On any value, as a share of its token's largest. Integer sums are exact, so only the scales round."""
 PRODUCT_BUDGET = 0.05
 """On the root mean square of a product's error, as a share of the result's. Normal values lose 0.017."""
+TABLE_BUDGET = 0.03
+"""On each token's embedding, as a share of its length. Normal values lose 0.006."""
 
 _BLOCK, _ROW_LEVELS, _WEIGHT_LEVELS, _ZERO_POINT = 64, 127, 63, 128
+_SLAB = 4096
 _TIE = 1e-3
 """A value this close to the middle between two codes may round to either."""
 _LABEL = re.compile(r"(?P<label>(?P<weight>.+)\[(?P<first>\d+):(?P<stop>\d+)\])\.codes")
@@ -52,19 +57,47 @@ class _Product:
 
 
 def check_int8(setup: Setup, backend: Backend, case: PlannedCase) -> Iterator[Finding]:
-    """Check every product on the rows of one case, and say what no check of INT8 can show."""
+    """Check every embedding, and every product on the rows of one case. Say what no check can show."""
     packed = PackedCase.of(case, setup.bundle.manifest, backend).passes[0]
-    budget = PRODUCT_BUDGET * setup.tighten * setup.gates.int8_budget / INT8_BUDGET
+    factor = setup.factor(Precision.INT8)
     if setup.bundle.holds("cpu"):
         with setup.timeline.activity("verify int8 products"):
             gate = Gate(EMULATION_GATE * setup.tighten)
-            yield from _check_products(setup.bundle, packed, gate, Gate(budget))
+            yield from _check_table(setup.bundle, Gate(TABLE_BUDGET * factor))
+            yield from _check_products(setup.bundle, packed, gate, Gate(PRODUCT_BUDGET * factor))
     else:
         yield Note("The bundle was slimmed, and has no FP32 weights to check its INT8 products against.")
     yield Note(
         "INT8 changes some answers, and these cases cannot say how many. Count them on your own traffic: "
         "`s1rt compare BUNDLE BUNDLE TRAFFIC --old-precision fp32 --new-precision int8`, on the full bundle."
     )
+
+
+def _check_table(bundle: Bundle, budget: Gate) -> Iterator[Finding]:
+    """Look every token up in the INT8 input graph, at every position in turn, and compare it with FP32."""
+    backbone, place = bundle.manifest.backbone, "embedding table"
+    graph = next(graph for graph in bundle.manifest.graphs if graph.role == "input")
+    files, pairs = (graph.variants["cpu"], graph.variants["int8"]), {}
+    try:
+        forms = [open_graph(bundle, file) for file in files]
+        for start in range(0, backbone.vocab_size, _SLAB):
+            ids = np.arange(start, min(start + _SLAB, backbone.vocab_size), dtype=np.int32)
+            sizes = {"tokens": len(ids), "features": 1}
+            feed = {spec.name: np.zeros(shape_at(spec, sizes), spec.dtype) for spec in files[0].inputs}
+            feed["token_ids"] = ids
+            if "positions" in feed:
+                feed["positions"] += ids[:, None] % backbone.max_tokens
+            exact, rounded = (
+                form(feed)[files[0].outputs[0].name][:, : backbone.hidden_size] for form in forms
+            )
+            shares = _lengths(rounded - exact) / _lengths(exact).clip(1e-30)
+            pairs[f"the row of token {ids[shares.argmax()]}"] = Pair(
+                np.zeros(1), np.full(1, shares.max(), float)
+            )
+    except BackendError as error:
+        yield Check.from_faults(targets.INT8.name, "structure", place, [str(error)])
+        return
+    yield from compare_or_fail(targets.INT8.name, "alone", place, pairs, budget)
 
 
 def _check_products(bundle: Bundle, packed: Pass, gate: Gate, budget: Gate) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ import s1rt.engines.verify
 from s1rt.engines.verify import targets
 from s1rt.engines.verify.emulation import is_cast_to_bf16, read_graph
 from s1rt.engines.verify.results import FROZEN_TENSORS, Check, Note
+from s1rt.runtime.backends.tensorrt.failures import read_failures
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import MANIFEST
 from s1rt.runtime.bundle.manifest import EngineKind, GraphFile, Variant
@@ -32,6 +33,7 @@ from s1rt.store.qualification import (
     Qualification,
     qualification_of,
     read_qualification,
+    write_failures,
     write_qualification,
 )
 
@@ -160,20 +162,26 @@ def check_qualified(bundle: Bundle, record: Qualification | None, mode: Mode) ->
 
 
 def update_qualification(
-    bundle: Bundle, passed: GpuRun | None, wrong_on: str | None
+    bundle: Bundle, mode: Mode, passed: GpuRun | None, wrong_on: str | None
 ) -> tuple[Qualification | None, list[Note]]:
-    """Add a run that `passed`, or drop that of a GPU that gave wrong numbers. Returns the new record."""
+    """Record a run that `passed`, or bar the engines from a GPU. Returns the new record of passes."""
     earlier = read_qualification(bundle)
     if not (passed or wrong_on):
         return earlier, []
     runs = [run for gpu, run in earlier.by_gpu.items() if gpu != wrong_on] if earlier else []
     record = qualification_of(bundle, [*runs, *([passed] if passed else [])])
+    failures = read_failures(bundle)
+    if wrong_on:
+        failures[wrong_on] = max(mode, failures.get(wrong_on, mode), key=get_args(Mode).index)
+    elif passed and get_args(Mode).index(mode) >= get_args(Mode).index(failures.get(passed.gpu, mode)):
+        failures.pop(passed.gpu, None)
     try:
+        write_failures(bundle, failures)
         write_qualification(bundle, record)
     except OSError as error:
         note = Note(
             f"{bundle.folder} cannot take the record of this run on a GPU ({error.strerror}), so "
-            "`--require-gpu` will not know of it later. Verify a copy that can be written."
+            "neither `--require-gpu` nor `load` will know of it. Verify a copy that can be written."
         )
         return record, [note]
     return record, []

@@ -7,7 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from s1rt.engines.verify import targets
-from s1rt.engines.verify.answers import answer_differences, change_of, response_differences, tolerance_of
+from s1rt.engines.verify.answers import (
+    answer_differences,
+    change_of,
+    judged,
+    response_differences,
+    tolerance_of,
+)
 from s1rt.engines.verify.cases import (
     MismatchError,
     PackedCase,
@@ -32,13 +38,14 @@ from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Graph, Manifest
+from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.bundle.shapes import shared_limits
 from s1rt.runtime.execution.packing import Piece, Size
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.plan import Mode, Planner
 from s1rt.runtime.progress import Timeline
 from s1rt.store.frozen.format import Frozen
-from s1rt.store.frozen.gates import Gates, PrecisionGates, coarsest
+from s1rt.store.frozen.gates import INT8_BUDGET, Gates, PrecisionGates, coarsest
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +60,10 @@ class Setup:
     timeline: Timeline
     tighten: float
     """The factor that `gates` have been multiplied by."""
+
+    def factor(self, precision: Precision) -> float:
+        """Return what the gates of one precision have been multiplied by."""
+        return self.tighten * (self.gates.int8_budget / INT8_BUDGET if precision is Precision.INT8 else 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +146,7 @@ def check_model(
     target = _Loaded(name, backend, run, packed, setup.gates, lambda gates: gates.at(precision))
     if outputs := (yield from _check_graphs(setup, target, running_order(manifest, backend), start)):
         yield from _check_logits(target, outputs)
-        yield from _check_answers(target, outputs)
+        yield from _check_answers(target, outputs, setup.factor(precision))
         yield from _check_shared_passes(target, outputs, shared)
 
 
@@ -193,7 +204,7 @@ def _check_logits(target: _Loaded, outputs: GraphOutputs) -> Iterator[Finding]:
         yield from compare_or_fail(target.name, "logits", head, pairs, gate, head in outputs.cached)
 
 
-def _check_answers(target: _Loaded, outputs: GraphOutputs) -> Iterator[Finding]:
+def _check_answers(target: _Loaded, outputs: GraphOutputs, factor: float) -> Iterator[Finding]:
     """Check the scores of each kind of question, the responses, and that outcomes change only as they may."""
     labelled, faults = [], []
     for case in target.cases:
@@ -205,31 +216,29 @@ def _check_answers(target: _Loaded, outputs: GraphOutputs) -> Iterator[Finding]:
             faults.append(f"In {frozen.name}, the logits are not finite, so there is no answer.")
             continue
         response, decisions, found = plan.respond(logits), plan.decisions(frozen.logits), list[str]()
-        questions = [decision.question for decision in decisions]
-        for before, after in zip(decisions, plan.decisions(logits), strict=True):
-            question, allowed_change = before.question, gates.allowed_change(before.kind)
-            if before.scores.size:
-                pair = Pair(before.scores, after.scores, gates.answers.get(before.kind))
-                labelled.append((before.kind, f"{frozen.name}, question {question}", pair))
-            if change := change_of(target.name, frozen.name, before, after, allowed_change):
+        questions, heads = (
+            [each.question for each in decisions],
+            {block.head for block in case.planned.blocks},
+        )
+        for pair in zip(decisions, plan.decisions(logits), strict=True):
+            question, own = pair[0].question, judged(*pair, gates, heads, factor)
+            if own.scores.expected.size:
+                labelled.append((own.place, f"{frozen.name}, question {question}", own.scores))
+            if change := change_of(target.name, frozen.name, own.before, own.after, own.margins):
                 yield change
-                faults += (
-                    []
-                    if change.allowed
-                    else [f"In {frozen.name}, question {question} changed: {change.description}"]
-                )
-            elif allowed_change:
-                found += answer_differences(
-                    frozen.response, response, question, questions, tolerance_of(before, allowed_change)
-                )
-        if (tolerance := gates.response_tolerance) is not None:
-            found += response_differences(frozen.response, response, tolerance)
+                if not change.allowed:
+                    faults.append(f"In {frozen.name}, question {question} changed: {change.description}")
+            elif own.margins and not own.sharp:
+                tolerance = tolerance_of(own.before, own.margins)
+                found += answer_differences(frozen.response, response, question, questions, tolerance)
+        if gates.response_tolerance is not None:
+            found += response_differences(frozen.response, response, gates.response_tolerance)
         faults += [f"In {frozen.name}, {difference}." for difference in found]
 
     cached = all(block.head in outputs.cached for case in target.cases for block in case.planned.blocks)
-    for kind, pairs in grouped(labelled):
-        gate = target.gates().answers.get(kind)
-        yield from compare_or_fail(target.name, "answers", f"{kind} questions", pairs, gate, cached)
+    for place, pairs in grouped(labelled):
+        gate = next(iter(pairs.values())).gate
+        yield from compare_or_fail(target.name, "answers", place, pairs, gate, cached)
     yield Check.from_faults(target.name, "answers", "outcomes", faults)
 
 

@@ -1,7 +1,7 @@
 """Judges one engine or kernel alone: its output against the exact one, for the very same inputs.
 
 The limits come from how far the CPU emulation lies from that exact output. That is one layer's rounding, so
-they do not grow with depth. LayerErrors are shares of what the graph computed: for a graph that adds to the
+they do not grow with depth. Errors are shares of what the graph computed: for a graph that adds to the
 residual stream, of what it added. Nothing is exempt.
 """
 

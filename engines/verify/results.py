@@ -11,7 +11,8 @@ from s1rt.runtime.bundle.manifest import Build, Graph, Source
 from s1rt.runtime.plan import MarkedSpan
 from s1rt.runtime.progress import Activity
 from s1rt.scoring.arrays import Array
-from s1rt.store.qualification import Coverage, Qualification
+from s1rt.store.coverage import Coverage
+from s1rt.store.qualification import Qualification
 
 _FAULTS_SHOWN = 3
 

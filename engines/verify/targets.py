@@ -74,7 +74,7 @@ def backends_for(bundle: Bundle, choice: BackendChoice, mode: Mode, device: int)
         if choice in ("auto", "tensorrt")
         else f"--backend is {choice}."
     )
-    engines = partial(TensorRtBackend, device=device)
+    engines = partial(TensorRtBackend, device=device, verifying=True)
     found.append(TargetBackend(replace(ENGINES, skipped=reason), engines, run_on_device, has_engines=True))
     for strategy, target in _STRATEGIES.items() if mode == "audit" and not reason else ():
         found.append(
@@ -88,4 +88,4 @@ def require_device(choice: BackendChoice, device: int = 0) -> None:
     if choice == "tensorrt":
         Device(device).close()
     elif choice == "cuda":
-        require_cuda()
+        require_cuda(device)

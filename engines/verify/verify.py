@@ -18,11 +18,11 @@ from s1rt.engines.verify.cases import (
     plan_cases,
     unfrozen_audit_requests,
 )
-from s1rt.engines.verify.coverage import covering
 from s1rt.engines.verify.device import DeviceChecks
 from s1rt.engines.verify.int8 import check_int8
 from s1rt.engines.verify.integrity import FileSnapshot
 from s1rt.engines.verify.kernels import check_kernels
+from s1rt.engines.verify.probes import covering
 from s1rt.engines.verify.results import (
     FROZEN_TENSORS,
     Change,
@@ -144,13 +144,13 @@ def verify(
 def _record(
     bundle: Bundle, findings: Sequence[Finding], options: VerifyOptions, date: str
 ) -> tuple[Qualification | None, list[Note]]:
-    """Record a pass on a GPU. Only wrong numbers, under the bundle's own gates, withdraw one."""
+    """Record a pass on a GPU. Only wrong numbers, under the bundle's own gates, count as a failure there."""
     runs, passed, wrong_on = _only(EnginesRun, findings), None, None
     if runs and all(check.passed for check in _only(Check, findings)):
         passed = GpuRun(runs[0].gpu, options.mode, date, runs[0].coverage)
     elif options.tighten == 1 and not options.frozen:
         wrong_on = next((run.gpu for run in runs if run.wrong_numbers), None)
-    return integrity.update_qualification(bundle, passed, wrong_on)
+    return integrity.update_qualification(bundle, options.mode, passed, wrong_on)
 
 
 def _run_checks(
@@ -245,9 +245,7 @@ def _check_targets(
             audit_cases, findings = _make_audit_cases(setup)
             yield from findings
     if used:
-        yield from map(
-            Note, blind_spots([case for case in used if case in planned], setup.gates, bundle.manifest)
-        )
+        yield from map(Note, blind_spots([case for case in used if case in planned], bundle.manifest))
     yield Scope(setup.planner.name, tuple(case.name for case in used))
 
 

@@ -1,5 +1,6 @@
 """The one contract behind which every backend runs graphs."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -83,7 +84,7 @@ def blank_pass(graphs: Iterable[Graph], variant: Variant, sizes: Mapping[str, in
 
 
 class Backend(ABC):
-    """Runs programs, on one thread at a time.
+    """Runs programs, on one thread at a time unless it is `reentrant` or `pipelined`.
 
     Zeros appended along a dynamic axis of an engine graph's inputs never change the rest of its output,
     so a backend may pad to any size that suits it. It returns outputs without the padding.
@@ -97,8 +98,15 @@ class Backend(ABC):
     hardware: str
     reentrant = False
     """Whether two threads may run programs at once, after `warm_up`."""
-    replayed_passes = 0
-    """How many passes have run their backbone as one CUDA graph."""
+    helper: threading.Thread | None = None
+    """A thread of its own, which `close` waits for."""
+    pipelined = False
+    """Whether a second thread may hand it the next program while one runs."""
+
+    @property
+    def replayed_passes(self) -> int:
+        """How many passes have run their backbone as one CUDA graph."""
+        return 0
 
     @property
     def details(self) -> dict[str, object]:
@@ -107,24 +115,30 @@ class Backend(ABC):
 
     def run(self, program: Program) -> dict[str, Floats]:
         """Check a program against the graphs' declared inputs, and run it. The caller owns the results."""
-        shapes: dict[str, tuple[int, ...]] = {}
-        axes = []
-        for step in program.steps:
-            sizes = self._axes(step, shapes)
-            shapes |= {n: shape_at(spec, sizes) for n, spec in step.outputs(self.graphs[step.graph]).items()}
-            axes.append(sizes)
+        axes, shapes = self.measure(program)
         outputs = self._run(program, axes)
         for name in program.fetch:
             if outputs[name].shape != shapes[name]:
                 raise BackendError(f"Output {name} has shape {outputs[name].shape}, not {shapes[name]}.")
         return outputs
 
+    def measure(self, program: Program) -> tuple[list[dict[str, int]], dict[str, tuple[int, ...]]]:
+        """Check a program. Returns the size of each dynamic axis, step by step, and each output's shape."""
+        axes, shapes = [], dict[str, tuple[int, ...]]()
+        for step in program.steps:
+            axes.append(sizes := self._axes(step, shapes))
+            shapes |= {n: shape_at(spec, sizes) for n, spec in step.outputs(self.graphs[step.graph]).items()}
+        return axes, shapes
+
     @abstractmethod
     def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
         """Run a checked program. `axes` holds the size of each dynamic axis, step by step."""
 
     def warm_up(self) -> None:  # noqa: B027
-        """Do now whatever would slow the first requests."""
+        """Do now whatever would slow the first requests. What only makes them quicker may go on behind."""
+
+    def finish_warm_up(self) -> None:  # noqa: B027
+        """Wait for that, or do it now, so that passes run as they will in a service that has settled."""
 
     def unload(self) -> None:  # noqa: B027
         """Free the graphs that can be loaded again on demand. The backend stays usable."""

@@ -70,11 +70,18 @@ def why_unavailable(bundle: Bundle, name: str, device: int = 0, precision: str |
 
 
 def start_backend(
-    bundle: Bundle, choice: str, device: int = 0, precision: str | None = None, threads: int | None = None
+    bundle: Bundle,
+    choice: str,
+    device: int = 0,
+    precision: str | None = None,
+    threads: int | None = None,
+    *,
+    eager: bool = False,
 ) -> Backend:
     """Start the chosen backend, or for "auto" the first one of that precision that the machine has.
 
-    One that is there and then fails is an error.
+    One that is there and then fails is an error. With `eager`, TensorRT specialises its kernels for a new
+    shape before it runs that, and not in the background.
     """
     if choice in ("auto", "cpu"):
         precision = precision_for(bundle, precision)
@@ -83,7 +90,7 @@ def start_backend(
         if reason := why_unavailable(bundle, name, device, precision):
             reasons.append(f"{name}: {reason}")
             continue
-        backend = _start(backend_class(name, precision), bundle, device, threads)
+        backend = _start(backend_class(name, precision), bundle, device, threads, eager)
         _log.info("Using the %s backend (%s).", name, backend.hardware)
         if reasons:  # which are news only on a machine that has a GPU
             level = logging.WARNING if _NVIDIA_DRIVER.exists() else logging.DEBUG
@@ -101,7 +108,7 @@ def _names_for(precision: str | None) -> list[str]:
     return list(dict.fromkeys(each.name for each in _CLASSES if precision in (None, each.precision)))
 
 
-def _start(chosen: BackendClass, bundle: Bundle, device: int, threads: int | None) -> Backend:
+def _start(chosen: BackendClass, bundle: Bundle, device: int, threads: int | None, eager: bool) -> Backend:
     bundle.check(chosen.files(bundle))
     if isinstance(chosen, type) and issubclass(chosen, CpuBackend):
         if device:
@@ -109,4 +116,6 @@ def _start(chosen: BackendClass, bundle: Bundle, device: int, threads: int | Non
         return chosen(bundle, threads=threads)
     if threads:
         _log.warning("The %s backend runs on the GPU, so the number of threads has no effect.", chosen.name)
+    if eager and chosen is TensorRtBackend:
+        return TensorRtBackend(bundle, device, specialisation="eager")
     return chosen(bundle, device)

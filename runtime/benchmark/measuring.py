@@ -22,7 +22,7 @@ from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.execution.packing import Size, computed_tokens, split
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.loading import load, open_planner
+from s1rt.runtime.loading import open_planner, start_model
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Plan, Planner
 from s1rt.runtime.progress import Timeline
@@ -77,6 +77,8 @@ class Benchmark:
     floor_gflops: float | None
     median_gflops: float | None
     """Of the same product that sets the floor with its best rate."""
+    warm_up_seconds: float = 0.0
+    """After loading, while the model already answers."""
     details: dict[str, object] = field(default_factory=dict)
     """What the backend says of itself."""
 
@@ -98,10 +100,12 @@ def benchmark(
     plans = plan_all(planner, requests)
     del planner  # a second tokenizer would count towards the peak memory
     with timeline.activity("load") as loading:
-        model = load(
-            bundle.folder, backend, max_queue=clients, precision=precision, device=device, threads=threads
+        model = start_model(
+            bundle, open_planner(bundle), backend, clients, device, precision, threads, eager=True
         )
     with model:
+        with timeline.activity("finish warming up") as warming:
+            model.scheduler.backend.finish_warm_up()
         floor = Floor(bundle.manifest.backbone.matrix_weights, threads) if model.backend == "cpu" else None
         timings = []
         for name, body in requests.items():
@@ -114,9 +118,12 @@ def benchmark(
 
     with (
         timeline.activity("time each graph"),
-        contextlib.closing(start_backend(bundle, model.backend, device, model.precision, threads)) as bare,
+        contextlib.closing(
+            start_backend(bundle, model.backend, device, model.precision, threads, eager=True)
+        ) as bare,
     ):
         bare.warm_up()
+        bare.finish_warm_up()
         for index, timing in enumerate(timings):
             passes = _passes(plans[timing.name], bundle, bare)
             seconds, outputs = _graph_seconds(bare, passes)
@@ -142,6 +149,7 @@ def benchmark(
         build.device_bytes if build else None,
         floor.rate / 1e9 if floor else None,
         floor.median_rate / 1e9 if floor else None,
+        warming.seconds,
         details,
     )
 

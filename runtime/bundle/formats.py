@@ -9,6 +9,8 @@ from s1rt.runtime.files.text import read_json
 MANIFEST = "manifest.json"
 QUALIFICATION = "gpu-qualification.json"
 """Written by `verify` on a GPU. It names the engines by digest, and no manifest lists it."""
+GPU_FAILURES = "gpu-failures.json"
+"""The same, for engines that were wrong there."""
 FAILED = "failed-verification.txt"
 """Marks what `compile` kept for inspection, which must not load."""
 

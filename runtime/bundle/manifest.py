@@ -8,7 +8,7 @@ from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.files.digests import FileRecord
 
 FORMAT = "s1rt-bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Variant = Literal["cpu", "fp32", "bf16", "int8"]
 """The forms of each graph: fused for the CPU, the engine graph's FP32 twin, the engine graph, and on request
@@ -152,13 +152,18 @@ class Kernel:
     target: int
     path: str
     grid: tuple[int, int]
-    """The grid is (chunks, *grid)."""
+    """The grid's axes after the first, which `grid_for` gives."""
     threads: int
     shared_bytes: int
     parameters: tuple[str, ...]
     """Each is a pointer: to a tensor of the mixer, to its weight, into `scratch`, or null for ""."""
     scratch: dict[str, int] = field(default_factory=dict)
     """Bytes for each chunk. A mixer's kernels share the buffers that have the same name."""
+    persistent: bool = False
+    """Whether it has a program for each multiprocessor, which share out the work, and not for each chunk."""
+
+    def grid_for(self, chunks: int, multiprocessors: int) -> tuple[int, int, int]:
+        return multiprocessors if self.persistent else chunks, *self.grid
 
 
 @dataclass(frozen=True)

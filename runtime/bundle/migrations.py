@@ -1,8 +1,8 @@
 """All that converts stored data of an earlier format, in memory.
 
 A field that was only added needs nothing here: its default says what data without it means. Those fields are
-`legacy` in frozen tensors and batch journals, `int8_limit` in a known answer, `bulk` in a gate, and `runs`
-and `coverage` in a GPU record.
+`legacy` in frozen tensors and batch journals, `int8_limit` in a known answer, `bulk` in a gate, `runs`
+and `coverage` in a GPU record, and `causal` and `persistent` in a manifest, by which format 3 differs from 2.
 """
 
 import re

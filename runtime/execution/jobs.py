@@ -46,7 +46,7 @@ Batch: TypeAlias = list[tuple[Job, Piece]]
 
 
 class JobQueue:
-    """The jobs that wait for one worker. The caller does the locking.
+    """The jobs that wait for a pass. The caller does the locking.
 
     Jobs take turns, a pass at a time. After a long job's pass, short jobs go first for as many tokens as it
     held. So a short job waits for one long pass however many are queued, and long jobs keep half the tokens.
@@ -55,6 +55,7 @@ class JobQueue:
     def __init__(self, shared: Size) -> None:
         self.jobs: deque[Job] = deque()
         self._shared = shared
+        self._running = 0
         self._owed_tokens = 0
 
     def add(self, job: Job) -> None:
@@ -64,13 +65,19 @@ class JobQueue:
     def drop_finished(self) -> None:
         self.jobs = deque(job for job in self.jobs if not job.future.done())
 
+    @property
+    def ready(self) -> bool:
+        """Whether to take a pass now. No long one is taken ahead, or a short job could wait for two."""
+        line = self._line()
+        return bool(line) and not (self._running and line[0].long)
+
     def take_batch(self) -> Batch:
         """Take the next piece in line, and whatever else is already waiting and fits beside it."""
         self.drop_finished()
-        short = [job for job in self.jobs if not job.long]
+        self._running += 1
         batch: Batch = []
         size = Size()
-        for job in short if short and self._owed_tokens > 0 else self.jobs:
+        for job in self._line():
             while job.pieces and (not batch or (size + job.pieces[0].size).within(self._shared)):
                 size += job.pieces[0].size
                 batch.append((job, job.pieces.popleft()))
@@ -82,4 +89,9 @@ class JobQueue:
 
     def put_back(self, batch: Batch) -> None:
         """Queue the unfinished jobs of a pass behind those that arrived during it."""
+        self._running -= 1
         self.jobs.extend(dict.fromkeys(job for job, _ in batch if job.pieces and not job.future.done()))
+
+    def _line(self) -> list[Job]:
+        short = [job for job in self.jobs if not job.long]
+        return short if short and self._owed_tokens > 0 else list(self.jobs)

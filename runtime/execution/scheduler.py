@@ -1,4 +1,4 @@
-"""The worker that owns a backend, and packs the requests that wait into shared passes."""
+"""The workers that own a backend, and pack the requests that wait into shared passes."""
 
 import logging
 import os
@@ -51,7 +51,10 @@ class Scheduler:
         self._queues = self._main_queue, self._side_queue = JobQueue(self._shared), JobQueue(self._shared)
         self._changed = threading.Condition()
         self._process = os.getpid()
-        self._side_worker: threading.Thread | None = None
+        self._second_worker: threading.Thread | None = None
+        """On a GPU it prepares the next pass while one runs. On a CPU it runs the long passes."""
+        if backend.pipelined:
+            self._start_second_worker(self._main_queue)
         self._worker = threading.Thread(target=self._work_then_close, name="s1rt-worker", daemon=True)
         self._worker.start()
 
@@ -96,10 +99,8 @@ class Scheduler:
                 if self.queued >= self.max_queue:
                     message = f"The queue is full ({self.max_queue} requests). Try again shortly."
                     raise RequestError(429, message)
-            if aside and not self._side_worker:
-                worker = threading.Thread(None, self._work, "s1rt-long", (self._side_queue,), daemon=True)
-                worker.start()
-                self._side_worker = worker
+            if aside and not self._second_worker:
+                self._start_second_worker(self._side_queue)
             if job.pieces:
                 (self._side_queue if aside else self._main_queue).add(job)
                 self._changed.notify_all()
@@ -124,26 +125,37 @@ class Scheduler:
         with self._changed:
             self._refusal = self._refusal or BackendError("The model is closed.")
             self._changed.notify_all()
-        if threading.current_thread() not in (self._worker, self._side_worker):
+        # The garbage collector may close a model on any thread.
+        if threading.current_thread() not in (self._worker, self._second_worker, self.backend.helper):
             self._worker.join()
+
+    def _start_second_worker(self, queue: JobQueue) -> None:
+        worker = threading.Thread(target=self._work, args=(queue,), name="s1rt-second-worker", daemon=True)
+        worker.start()
+        self._second_worker = worker
 
     def _work_then_close(self) -> None:
         try:
             self._work(self._main_queue)
-            if self._side_worker:
-                self._side_worker.join()
+            if self._second_worker:
+                self._second_worker.join()
         finally:
             self.backend.close()
 
     def _work(self, queue: JobQueue) -> None:
         batch: Batch = []
         try:
-            while self._wait_for_work(queue):
+            while True:
                 with self._changed:
+                    self._changed.wait_for(lambda: queue.ready or (self._refusal and not queue.jobs))
+                    if not queue.jobs:
+                        return
                     batch = queue.take_batch()
                 self._run_batch(batch)
                 with self._changed:
                     queue.put_back(batch)
+                    if queue.jobs or self._refusal:
+                        self._changed.notify_all()
                 batch.clear()  # an idle model holds no request
         except BaseException as error:  # without a worker, whoever waits would wait for ever
             self._fail_permanently(error, [job for job, _ in batch])
@@ -163,11 +175,6 @@ class Scheduler:
             self._changed.notify_all()
         for job in doomed:
             job.fail(copy(refusal))  # raising an error writes its traceback, so threads cannot share one
-
-    def _wait_for_work(self, queue: JobQueue) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: queue.jobs or self._refusal)
-            return bool(queue.jobs)
 
     def _run_batch(self, batch: Batch) -> None:
         batch = [(job, piece) for job, piece in batch if not job.future.done()]

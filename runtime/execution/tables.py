@@ -32,7 +32,7 @@ class Resume(IntEnum):
 
 
 class ChunkColumn(IntEnum):
-    """The columns of `chunk_table`, which is all that the kernels know of trees. Ranges count from 0."""
+    """The columns of `chunk_table`, from which the kernels know of trees. Ranges count from 0."""
 
     START = 0
     STOP = 1
@@ -45,6 +45,16 @@ class ChunkColumn(IntEnum):
     """The saved state, from 1, that the segment starts from; 0 if it starts from zero."""
     SAVE_SLOT = 7
     """Where, from 1, the state at the segment's end is saved; 0 if no block forks from it."""
+
+
+class SegmentColumn(IntEnum):
+    """The columns of `segment_table`. Stored cubins know `chunk_table`'s width, so these cannot go there."""
+
+    FIRST_CHUNK = 0
+    """Of each segment. Those that start from zero come first, then those that fork, each longest first."""
+    ROOTS = 1
+    SEGMENTS = 2
+    """In the first row, these two say how many there are."""
 
 
 @dataclass(frozen=True)
@@ -171,6 +181,11 @@ class IndexTables:
         return np.array(rows, np.int32)
 
     @cached_property
+    def segment_table(self) -> Ints:
+        """[chunks, 3]: see `SegmentColumn`."""
+        return segment_table_of(self.chunk_table)
+
+    @cached_property
     def tiles(self) -> Ints:
         """[tiles, 4]: start, stop, and the two flags that chunks have."""
         return np.array(list(self._cut(TILE)), np.int32)
@@ -205,6 +220,15 @@ class IndexTables:
     def _append(self, length: int, past_start: int, past_stop: int) -> Segment:
         self.length += length
         return Segment(self.length - length, self.length, past_start, past_stop)
+
+
+def segment_table_of(chunk_table: Ints) -> Ints:
+    chunks, forked = chunk_table[:, ChunkColumn.SEGMENT_CHUNKS], chunk_table[:, ChunkColumn.LOAD_SLOT] > 0
+    firsts = np.flatnonzero(chunks)
+    table = np.zeros((len(chunk_table), len(SegmentColumn)), np.int32)
+    table[: len(firsts), SegmentColumn.FIRST_CHUNK] = firsts[np.lexsort((-chunks[firsts], forked[firsts]))]
+    table[0, SegmentColumn.ROOTS :] = np.count_nonzero(~forked[firsts]), len(firsts)
+    return table
 
 
 def _runs(prefix: Segment, blocks: Sequence[Segment]) -> list[Segment]:

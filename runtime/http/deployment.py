@@ -12,6 +12,7 @@ from s1rt.runtime.backends.host import available_bytes, release_freed_memory
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.selection import backend_class, precision_for
 from s1rt.runtime.backends.tensorrt.sharing import working_bytes
+from s1rt.runtime.backends.tensorrt.warm_up import CONTEXT_HOST_BYTES, context_count
 from s1rt.runtime.bundle.bundle import MODEL, Bundle
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.scheduler import MAX_QUEUE
@@ -142,6 +143,8 @@ def _require_host_memory(
         backend = backend_class(model.backend, precision_for(bundle, precision) if on_cpu else precision)
         sizes = [files[name].size for name in backend.files(bundle) if name in files]
         kept += sum(sizes) if on_cpu else 0
+        if model.backend == "tensorrt" and (build := bundle.manifest.build):
+            kept += CONTEXT_HOST_BYTES * context_count(bundle.manifest, build)
         kept += _TOKENIZER_GROWTH * sum(files[name].size for name in bundle.files_under(MODEL))
         largest = max([largest, *sizes])
     if (available := available_bytes()) is not None and available < kept + largest:

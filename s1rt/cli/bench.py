@@ -93,7 +93,7 @@ def _show(result: "Benchmark") -> None:
     )
     stdout.print(table)
     lines = [
-        f"Load: {result.load_seconds:.1f} s",
+        f"Load: {result.load_seconds:.1f} s, and {result.warm_up_seconds:.1f} s more of warming up behind it",
         f"{shared.clients} clients sending {shared.request}: {shared.requests_per_second:,.1f} requests/s, "
         f"{shared.tokens_per_second:,.0f} tokens/s, {shared.requests_per_pass:.1f} requests a pass",
         f"Peak host memory: {result.peak_host_bytes / 1e9:.2f} GB",

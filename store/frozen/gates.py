@@ -32,6 +32,9 @@ No publisher runs INT8, and gates that followed from our own drift would be wide
 SUMMED_PROBABILITIES = 10
 """A response's numbers are sums of at most this many probabilities, such as a score over its levels."""
 
+TOO_WIDE, IN_ITS_PLACE = 0.25, 0.1
+"""A gate on probabilities beyond the first would pass almost any answer, so the second is used."""
+
 MANY_ROWS = 32
 """The tokens, or words, that a case needs for their mean error and their bulk to be steady."""
 BULK, NEARLY_ALL = 20, 100
@@ -86,6 +89,14 @@ class Gate:
     def largest(self, rows: int) -> float:
         """Return the limit on every value of a case. Rows outside a gated bulk get twice `worst`."""
         return 2 * self.worst if self.has_bulk(rows) else self.worst
+
+    def narrowed(self, factor: float) -> "Gate":
+        """Replace a gate that says nothing. `factor` converts limits on probabilities to its own scale."""
+        return (
+            self
+            if self.worst <= TOO_WIDE * factor
+            else Gate(IN_ITS_PLACE * factor, None, self.reference_drift)
+        )
 
     def scaled(self, factor: float) -> "Gate":
         mean, bulk = (limit and limit * factor for limit in (self.mean, self.bulk))
@@ -177,11 +188,6 @@ class PrecisionGates:
     answers: Mapping[str, Gate]
     margin: float | None
     """None if no outcome may change."""
-
-    def allowed_change(self, kind: str) -> ChangeMargins | None:
-        """Look up how a question of this kind may change its outcome. None means that it may not."""
-        gate = self.answers.get(kind)
-        return None if self.margin is None or gate is None else ChangeMargins(gate.worst, self.margin)
 
     @property
     def response_tolerance(self) -> float | None:

@@ -33,12 +33,7 @@ def bundle_of(tmp_path_factory):
 
     def bundle_of(repo):
         if not (folder / repo).exists():
-            bundles.exported(
-                downloaded(repo),
-                folder / repo,
-                precision="int8" if repo == SENTIMENT else "fp32",
-                mode="fast",
-            )
+            bundles.exported(downloaded(repo), folder / repo, precision="int8", mode="fast")
         return folder / repo
 
     return bundle_of

@@ -39,12 +39,16 @@ class Stream:
     captured: list | None = None
     """The work recorded so far, during a capture."""
     invalidated: bool = False
+    thread: int | None = None
+    """The one that has queued work or begun a capture, until it is done."""
+    computing: bool = False
 
 
 class Gpu:
     def __init__(self):
         self.name, self.capability = "Stand-in RTX 4090", (8, 9)
         self.driver, self.count, self.memory_bytes = 13_010, 1, 24_564 << 20
+        self.multiprocessors = 128
         self.capabilities = {}
         """Those of any devices that differ from `capability`, by ordinal."""
         self.zero_outputs = False
@@ -56,6 +60,8 @@ class Gpu:
         self.interprets = False
         """Whether a kernel runs its own source, in Triton's interpreter. That is slow, and it rounds."""
         self.refuses_capture = False
+        self.on_call = lambda function: None
+        """Runs at the start of each call, on its thread, and may hold it up."""
         self.counts = Counts()
         self.calls = Counter()
         """Every call into CUDA and TensorRT since `reset_counts`, by name."""
@@ -73,7 +79,7 @@ class Gpu:
         """A serial number for each living execution context."""
         self._ever, self._failures, self._faults, self._shadows = Counter(), {}, {}, {}
         self._next_address = 0x7000_0000_0000_0000
-        self._busy, self._thread = threading.RLock(), threading.local()
+        self._counting, self._thread = threading.Lock(), threading.local()
 
     def fail(self, function, *, on_call=1, code=700):
         """Make the n-th call from now of a CUDA function or a TensorRT method fail."""
@@ -91,16 +97,16 @@ class Gpu:
 
     @property
     def allocated_bytes(self):
-        return sum(block.size for block in self.blocks.values())
+        return sum(block.size for block in list(self.blocks.values()))
+
+    @property
+    def current(self):
+        """The calling thread's stack of devices."""
+        return vars(self._thread).setdefault("devices", [])
 
     @property
     def device(self):
-        """The calling thread's current device, if it has chosen one."""
-        return getattr(self._thread, "device", None)
-
-    @device.setter
-    def device(self, ordinal):
-        self._thread.device = ordinal
+        return self.current[-1] if self.current else None
 
     def capability_of(self, device):
         return self.capabilities.get(device, self.capability)
@@ -115,34 +121,38 @@ class Gpu:
             self.violations.append(rule)
             raise Violation(rule)
 
+    def own_streams(self):
+        """Those that the calling thread is using."""
+        return [stream for stream in list(self.streams.values()) if stream.thread == threading.get_ident()]
+
     def require_no_capture(self, function):
-        self.require(all(s.captured is None for s in self.streams.values()), f"{function} during a capture")
+        self.require(all(s.captured is None for s in self.own_streams()), f"{function} during a capture")
 
     @contextlib.contextmanager
     def call(self, function, *, needs_device=True):
         """Guards and counts every call, and yields the error code that it must fail with, or 0."""
-        self.require(self._busy.acquire(blocking=False), f"{function} was called by two threads at once")
-        try:
-            entered = self.device is not None
-            self.require(entered or not needs_device or self.error, f"{function} came before cudaSetDevice")
+        self.require(
+            self.current or not needs_device or self.error, f"{function} came with no device current"
+        )
+        self.on_call(function)
+        with self._counting:
             self._ever[function] += 1
             self.calls[function] += 1
             code = self._failures.pop((function, self._ever[function]), 0)
-            if code in STICKY:
-                self.error = code
-            yield self.error or code
-        finally:
-            self._busy.release()
+        if code in STICKY:
+            self.error = code
+        yield self.error or code
 
     def allocate(self, size):
-        address = self._next_address
-        self._next_address += (size // 512 + 2) * 512  # never reused, so a stale address is caught
+        with self._counting:
+            address = self._next_address
+            self._next_address += (size // 512 + 2) * 512  # never reused, so a stale address is caught
         self.blocks[address] = poisoned(size)
         return address
 
     def memory(self, address, size, blocks=None):
         """The bytes at an address, which must lie inside one live allocation."""
-        for start, block in (self.blocks if blocks is None else blocks).items():
+        for start, block in list((self.blocks if blocks is None else blocks).items()):
             if start <= address and address + size <= start + block.size:
                 return block[address - start : address - start + size]
         kind = "device" if blocks is None else "pinned"
@@ -169,16 +179,24 @@ class Gpu:
     def stream(self, handle):
         self.require(int(handle) in self.streams, "the default stream was used, or a destroyed one")
         self.require(self.streams[int(handle)].device == self.device, "the stream is another device's")
-        return self.streams[int(handle)]
+        stream = self.streams[int(handle)]
+        self.require(
+            stream.thread in (None, threading.get_ident()), "a stream was used by two threads at once"
+        )
+        return stream
 
     def queue(self, handle, work, *, log=None):
         """Add work to a stream, or to its capture. `log` is called each time that it is really queued."""
         stream = self.stream(handle)
+        stream.thread = threading.get_ident()
         if stream.captured is not None:
             stream.captured.append((work, log))
             return
         stream.queued.append(work)
         if log:
+            others = (each for each in list(self.streams.values()) if each is not stream)
+            self.require(not any(each.computing for each in others), "two models computed at once")
+            stream.computing = True
             log()
 
     def leaks(self):

@@ -25,6 +25,27 @@ class Driver:
         self._gpu, self._manifest, self._runs = gpu, bundle.manifest, MixerRuns(gpu, bundle)
         self._functions, self._handles = {}, itertools.count(0x100, 0x100)
 
+    @cuda_call(needs_device=False)
+    def cuInit(self, Flags):
+        pass
+
+    @cuda_call(1, needs_device=False)
+    def cuDeviceGet(self, ordinal):
+        self._gpu.require(0 <= ordinal < self._gpu.count, "there is no such device")
+        return (real.CUdevice(ordinal),)
+
+    @cuda_call(1, needs_device=False)
+    def cuDevicePrimaryCtxRetain(self, dev):
+        return (real.CUcontext(int(dev) + 1),)
+
+    @cuda_call(needs_device=False)
+    def cuCtxPushCurrent(self, ctx):
+        self._gpu.current.append(int(ctx) - 1)
+
+    def cuCtxPopCurrent(self):
+        with self._gpu.call("cuCtxPopCurrent"):
+            return self._status(0), real.CUcontext(self._gpu.current.pop() + 1)
+
     @cuda_call(1)
     def cuModuleLoadData(self, image):
         if (cubin := cubin_at(image)) is None:
@@ -36,7 +57,10 @@ class Driver:
 
     @cuda_call()
     def cuModuleUnload(self, hmod):
-        self._gpu.require(not self._gpu.graphs, "a module was unloaded under a CUDA graph")
+        held = {
+            getattr(work, "module", None) for graph in list(self._gpu.graphs.values()) for work, _ in graph
+        }
+        self._gpu.require(int(hmod) not in held, "a module was unloaded under a CUDA graph")
         del self._gpu.modules[int(hmod)]
 
     @cuda_call(1)
@@ -83,6 +107,7 @@ class Driver:
         cells = (ctypes.c_uint64 * entry.parameters).from_address(kernelParams)
         pointers = [ctypes.c_uint64.from_address(cell).value for cell in cells]
         work = self._runs.work(function.kernels, grid, pointers)
+        work.module = function.module
         record = SimpleNamespace(name=kernel.name, grid=grid, pointers=pointers)
         gpu.queue(hStream, work, log=lambda: gpu.kernel_launches.append(record))
         gpu.counts.enqueues += 1

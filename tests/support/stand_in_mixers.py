@@ -6,9 +6,9 @@ import itertools
 import numpy as np
 
 from benchmarks.interpreted import interpret_kernel
-from s1rt.engines.kernels.launches import buffers_of, launches_of
+from s1rt.engines.kernels.launches import buffers_of
 from s1rt.runtime.bundle.shapes import shape_at
-from s1rt.runtime.execution.tables import QUERY_TILE, TILE, ChunkColumn, Resume
+from s1rt.runtime.execution.tables import QUERY_TILE, TILE, ChunkColumn, Resume, segment_table_of
 from tests.support.stand_in_cuda import scribble
 from tests.support.stand_in_tensorrt import run_twin, twin_session
 
@@ -34,23 +34,25 @@ class MixerRuns:
         first = self._first_launch_of(kernels)
         gpu.require(first or self._run, f"{kernels[0].name} was launched out of turn")
         mixer, chunks, addresses, done = (first, grid[0], {}, 0) if first else self._run
-        launches = launches_of(mixer)
-        launch = launches[done]
-        gpu.require(self._records(mixer)[done] in kernels, f"{kernels[0].name} was launched out of turn")
-        gpu.require(grid == (chunks, *launch.grid), f"{launch.label} has the grid {grid}")
-        gpu.require(not any(pointers[len(launch.pointers) :]), "Triton's own parameters are not null")
-        for (name, _), pointer in zip(launch.pointers, pointers, strict=False):
+        records = self._records(mixer)
+        record = records[done]
+        gpu.require(record in kernels, f"{kernels[0].name} was launched out of turn")
+        rows = gpu.multiprocessors if record.persistent else chunks
+        gpu.require(grid == (rows, *record.grid), f"{record.name} has the grid {grid}")
+        for name, pointer in zip(record.parameters, pointers, strict=True):
+            gpu.require(name or not pointer, "Triton's own parameters are not null")
             gpu.require(pointer % 16 == 0, f"{name} is misaligned")
             gpu.require(addresses.setdefault(name, pointer) == pointer, f"{name} moved between launches")
-        last = done + 1 == len(launches)
+        last = done + 1 == len(records)
         self._run = None if last else (mixer, chunks, addresses, done + 1)
 
         tensors = self._tensors(mixer, chunks, addresses)
         if not (gpu.computes and tensors["output"].size):
             return
         if gpu.interprets:
-            arguments = [tensors[name] for name, _ in launch.pointers] + pointers[len(launch.pointers) :]
-            interpret_kernel(mixer, self._records(mixer)[done], grid, arguments)
+            interpret_kernel(
+                mixer, record, grid, [tensors[name] if name else 0 for name in record.parameters]
+            )
         elif last:
             self._compute(mixer, tensors)
 
@@ -68,6 +70,11 @@ class MixerRuns:
         table = gpu.tensor(addresses["chunk_table"], "int32", (chunks, len(ChunkColumn)))
         tokens = int(table[:, ChunkColumn.STOP].max())
         tensors = {"chunk_table": table}
+        if "segment_table" in addresses:
+            tensors["segment_table"] = gpu.tensor(addresses["segment_table"], "int32", (chunks, 3))
+            gpu.require(
+                (tensors["segment_table"] == segment_table_of(table)).all(), "the two tables disagree"
+            )
         for name, shape in mixer.weights.items():
             tensors[name] = gpu.tensor(addresses[name], "float32", shape)
         for name in addresses.keys() & buffers.keys():

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 
 import numpy as np
 from cuda.bindings import runtime as real
@@ -60,16 +61,12 @@ class Cuda:
             raise Status(100 if self._gpu.driver >= 13_000 else 35)
         return (self._gpu.count,)
 
-    @cuda_call(needs_device=False)
-    def cudaSetDevice(self, device):
-        self._gpu.require(0 <= device < self._gpu.count, "there is no such device")
-        self._gpu.device = device
-
     @cuda_call(1, needs_device=False)
     def cudaGetDeviceProperties(self, device):
         properties = real.cudaDeviceProp()
         properties.name = self._gpu.name.encode().ljust(256, b"\0")
         properties.totalGlobalMem = self._gpu.memory_bytes
+        properties.multiProcessorCount = self._gpu.multiprocessors
         properties.major, properties.minor = self._gpu.capability_of(device)
         return (properties,)
 
@@ -93,7 +90,8 @@ class Cuda:
     def cudaStreamBeginCapture(self, stream, mode):
         own = real.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
         self._gpu.require(mode == own, "the capture would break other threads' calls, or allow unsafe ones")
-        self._gpu.stream(stream).captured = []
+        state = self._gpu.stream(stream)
+        state.captured, state.thread = [], threading.get_ident()
 
     def cudaStreamEndCapture(self, stream):
         """Even if it fails, the capture is over."""
@@ -102,6 +100,7 @@ class Cuda:
             self._gpu.require(state.captured is not None, "no capture had begun")
             code = code or state.invalidated * _CAPTURE_INVALIDATED
             captured, state.captured, state.invalidated = state.captured, None, False
+            state.thread = state.thread if state.queued else None
             return self._status(code), None if code else real.cudaGraph_t(self._keep(captured))
 
     @cuda_call(1)
@@ -154,8 +153,11 @@ class Cuda:
             gpu.counts.synchronises += 1
             state = gpu.stream(stream)
             queued, state.queued = state.queued, []
-            for work in [] if code else queued:
-                work()
+            try:
+                for work in [] if code else queued:
+                    work()
+            finally:
+                state.thread, state.computing = None, False
             return (real.cudaError_t(code),)
 
     def cudaMemcpyAsync(self, dst, src, count, kind, stream):
@@ -180,6 +182,6 @@ class Cuda:
         return handle
 
     def _free(self, blocks, address):
-        busy = any(stream.queued for stream in self._gpu.streams.values())
+        busy = any(stream.queued for stream in self._gpu.own_streams())
         self._gpu.require(not busy, "memory was freed while work was queued")
         self._gpu.require(blocks.pop(address, None) is not None, f"{address:#x} is not an allocation")

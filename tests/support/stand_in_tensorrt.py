@@ -228,8 +228,9 @@ class IExecutionContext:
         self._profile, self._shapes = profile_index, {}
         return True
 
+    @_fails_with(None)
     def set_device_memory(self, memory, size):
-        self._world.gpu.require(memory and memory % 256 == 0, "the scratch is null or misaligned")
+        self._world.gpu.require(memory and memory % 512 == 0, "the scratch is null or misaligned")
         self._rebind()
         self._scratch = memory, size
 

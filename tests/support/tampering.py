@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest_file import with_checksum
+from s1rt.runtime.bundle.shapes import axis_limits
 from s1rt.runtime.files.digests import records_of
 from s1rt.runtime.files.text import write_json
 from s1rt.store.bundles import write_manifest
@@ -25,6 +26,15 @@ def copy_of(bundle, folder, engines=False):
     if not engines:
         write_manifest(folder, replace(bundle.manifest, build=None))
     return reseal(folder)
+
+
+def with_max_tokens(bundle, folder, tokens):
+    """Copy a bundle, as if its engines had been built for shorter passes, which are quicker to qualify."""
+    manifest = copy_of(bundle, folder, engines=True).manifest
+    short, long = manifest.build.profiles
+    build = replace(manifest.build, profiles=(short, replace(long, limits=axis_limits(manifest, tokens))))
+    write_manifest(folder, replace(manifest, build=build))
+    return Bundle.open(folder)
 
 
 def reseal(folder):

@@ -11,6 +11,7 @@ from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.families.decider.config import DeciderSettings, Temperature, TemperatureByKind
 from s1rt.runtime.files.text import read_settings
 from s1rt.scoring.decider import OptionCurve, Temperatures
+from s1rt.scoring.probabilities import SHARP_TEMPERATURE
 
 SETTINGS = "decider_config.json"
 
@@ -79,6 +80,15 @@ def read_decider_settings(location: Location) -> PublishedSettings:
         raise _unimplemented(path, "second_reading", "asks unsure questions again")
     if settings.images:
         _log.warning("%s also reads images, but its bundle will read only text.", location.name)
+    temperatures = settings.answering.temperatures
+    for kind in ("noul", "choice", "score"):
+        if (temperature := temperatures.of(kind, 2)) <= SHARP_TEMPERATURE:
+            _log.warning(
+                "%s answers %s questions at a temperature of %g, so nearly all their probabilities will be 0 "
+                "or 1, and a threshold on them will do little. `s1rt calibrate` fits a temperature to your "
+                "labels, and `temperature_by_type` in %s sets one.",
+                *(location.name, kind, temperature, SETTINGS),
+            )
     return settings
 
 

@@ -1,7 +1,7 @@
 """Runs the input graph, the split engines and the mixers as one step, with every call prepared in advance.
 
 Each call into CUDA releases Python's lock, and beside a busy thread it takes milliseconds to get it back.
-So a small pass replays as one CUDA graph, and a larger one makes only the calls that put work on the stream.
+So a short pass replays as one CUDA graph, and a long one makes only the calls that put work on the stream.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,10 +14,7 @@ from s1rt.runtime.backends.tensorrt.engines import Binding
 from s1rt.runtime.backends.tensorrt.workspace import Call, Workspace
 from s1rt.runtime.bundle.manifest import Graph, GraphFile
 from s1rt.runtime.bundle.precision import Precision
-from s1rt.runtime.bundle.shapes import bucketed_for_kernels, shape_at, usual_sizes
-
-CAPTURED_TOKENS = 512
-"""A captured bucket's kernels must be compiled at load, and longer passes outlast their calls anyway."""
+from s1rt.runtime.bundle.shapes import shape_at
 
 _Key = tuple[int, frozenset[tuple[str, Binding]]]
 """A profile and the bindings of the whole."""
@@ -44,23 +41,18 @@ class SplitBackbone:
             replay()
             return True
         if key not in self._prepared:
-            runs = (self._workspace.calls(g.name, profile, own) for g, own in self._bind(bindings))
+            runs = (self._workspace.calls(g.name, profile, own) for g, own in self.bind(bindings))
             self._prepared[key] = [call for calls in runs for call in calls]
         for call in self._prepared[key]:
             call()
         return False
 
-    def dedicate(self, bindings: Mapping[str, Binding], *, captured: bool) -> None:
-        """Give these shapes and addresses their own contexts, so that a change of bucket binds nothing."""
-        for graph, own in self._bind(bindings):
-            if not graph.mixer:
-                self._workspace.dedicate(graph.name, own, captured=captured)
-
     def capture(self, device: Device, bindings: Mapping[str, Binding]) -> None:
-        """From now on, replay passes with these bindings as a CUDA graph. One must have run already."""
-        self._replays[0, frozenset(bindings.items())] = device.capture(partial(self.enqueue, 0, bindings))
+        """From now on, replay passes with these bindings as a CUDA graph. Each context must have run."""
+        self._prepared.pop(key := (0, frozenset(bindings.items())), None)  # it names the shared contexts
+        self._replays[key] = device.capture(partial(self.enqueue, 0, bindings))
 
-    def _bind(self, bindings: Mapping[str, Binding]) -> Iterator[tuple[Graph, dict[str, Binding]]]:
+    def bind(self, bindings: Mapping[str, Binding]) -> Iterator[tuple[Graph, dict[str, Binding]]]:
         """Derive each graph's bindings from those of the whole."""
         sizes = {
             axis: size
@@ -78,13 +70,3 @@ class SplitBackbone:
                 )
                 known[name] = own[spec.name] = bindings[spec.name] if name == last else fixed
             yield graph, own
-
-
-def dedicated_sizes(limits: Mapping[str, int]) -> list[dict[str, int]]:
-    """List the sizes of the text passes that get contexts of their own: each bucket of tokens and reads."""
-    sizes: list[dict[str, int]] = []
-    for usual in usual_sizes(limits):
-        for reads in (1, min(usual["tokens"], CAPTURED_TOKENS), usual["tokens"]):
-            if (padded := bucketed_for_kernels(usual | {"reads": reads}, limits)) not in sizes:
-                sizes.append(padded)
-    return sizes

@@ -1,30 +1,25 @@
-"""Runs a bundle's engines and kernels on the GPU: one upload, one download and one synchronise a pass."""
+"""The backend that runs a bundle's engines and kernels: what it asks of a machine, and its start and end."""
 
 import contextlib
 import logging
 import os
 import threading
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import get_args
 
-import numpy as np
-
-from s1rt.runtime.backends.contract import BACKBONE, Backend, Program, Step, blank_pass
-from s1rt.runtime.backends.tensorrt.backbone import CAPTURED_TOKENS, SplitBackbone, dedicated_sizes
-from s1rt.runtime.backends.tensorrt.buffers import tensor_bytes
+from s1rt.runtime.backends.contract import Backend, Program
 from s1rt.runtime.backends.tensorrt.device import Device
-from s1rt.runtime.backends.tensorrt.engines import Binding, Engines
+from s1rt.runtime.backends.tensorrt.engines import Engines
+from s1rt.runtime.backends.tensorrt.failures import refuse_if_failed_on
 from s1rt.runtime.backends.tensorrt.library import Library, Specialisation, library_for
-from s1rt.runtime.backends.tensorrt.memory import BoundStep, MemoryMap, lay_out
-from s1rt.runtime.backends.tensorrt.mixers import as_kernels
+from s1rt.runtime.backends.tensorrt.runner import Runner
 from s1rt.runtime.backends.tensorrt.sharing import shared_gpu
-from s1rt.runtime.backends.tensorrt.transfers import Transfers
+from s1rt.runtime.backends.tensorrt.warm_up import CONTEXT_DEVICE_BYTES, WarmUp, context_count
 from s1rt.runtime.backends.tensorrt.workspace import Workspace
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Build
 from s1rt.runtime.bundle.precision import Precision
-from s1rt.runtime.bundle.shapes import shape_at, usual_sizes
+from s1rt.runtime.bundle.shapes import usual_sizes
 from s1rt.runtime.errors import BackendError, DeviceLostError, StorageError, UnavailableError
 from s1rt.runtime.files.digests import digest_of
 from s1rt.runtime.files.paths import cache_folder
@@ -39,6 +34,7 @@ _log = logging.getLogger("s1rt")
 class TensorRtBackend(Backend):
     name = "tensorrt"
     precision = Precision.BF16
+    pipelined = True
 
     @staticmethod
     def files(bundle: Bundle) -> list[str]:
@@ -60,164 +56,93 @@ class TensorRtBackend(Backend):
         with contextlib.closing(Device(device)) as gpu:
             _require_suitable(gpu, build)
 
-    def __init__(self, bundle: Bundle, device: int = 0, *, specialisation: Specialisation = "lazy") -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        device: int = 0,
+        *,
+        specialisation: Specialisation = "lazy",
+        verifying: bool = False,
+    ) -> None:
+        """Load the fewest contexts that serve every pass. Only `verifying` loads engines that have failed."""
         if specialisation not in (choices := get_args(Specialisation)):
             raise BackendError(f"Specialisation must be one of {', '.join(choices)}, not {specialisation!r}.")
         build = _build_of(bundle)
         library = library_for(build.flavour, BackendError)
         _require_current(bundle, build, library)
-        self._order = bundle.manifest.running_order(build.kind)
-        files = {
-            g.name: as_kernels(g.variants["bf16"]) if g.mixer else g.variants["bf16"] for g in self._order
-        }
-        self.graphs, self.limits, self._profiles = files, build.profiles[-1].limits, build.profiles
-        self._captured_tokens: set[int] = set()
-        gpu = shared_gpu(device)
-        self._closed, self._lock = threading.Event(), gpu.turn
-
-        with contextlib.ExitStack() as resources:
-            self._device = resources.enter_context(contextlib.closing(Device(device)))
+        manifest, gpu, self._device = bundle.manifest, shared_gpu(device), Device(device)
+        with self._device.current(), contextlib.ExitStack() as resources:
+            resources.callback(self._device.close)
             self.hardware = self._device.name
+            if not verifying:
+                refuse_if_failed_on(self.hardware, bundle)
             _require_suitable(self._device, build)
-            gpu.require_room(self._device, build)
+            gpu.require_room(self._device, build, context_count(manifest, build) * CONTEXT_DEVICE_BYTES)
             _warn_of_settings(self._device)
             self._engines = Engines(library, self._device, specialisation, _jit_path(self.hardware, build))
             resources.callback(self._engines.close)
-            self._workspace = Workspace(bundle, build, self._device, self._engines, gpu, resources)
+            workspace = Workspace(bundle, build, self._device, self._engines, gpu, resources)
             resources.callback(self._device.destroy_graphs)
-            pixels = [spec for g in self._order if g.role == "encoder" for spec in files[g.name].inputs]
-            self._transfers = Transfers(
-                self._device, sum(tensor_bytes(s, shape_at(s, self.limits)) for s in pixels)
+            self._runner = Runner(
+                manifest.running_order(build.kind), build, self._device, workspace, gpu.turn
             )
-            self._backbone = (
-                SplitBackbone(self._order, files, self._workspace) if build.kind == "split" else None
-            )
-            if self._backbone:
-                self.graphs = files | {BACKBONE: self._backbone.file}
-                self._prepare_buckets(self._backbone)
             self._engines.save_jit_cache()
             self._resources = resources.pop_all()
-        threading.Thread(target=self._keep_saving, name="s1rt-jit-cache", daemon=True).start()
+        self.graphs, self.limits = self._runner.graphs, build.profiles[-1].limits
+        self._short_limits, self._warm_up = build.profiles[0].limits, WarmUp(self._runner, manifest, build)
+        self._compiling = threading.Lock()
+        """Held to add contexts, to save their kernels and to close. Passes never wait for it."""
 
     @property
     def details(self) -> dict[str, object]:
         return {
-            "engines": "split" if self._backbone else "staged",
+            "engines": "split" if self._runner.backbone else "staged",
             "contexts": self._engines.context_count,
-            "cuda_graph_tokens": sorted(self._captured_tokens),
+            "cuda_graph_tokens": sorted(self._warm_up.captured_tokens),
         }
+
+    @property
+    def replayed_passes(self) -> int:
+        return self._runner.replayed_passes
 
     def warm_up(self) -> None:
-        """Run the backbone at the short profile's usual sizes, so that their kernels get specialised.
+        """Run a pass in each profile, since CUDA loads kernels at their first launch. A thread does the rest.
 
-        One longer pass follows, since CUDA loads a profile's kernels only when they are first launched.
+        Staged engines get no contexts for single sizes, so they run at all short sizes, to be specialised.
         """
-        short = self._profiles[0].limits
-        longer = [sizes for sizes in usual_sizes(self.limits) if sizes["tokens"] > short["tokens"]]
-        for sizes in (dedicated_sizes if self._backbone else usual_sizes)(short) + longer[:1]:
-            self.run(self._blank_pass(sizes))
-        self._save_jit_cache()
+        short = usual_sizes(self._short_limits)
+        longer = [sizes for sizes in usual_sizes(self.limits) if sizes["tokens"] > short[-1]["tokens"]]
+        for sizes in (short[:1] if self._runner.backbone else short) + longer[:1]:
+            self.run(self._runner.blank_pass(sizes))
+        self.helper = threading.Thread(target=self._work_in_background, name="s1rt-warm-up", daemon=True)
+        self.helper.start()
+
+    def finish_warm_up(self) -> None:
+        with self._compiling:
+            if not self._runner.closed.is_set():
+                with self._device.current():
+                    self._warm_up.finish()
+                    self._engines.save_jit_cache()
 
     def close(self) -> None:
-        if not self._closed.is_set():
-            self._save_jit_cache()
-            with self._lock, self._resources:
-                self._closed.set()
+        with self._runner.turn:  # so that no pass is running
+            was_closed = self._runner.closed.is_set()
+            self._runner.closed.set()
+        if not was_closed:
+            with self._compiling, self._device.current(), self._resources:
+                self._engines.save_jit_cache()
 
     def _run(self, program: Program, axes: list[dict[str, int]]) -> dict[str, Floats]:
-        profile = next(
-            index
-            for index, candidate in enumerate(self._profiles)
-            if all(size <= candidate.limits[axis] for sizes in axes for axis, size in sizes.items())
-        )
-        with self._lock:
-            with self._uploaded(program, axes, profile) as layout:
-                self._enqueue(layout, profile)
-                self._transfers.download(layout)
-            return self._transfers.fetched(layout)
+        return self._runner.run(program, axes)
 
-    def _enqueue(self, layout: MemoryMap, profile: int) -> None:
-        for launch in layout.launches:
-            graph, bindings = launch.graph, self._bindings(launch)
-            if self._backbone and graph == BACKBONE:
-                self.replayed_passes += self._backbone.enqueue(profile, bindings)
-            else:
-                for call in self._workspace.calls(graph, profile, bindings):
-                    call()
-
-    @contextlib.contextmanager
-    def _uploaded(self, program: Program, axes: list[dict[str, int]], profile: int) -> Iterator[MemoryMap]:
-        """Queue a program's upload, and afterwards wait for the stream.
-
-        It waits after a failure too: queued work still uses the buffers, and a lost GPU shows here.
-        """
-        if self._closed.is_set():
-            raise BackendError("The backend is closed.")
-        self._device.enter()
-        buffers = (self._backbone or self._workspace).buffers
-        layout = lay_out(program, axes, self.graphs, self._profiles[profile].limits, buffers)
-        self._transfers.make_room(layout)
-        try:
-            self._transfers.upload(layout)
-            yield layout
-        finally:
-            if not self._device.lost:
-                self._device.synchronise()
-
-    def _bindings(self, launch: BoundStep) -> dict[str, Binding]:
-        bases = {
-            "inputs": self._transfers.inputs.address,
-            "buffers": self._workspace.address,
-            "results": self._transfers.results.address,
-        }
-        return {name: Binding(bases[p.area] + p.offset, p.shape) for name, p in launch.tensors.items()}
-
-    def _prepare_buckets(self, backbone: SplitBackbone) -> None:
-        """Give each bucket of the short profile its contexts, and capture the small ones."""
-        refusal: BackendError | None = None
-        for sizes in dedicated_sizes(self._profiles[0].limits):
-            captured = sizes["tokens"] <= CAPTURED_TOKENS and refusal is None
-            with self._lock, self._uploaded(self._blank_pass(sizes), [sizes], profile=0) as layout:
-                bindings = self._bindings(layout.launches[0])
-                backbone.dedicate(bindings, captured=captured)
-                if not captured:
-                    continue
-                # TensorRT binds and compiles on the first run, which a capture cannot hold.
-                backbone.enqueue(0, bindings)
-                self._device.synchronise()
-                try:
-                    backbone.capture(self._device, bindings)
-                    self._captured_tokens.add(sizes["tokens"])
-                except DeviceLostError:
-                    raise
-                except BackendError as error:
-                    refusal = error
-        if refusal:
-            _log.warning(
-                "CUDA graphs were refused, so short passes are enqueued call by call, and slower. %s", refusal
-            )
-
-    def _blank_pass(self, sizes: Mapping[str, int]) -> Program:
-        if not self._backbone:
-            return blank_pass(self._order, "bf16", sizes)
-        sizes = {**sizes, "reads": min(sizes["reads"], sizes["tokens"])}
-        zeros = {
-            spec.name: np.zeros(shape_at(spec, sizes), spec.host_dtype) for spec in self._backbone.file.inputs
-        }
-        return Program((Step(BACKBONE, zeros, BACKBONE),), fetch=())
-
-    def _keep_saving(self) -> None:
-        """Save the kernels that are compiled in the background, since a process may be killed at any time."""
+    def _work_in_background(self) -> None:
+        """Warm up, and keep saving the kernels that TensorRT specialises, as a process may be killed."""
         seconds = _FIRST_SAVE_SECONDS
-        while not self._closed.wait(seconds):
-            self._save_jit_cache()
-            seconds = min(2 * seconds, _LONGEST_SAVE_SECONDS)
-
-    def _save_jit_cache(self) -> None:
-        with self._lock, contextlib.suppress(BackendError):  # a lost GPU is reported by the next pass
-            if not self._closed.is_set():
-                self._device.enter()
-                self._engines.save_jit_cache()
+        with contextlib.suppress(DeviceLostError):  # the next pass reports it
+            self.finish_warm_up()
+            while not self._runner.closed.wait(seconds):
+                self.finish_warm_up()  # of which only the saving is left
+                seconds = min(2 * seconds, _LONGEST_SAVE_SECONDS)
 
 
 def _require_suitable(device: Device, build: Build) -> None:

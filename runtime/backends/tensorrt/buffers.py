@@ -8,7 +8,8 @@ from s1rt.runtime.backends.contract import Step
 from s1rt.runtime.bundle.manifest import Graph, TensorSpec
 from s1rt.runtime.bundle.shapes import shape_at
 
-ALIGNMENT = 256
+ALIGNMENT = 512
+"""TensorRT refuses scratch memory that is aligned less, although its docstring asks for only 256."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,13 +24,14 @@ class HostBuffer:
 
 
 class Device:
-    """Owns the stream and all memory that it hands out."""
+    """Owns the stream and all memory that it hands out. Use it only inside `current`."""
 
     def __init__(self, ordinal: int = 0) -> None:
         """`ordinal` counts the GPUs that CUDA_VISIBLE_DEVICES leaves."""
         self._ordinal = ordinal
         try:
             self._cuda = require("cuda.bindings.runtime", "rtx")
+            self._driver = require("cuda.bindings.driver", "rtx")
         except S1rtError as cause:
             raise BackendError(str(cause)) from cause
         self.lost: str | None = None
@@ -40,20 +41,38 @@ class Device:
         (self.driver,) = self._call("cudaDriverGetVersion")
         """The newest CUDA that the driver supports, such as 13010 for 13.1."""
         self._require_gpu()
-        self.enter()
-        self._call("cudaFree", 0)  # creates the context, which TensorRT's JIT cache expects to find
         status, properties = self._cuda.cudaGetDeviceProperties(self._ordinal)
         self.check("cudaGetDeviceProperties", status)
         self.name: str = properties.name.decode()
         self.capability: int = 10 * properties.major + properties.minor
         self.memory_bytes: int = properties.totalGlobalMem
-        (self.stream,) = self._call("cudaStreamCreateWithFlags", self._cuda.cudaStreamNonBlocking)
+        self.multiprocessors: int = properties.multiProcessorCount
+        self.call_driver("cuInit", 0)
+        # Like the one that cudaSetDevice makes, it stays for the life of the process.
+        (self._context,) = self.call_driver(
+            "cuDevicePrimaryCtxRetain", *self.call_driver("cuDeviceGet", ordinal)
+        )
+        with self.current():
+            (self.stream,) = self._call("cudaStreamCreateWithFlags", self._cuda.cudaStreamNonBlocking)
 
-    def enter(self) -> None:
-        """Make the GPU current on the calling thread, unless it is lost."""
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the GPU current on the calling thread, and afterwards restore what the thread had.
+
+        Restoring with cudaSetDevice would take memory on GPU 0 in a program that has never used it.
+        """
+        (status,) = self._driver.cuCtxPushCurrent(self._context)
+        with contextlib.suppress(DeviceLostError):  # what is left on a lost GPU must still be closed
+            self.check("cuCtxPushCurrent", status)
+        try:
+            yield
+        finally:
+            if not int(status):
+                self._driver.cuCtxPopCurrent()
+
+    def require_alive(self) -> None:
         if self.lost:
             raise self._loss()
-        self._call("cudaSetDevice", self._ordinal)
 
     def allocate(self, size: int, purpose: str) -> int:
         status, address = self._cuda.cudaMalloc(size)
@@ -136,12 +155,13 @@ class Device:
 
     def close(self) -> None:
         """Free everything. On a lost GPU these calls fail, and nothing is left to do about it."""
-        self.destroy_graphs()
-        for address in list(self._owned):
+        with self.current():
+            self.destroy_graphs()
+            for address in list(self._owned):
+                with contextlib.suppress(BackendError):
+                    self.free(address)
             with contextlib.suppress(BackendError):
-                self.free(address)
-        with contextlib.suppress(BackendError):
-            self._call("cudaStreamDestroy", self.stream)
+                self._call("cudaStreamDestroy", self.stream)
 
     def _require_gpu(self) -> None:
         driver = self.driver
@@ -165,6 +185,11 @@ class Device:
         status, *values = getattr(self._cuda, function)(*arguments)
         self.check(function, status)
         return [int(value) for value in values]
+
+    def call_driver(self, function: str, *arguments: object) -> list[object]:
+        status, *values = getattr(self._driver, function)(*arguments)
+        self.check(function, status)
+        return list(values)
 
     def check(self, function: str, status: int, *, fatal: bool = False) -> None:
         """Raise unless a call succeeded. The driver API numbers its fatal errors as the runtime API does."""

@@ -42,6 +42,11 @@ class Context:
         self._bound: Mapping[str, Binding] = {}
         self._checked: set[tuple[tuple[int, ...], ...]] = set()
 
+    def select_profile(self, profile: int) -> None:
+        """Leave the first profile. This queues work, so no other thread may be using the stream."""
+        if profile and not self._handle.set_optimization_profile_async(profile, self._stream):
+            raise self._failure(f"refused its profile {profile}")
+
     def is_bound_to(self, bindings: Mapping[str, Binding]) -> bool:
         return bindings == self._bound
 
@@ -88,8 +93,11 @@ class Context:
 class ContextPool:
     """Contexts of one engine and profile. A run takes one that is bound as it needs, or the longest idle."""
 
-    def __init__(self, contexts: list[Context]) -> None:
-        self._contexts = contexts
+    def __init__(self) -> None:
+        self._contexts: list[Context] = []
+
+    def add(self, context: Context) -> None:
+        self._contexts.insert(0, context)
 
     def enqueue(self, bindings: Mapping[str, Binding]) -> None:
         context = next((each for each in self._contexts if each.is_bound_to(bindings)), self._contexts[0])
@@ -146,9 +154,7 @@ class Engines:
         sizes: list[int] = [e.get_device_memory_size_for_profile_v2(profile) for e in self._engines.values()]
         return max(sizes)
 
-    def new_context(
-        self, name: str, profile: int, scratch: tuple[int, int], *, captured: bool = False
-    ) -> Context:
+    def new_context(self, name: str, scratch: tuple[int, int], *, captured: bool = False) -> Context:
         """Create a context. This compiles kernels, unless the JIT cache has them.
 
         All contexts may share one `scratch`, an address and a size, since they run in turn on one stream.
@@ -166,10 +172,9 @@ class Engines:
         self._require(self._library.configure_runtime(config, self._jit_cache, specialisation), failure)
         handle = engine.create_execution_context(config)
         self._require(handle is not None, failure)
-        self._require(
-            profile == 0 or handle.set_optimization_profile_async(profile, self._device.stream), failure
-        )
+        errors = self._errors.count
         handle.set_device_memory(*scratch)
+        self._require(self._errors.count == errors, failure)
         self._contexts.append(Context(self._graphs[name], handle, config, self._device.stream, self._errors))
         return self._contexts[-1]
 

@@ -124,10 +124,12 @@ class ErrorLog:
 
     def __init__(self, library: Library) -> None:
         self._texts: deque[str] = deque(maxlen=5)
-        texts = self._texts
+        self.count = 0
+        """Of all errors so far. Some calls return nothing, and fail only by adding to it."""
 
         def report_error(_: object, code: object, description: str) -> bool:
-            texts.append(description)
+            self._texts.append(description)
+            self.count += 1
             return False  # not fatal
 
         # To TensorRT it stays empty, and is read through `explain`. The 1.7 bindings call `get_num_errors`,

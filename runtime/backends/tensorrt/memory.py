@@ -102,7 +102,7 @@ def lay_out(
 
 
 def _upload_order(spec: TensorSpec) -> int:
-    axes = ("tokens", "chunks", "reads", "features")
+    axes = ("tokens", "chunks", "features", "reads")
     return next((rank for rank, axis in enumerate(axes) if axis in spec.shape), len(axes))
 
 

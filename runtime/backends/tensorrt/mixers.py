@@ -14,14 +14,16 @@ from s1rt.runtime.bundle.manifest import GraphFile, Kernel, TensorSpec
 from s1rt.runtime.errors import require
 
 CHUNK_TABLE = TensorSpec("chunk_table", "int32", ("chunks", 8))
+SEGMENT_TABLE = TensorSpec("segment_table", "int32", ("chunks", 3))
 
 _CPU_TABLES = ("tiles", "segments", "query_tiles")
 _DEFAULT_SHARED_BYTES = 48 << 10
 
 
 def as_kernels(mixer: GraphFile) -> GraphFile:
-    """Describe a mixer as its kernels take it: with the chunk table in place of the CPU graph's tables."""
-    return replace(mixer, inputs=(*(s for s in mixer.inputs if s.name not in _CPU_TABLES), CHUNK_TABLE))
+    """Describe a mixer as its kernels take it: with their tables in place of the CPU graph's."""
+    tensors = (spec for spec in mixer.inputs if spec.name not in _CPU_TABLES)
+    return replace(mixer, inputs=(*tensors, CHUNK_TABLE, SEGMENT_TABLE))
 
 
 def scratch_offsets(kernels: Sequence[Kernel], chunks: int) -> tuple[dict[str, int], int]:
@@ -56,9 +58,10 @@ class KernelCall:
         self._values = np.array(pointers, np.uint64)
         self._parameters = self._values.ctypes.data + 8 * np.arange(len(pointers), dtype=np.uint64)
         self._launch, self._check = driver.cuLaunchKernel, device.check
+        grid = kernel.grid_for(chunks, device.multiprocessors)
         block, stream = (kernel.threads, 1, 1), driver.CUstream(device.stream)
         self._arguments = (
-            *(function, chunks, *kernel.grid, *block, kernel.shared_bytes, stream),
+            *(function, *grid, *block, kernel.shared_bytes, stream),
             *(self._parameters.ctypes.data, 0),
         )
 
@@ -100,14 +103,13 @@ class Mixers:
     def _load(self, folder: Path, kernel: Kernel) -> object:
         if kernel.path not in self._modules:
             image = ctypes.create_string_buffer((folder / kernel.path).read_bytes())
-            (self._modules[kernel.path],) = self._call("cuModuleLoadData", ctypes.addressof(image))
-        (function,) = self._call("cuModuleGetFunction", self._modules[kernel.path], kernel.name.encode())
+            (self._modules[kernel.path],) = self._device.call_driver(
+                "cuModuleLoadData", ctypes.addressof(image)
+            )
+        (function,) = self._device.call_driver(
+            "cuModuleGetFunction", self._modules[kernel.path], kernel.name.encode()
+        )
         if kernel.shared_bytes > _DEFAULT_SHARED_BYTES:
             limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self._call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
+            self._device.call_driver("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
         return function
-
-    def _call(self, function: str, *arguments: object) -> list[object]:
-        status, *values = getattr(self._driver, function)(*arguments)
-        self._device.check(function, status)
-        return list(values)

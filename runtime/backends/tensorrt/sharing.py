@@ -18,7 +18,7 @@ class _Block:
 
 
 class SharedGpu:
-    """Nothing in a block outlives its pass, so each model after the first adds little but its weights.
+    """Nothing in a block outlives its pass, so each model after the first adds only its weights and contexts.
 
     A block cannot grow, because contexts and CUDA graphs hold its address. A model that needs more than any
     block has gets a new one, so the model with the largest `working_bytes` should be loaded first.
@@ -29,11 +29,11 @@ class SharedGpu:
         """Held from a pass's upload until the GPU has finished it."""
         self._blocks: list[_Block] = []
 
-    def require_room(self, device: Device, build: Build) -> None:
+    def require_room(self, device: Device, build: Build, context_bytes: int) -> None:
         """Refuse a model that cannot fit, before it takes the memory that the loaded ones still use."""
         with self.turn:
             shared = min(working_bytes(build), max((block.size for block in self._blocks), default=0))
-            needed, free = build.device_bytes - shared, device.free_bytes()
+            needed, free = build.device_bytes + context_bytes - shared, device.free_bytes()
         if needed > free:
             beside = " beside the models that are loaded" if shared else ""
             raise UnavailableError(

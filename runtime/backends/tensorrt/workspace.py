@@ -1,4 +1,4 @@
-"""All that a pass runs on, made at load: engines and their contexts, kernels, and one block of memory."""
+"""All that a pass runs on: engines and their contexts, kernels, and one block of memory."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -22,7 +22,10 @@ class Workspace:
     def __init__(
         self, bundle: Bundle, build: Build, device: Device, engines: Engines, gpu: SharedGpu, held: ExitStack
     ) -> None:
-        """Load the engines and the kernels. What must be released afterwards is added to `held`."""
+        """Load the kernels and the engines, with one context for each profile, which can serve any pass.
+
+        What must be released afterwards is added to `held`.
+        """
         self._device, self._engines = device, engines
         order, limits = bundle.manifest.running_order(build.kind), build.profiles[-1].limits
         self._graphs = {graph.name: graph for graph in order}
@@ -37,25 +40,28 @@ class Workspace:
         self.address = held.enter_context(gpu.block(device, self.buffers.size + scratch, purpose))
         self._scratch = self.address + self.buffers.size, scratch
         self._weights = {g.name: self._upload_weights(bundle, g, g.mixer) for g in order if g.mixer}
-        self._contexts = {
-            (graph.name, profile): ContextPool(
-                [
-                    engines.new_context(graph.name, profile, self._scratch)
-                    for _ in range(_pool_size(graph, profile))
-                ]
-            )
-            for graph in with_engines
-            for profile in profiles
-        }
+        self._pools = {(graph.name, profile): ContextPool() for graph in with_engines for profile in profiles}
+        for name, profile in self._pools:
+            self.add_to_pool(name, profile, self.new_context(name))
         self._dedicated: dict[tuple[str, int, frozenset[tuple[str, Binding]]], Context] = {}
         self._mixers = Mixers(device, bundle.folder, build.kernels) if build.kernels else None
         if self._mixers:
             held.callback(self._mixers.close)
 
-    def dedicate(self, graph: str, bindings: Mapping[str, Binding], *, captured: bool) -> None:
-        """Give an engine a context in the short profile that is only ever bound to these bindings."""
-        if (key := (graph, 0, frozenset(bindings.items()))) not in self._dedicated:
-            self._dedicated[key] = self._engines.new_context(graph, 0, self._scratch, captured=captured)
+    def new_context(self, graph: str, *, captured: bool = False) -> Context:
+        """Make a context, which is slow, and may be done while passes run."""
+        return self._engines.new_context(graph, self._scratch, captured=captured)
+
+    def add_to_pool(self, graph: str, profile: int, context: Context) -> None:
+        context.select_profile(profile)
+        self._pools[graph, profile].add(context)
+
+    def is_dedicated(self, graph: str, bindings: Mapping[str, Binding]) -> bool:
+        return (graph, 0, frozenset(bindings.items())) in self._dedicated
+
+    def dedicate(self, graph: str, bindings: Mapping[str, Binding], context: Context) -> None:
+        """Keep a context for the runs of an engine that have these bindings, in the short profile."""
+        self._dedicated[graph, 0, frozenset(bindings.items())] = context
 
     def calls(self, graph: str, profile: int, bindings: Mapping[str, Binding]) -> list[Call]:
         """Prepare one run of an engine or a mixer, which may be repeated."""
@@ -65,14 +71,9 @@ class Workspace:
             chunks = bindings[CHUNK_TABLE.name].shape[0]
             return [*self._mixers.launches(mixer.name, addresses, chunks, self._scratch[0])]
         dedicated = self._dedicated.get((graph, profile, frozenset(bindings.items())))
-        return [partial((dedicated or self._contexts[graph, profile]).enqueue, bindings)]
+        return [partial((dedicated or self._pools[graph, profile]).enqueue, bindings)]
 
     def _upload_weights(self, bundle: Bundle, graph: Graph, mixer: Mixer) -> dict[str, int]:
         """Put a mixer's weight on the GPU, if it has one. Returns its address by its name."""
         files = zip(mixer.weights, graph.variants["bf16"].weights, strict=True)
         return {name: self._device.store((bundle.folder / file).read_bytes(), file) for name, file in files}
-
-
-def _pool_size(graph: Graph, profile: int) -> int:
-    """A head often runs twice in a pass, and a long request often takes passes of two sizes."""
-    return 2 if graph.role == "head" or (graph.role == "split" and profile > 0) else 1

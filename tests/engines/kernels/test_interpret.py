@@ -61,6 +61,15 @@ def test_random_forests(mixer, seed):
     assert_right(mixer, forest, random_inputs(mixer, forest, seed), rounded=seed == 0)
 
 
+def test_the_card_changes_how_the_states_are_sliced_but_not_the_result():
+    mixer, forest = Mixer("delta_rule", 2, 1, 16, 32, 4), [(3, [2, 1]), (70, [0]), (1, [65, 1])]
+    inputs = random_inputs(mixer, forest)
+    expected = reference(mixer, forest, inputs)
+    for large_card in (False, True):
+        actual = interpret_mixer(mixer, inputs, rounded=False, large_card=large_card)
+        assert relative_error(actual[: len(expected)], expected) <= FP32_LIMIT
+
+
 @pytest.mark.parametrize(
     "mixer",
     [
@@ -144,7 +153,7 @@ def test_the_emulation_rounds_where_the_source_does():
 
 FAULTS = {
     "state not forked": (DELTA_RULE, "    if FORKED:", "    if False:"),
-    "another tree's state": (DELTA_RULE, "(load_slot - 1) * STATE", "0 * STATE"),
+    "another tree's state": (DELTA_RULE, "(tl.load(row + LOAD_SLOT) - 1) * STATE", "0 * STATE"),
     "convolution tail dropped": (DELTA_RULE, "source >= 0", "source >= tl.min(tokens)"),
     "state not decayed": (DELTA_RULE, "state * keep", "state"),
     "a sibling block visible": (ATTENTION, "row + SEGMENT_START", "row + PAST_STOP"),

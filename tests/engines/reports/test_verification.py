@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from s1rt.engines.reports.text import number, printable
-from s1rt.engines.reports.verification import gpu_evidence, outcomes, verdict
+from s1rt.engines.reports.verification import by_target, gpu_evidence, verdict
 from s1rt.engines.verify.results import Check, Evidence, Target
 from s1rt.store.qualification import Qualification
 from tests.support.verifications import TARGETS, failing, passing
@@ -36,7 +36,7 @@ def test_no_gpu_run_is_implied_that_did_not_happen(verification, expected):
 
 
 def test_a_target_with_no_check_has_not_passed():
-    found = [(each.status, each.summary) for each in outcomes(failing(checks=failing().checks[1:]))]
+    found = [(each.status, each.summary) for each in by_target(failing(checks=failing().checks[1:]))]
     assert found == [
         ("skipped", "No check of it finished."),
         ("passed", "2 checks passed, 1 on cached outputs"),

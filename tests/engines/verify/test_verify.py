@@ -23,10 +23,11 @@ from s1rt.runtime.execution.packing import Size, split
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.families.vela.samples import samples
 from s1rt.runtime.loading import open_planner
+from s1rt.store.coverage import Coverage
 from s1rt.store.frozen.format import token_ids_of
 from s1rt.store.frozen.gates import Gates
 from s1rt.store.frozen.read import read_frozen
-from s1rt.store.qualification import Coverage, GpuRun, qualification_of, token_buckets
+from s1rt.store.qualification import GpuRun, qualification_of
 from tests.support import bundles, checkpoints
 from tests.support.stand_in import stand_in_device
 from tests.support.tampering import copy_of, edit_weight, edited_json, reseal
@@ -143,9 +144,8 @@ def test_a_named_backend_that_cannot_run_is_an_error(three_stages):
 
 
 def test_a_quick_pass_does_not_replace_a_thorough_one(vela_bundle):
-    buckets = tuple(bucket[-1] for bucket in token_buckets(vela_bundle.manifest.build))
-    whole = Coverage(("candidate", "span_broad", "span_router"), True, buckets, 1100, True)
-    runs = [GpuRun("A", "standard", "1", whole), GpuRun("A", "fast", "2", replace(whole, buckets=(64, 3072)))]
+    part = Coverage({"candidate": {"entries": [64]}}, each_alone=True)
+    runs = [GpuRun("A", "standard", "1", part), GpuRun("A", "fast", "2", part)]
     assert qualification_of(vela_bundle, runs).runs == (runs[0],)
 
 

@@ -1,5 +1,6 @@
 """Faults in the engines alone, which no check on the CPU can see. Each must fail at the right graph."""
 
+import functools
 import json
 import os
 import shlex
@@ -12,17 +13,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import s1rt
+from s1rt.engines.build.build import build
 from s1rt.engines.reports.verification import write_verification
 from s1rt.engines.slim import slim
 from s1rt.engines.verify.verify import VerifyOptions, verify
+from s1rt.runtime.backends.tensorrt.failures import read_failures
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.shapes import axis_limits
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.execution.tables import ChunkColumn
-from s1rt.store.bundles import write_manifest
-from s1rt.store.qualification import read_qualification
+from s1rt.store.qualification import read_qualification, write_failures
+from tests.engines.verify import shape_faults
 from tests.support.stand_in import stand_in_device
-from tests.support.tampering import copy_of, edited_json
+from tests.support.tampering import copy_of, edited_json, with_max_tokens
 
 pytestmark = pytest.mark.slow
 
@@ -35,13 +38,7 @@ RECORD = "gpu-qualification.json"
 @pytest.fixture(scope="module")
 def short(vela_bundle, tmp_path_factory):
     """Its long profile ends just above the short one, so that every bucket is quick to run."""
-    bundle = copy_of(vela_bundle, tmp_path_factory.mktemp("short") / "bundle", engines=True)
-    build = bundle.manifest.build
-    long = replace(build.profiles[-1], limits=axis_limits(bundle.manifest, 2050))
-    write_manifest(
-        bundle.folder, replace(bundle.manifest, build=replace(build, profiles=(build.profiles[0], long)))
-    )
-    return Bundle.open(bundle.folder)
+    return with_max_tokens(vela_bundle, tmp_path_factory.mktemp("short") / "bundle", 2050)
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +92,15 @@ def continue_the_neighbours_state(table, _):
     table[first, ChunkColumn.SAVE_SLOT] = table[later, ChunkColumn.LOAD_SLOT] = 1
 
 
+def see_only_the_states_first_chunk(table, _):
+    stops = table[:, ChunkColumn.PAST_STOP]
+    stops[:] = np.minimum(stops, table[:, ChunkColumn.PAST_START] + 64)
+
+
+def find_nothing_in_many(logits, _):
+    logits[:] = -30 if len(logits) > 64 else logits
+
+
 def shares_a_pass(tensors):
     return len(roots(tensors["chunk_table"])) > 1
 
@@ -104,6 +110,15 @@ def in_bucket(*tokens):
 
 
 FAULTS = {
+    "a state's first chunk": (
+        "attention",
+        "inputs",
+        changed("chunk_table", see_only_the_states_first_chunk),
+        "mixer3",
+    ),
+    "many pairs": ("span_router", "outputs", changed("logits", find_nothing_in_many), "span_router"),
+    "many entries": ("candidate", "outputs", changed("logits", find_nothing_in_many), "candidate"),
+    "positions wrap": ("input", "inputs", changed("positions", lambda each, _: each.__imod__(2048)), "input"),
     "NaN in a shared pass": ("delta_rule", "inputs", changed("qkv", nan, shares_a_pass), "mixer1"),
     "NaN in the long profile": ("split0", "outputs", changed("qkv", nan, in_bucket(2050)), "split0"),
     "NaN over 1,024 tokens": ("input", "outputs", changed("output", nan, in_bucket(1536, 2048)), "input"),
@@ -152,12 +167,42 @@ def test_a_fault_fails_at_its_graph(short, name):
     assert (check.target, check.place) == ("tensorrt", f"{graph} alone")
 
 
+@pytest.fixture(scope="module")
+def bundle_of(vela_bundle, tiny_encoder, tmp_path_factory):
+    @functools.cache
+    def bundle_of(model):
+        folder = tmp_path_factory.mktemp(model) / "bundle"
+        if model == "vela":
+            return with_max_tokens(vela_bundle, folder, 4200)
+        return build(copy_of(tiny_encoder(model)[1], folder))
+
+    return bundle_of
+
+
+@pytest.mark.parametrize("name", shape_faults.FAULTS)
+def test_a_fault_that_shows_only_at_some_shapes_fails(bundle_of, name):
+    model, engine, side, fault = shape_faults.FAULTS[name]
+    with stand_in_device(bundle := bundle_of(model)) as gpu, pytest.raises(Failed) as failure:
+        gpu.plant(engine, **{side: fault})
+        verify(bundle.folder, STANDARD, listener=stop_at_a_failure)
+    (check,) = failure.value.args
+    assert check.target == "tensorrt" and check.is_numeric
+
+
 def test_a_pass_is_recorded_with_all_that_ran(qualification):
     assert [check for check in qualification.checks if not check.passed] == []
     (run,) = qualification.qualification.runs
-    assert qualification.qualified and run.coverage.shared_pass and run.coverage.each_alone
-    assert run.coverage.graphs == ("candidate", "span_broad", "span_router")
-    assert run.coverage.buckets == (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 2050)
+    assert qualification.qualified and run.coverage.each_alone
+    largest = {
+        graph: {axis: ran[-1] for axis, ran in own.items()} for graph, own in run.coverage.sizes.items()
+    }
+    span = {"reads": 2050, "words": 2048, "label_tokens": 2050, "labels": 2048, "pairs": 65536}
+    assert largest == {
+        "the backbone": {"tokens": 2050, "reads": 2050, "chunks": 97, "features": 1},
+        "candidate": {"reads": 2050, "entries": 2050},
+        "span_router": span,
+        "span_broad": span,
+    }
     kernels = {check.place for check in qualification.checks if check.target == "kernels"}
     assert {"attention in bf16", "delta_rule in fp32"} <= kernels
 
@@ -171,13 +216,35 @@ def test_fast_mode_reaches_the_span_heads_and_wrong_numbers_withdraw_the_record(
     assert read_qualification(qualified) is None
 
 
-def test_a_slim_bundle_is_covered_too_and_each_kind_of_gpu_has_its_run(qualified, tmp_path):
+def test_engines_that_were_wrong_do_not_load_on_that_gpu_until_they_pass_as_strict_a_mode(
+    qualified, tmp_path
+):
+    with stand_in_device(qualified) as gpu:
+        gpu.plant("split1", outputs=scaled("z", 1.02))
+        assert not verify(qualified.folder, FAST).passed
+        gpu.plant("split1")
+        for folder in (qualified.folder, slim(qualified, tmp_path / "slim", "tensorrt").folder):
+            with pytest.raises(BackendError, match=r"wrong numbers on the Stand-in RTX 4090.*--mode fast"):
+                s1rt.load(folder)
+        s1rt.load(qualified.folder, "cpu").close()
+        gpu.name = "Stand-in L4"
+        s1rt.load(qualified.folder, "tensorrt").close()
+        write_failures(qualified, read_failures(qualified) | {gpu.name: "standard"})
+        for gpu.name in ("Stand-in L4", "Stand-in RTX 4090"):
+            assert verify(qualified.folder, FAST).passed
+        s1rt.load(qualified.folder, "tensorrt").close()
+    assert read_failures(qualified) == {"Stand-in L4": "standard"}
+
+
+def test_a_slim_bundle_is_checked_with_a_gap_and_each_kind_of_gpu_has_its_run(qualified, tmp_path):
     release = slim(qualified, tmp_path / "slim", "tensorrt")
     with stand_in_device(qualified) as gpu:
         gpu.name = "Stand-in L4"
         assert verify(release.folder, FAST).passed
         runs = read_qualification(release).by_gpu
-        assert runs["Stand-in L4"].gaps(release.manifest, "fast") == []
+        assert runs["Stand-in L4"].gaps(release.manifest, "fast") == [
+            "each engine and kernel alone, which needs the full bundle"
+        ]
         assert not runs["Stand-in L4"].coverage.each_alone and runs["Stand-in RTX 4090"].mode == "standard"
 
         gpu.plant("delta_rule", inputs=changed("qkv", nan, shares_a_pass))
@@ -186,9 +253,9 @@ def test_a_slim_bundle_is_covered_too_and_each_kind_of_gpu_has_its_run(qualified
 
 
 def test_the_encoder_is_covered_and_compared_alone(cua_image_bundle, tmp_path):
-    bundle = copy_of(cua_image_bundle, tmp_path / "bundle", engines=True)
+    bundle = with_max_tokens(cua_image_bundle, tmp_path / "bundle", 2050)
     with stand_in_device(bundle) as gpu:
-        assert verify(bundle.folder, replace(FAST, require_gpu=True)).passed
+        assert verify(bundle.folder, replace(STANDARD, require_gpu=True)).passed
         gpu.plant("vision", outputs=lambda tensors: scaled(next(iter(tensors)), 1.02)(tensors))
         with pytest.raises(Failed, match="vision alone"):
             verify(bundle.folder, FAST, listener=stop_at_a_failure)
@@ -198,13 +265,21 @@ def test_require_gpu_checks_a_slim_release_with_no_gpu_and_fails_on_a_gap(qualif
     release = slim(qualified, tmp_path / "slim", "tensorrt")
     assert verify(release.folder, RELEASE).passed
     with edited_json(release.folder / RECORD) as record:
-        record["runs"][0]["coverage"]["buckets"].remove(768)
-    assert "buckets of 768 tokens" in verify(release.folder, RELEASE).first_failure.detail
+        coverage = record["runs"][0]["coverage"]
+        sizes = coverage["sizes"]
+        sizes["the backbone"]["tokens"] = [n for n in sizes["the backbone"]["tokens"] if not 512 < n <= 768]
+        sizes["span_router"]["pairs"].remove(65536)
+        coverage["branches"].remove("a sequence of the full length")
+    assert verify(release.folder, RELEASE).first_failure.detail.startswith(
+        "This has not run on a GPU: the backbone with 513 to 768 tokens; "
+        "span_router with 32,769 to 65,536, 65,536 pairs; a sequence of the full length."
+    )
     assert verify(release.folder, replace(RELEASE, mode="fast")).passed
     with edited_json(release.folder / RECORD) as record:
-        record["runs"][0]["coverage"] |= {"graphs": ["candidate"], "shared_pass": False, "buckets": [64]}
+        sizes = {"the backbone": {"tokens": [64]}, "candidate": {}}
+        record["runs"][0]["coverage"] |= {"sizes": sizes, "branches": []}
     detail = verify(release.folder, replace(RELEASE, mode="fast")).first_failure.detail
-    assert "span_router; span_broad; a shared pass; the profile of 2,050 tokens" in detail
+    assert "2,049 to 2,050 tokens; span_router; span_broad; a shared pass" in detail
 
 
 def test_a_record_with_no_coverage_covers_nothing(qualified, tmp_path):
@@ -238,7 +313,7 @@ def test_engines_that_cannot_run_here_neither_fail_nor_lose_their_record(qualifi
     assert (qualified.folder / RECORD).read_bytes() == before
 
 
-@pytest.mark.parametrize(("call", "code"), [("cudaStreamSynchronize", 700), ("execute_async_v3", 1)])
+@pytest.mark.parametrize(("call", "code"), [("cudaStreamSynchronize", 700), ("create_execution_context", 1)])
 def test_engines_that_break_on_loading_fail_but_keep_their_record(qualified, call, code):
     before = (qualified.folder / RECORD).read_bytes()
     with stand_in_device(qualified) as gpu:

@@ -35,9 +35,7 @@ def with_empty_engines(bundle, like):
 
 
 @pytest.mark.slow
-def test_a_warm_pass_makes_few_calls_and_a_change_of_short_bucket_binds_no_layer(
-    vela_bundle, tmp_path, monkeypatch
-):
+def test_a_warm_pass_makes_few_calls_and_a_change_of_short_bucket_binds_no_layer(vela_bundle, tmp_path):
     def calls(trees):
         gpu.reset_counts()
         scheduler.run(trees)
@@ -45,15 +43,14 @@ def test_a_warm_pass_makes_few_calls_and_a_change_of_short_bucket_binds_no_layer
 
     checkpoint = random_vela(tmp_path / "checkpoint", [LINEAR, LINEAR, LINEAR, FULL] * 6)
     bundle = with_empty_engines(bundles.exported(checkpoint, tmp_path / "bundle", mode="fast"), vela_bundle)
-    monkeypatch.setattr(tensorrt_backend, "_FIRST_SAVE_SECONDS", 1e6)  # a save would count
     with stand_in_device(bundle) as gpu:
         gpu.computes = False
         scheduler = Scheduler(tensorrt_backend.TensorRtBackend(bundle), bundle.manifest)
-        scheduler.backend.warm_up()
-        for name, most in {"one": 15, "guard": 120, "signals": 120, "long": 120}.items():
+        scheduler.backend.finish_warm_up()
+        for name, most in {"one": 15, "guard": 10, "signals": 120, "long": 120}.items():
             trees = planner_for().plan(json.loads((WORKLOADS / f"{name}.json").read_bytes())).trees
             calls(trees)
             warm = calls(trees)
             calls([tree_of(1500, 0)])
-            assert max(warm, calls(trees)) <= most, name
+            assert warm <= most and calls(trees) <= max(most, 15), name
         scheduler.close()

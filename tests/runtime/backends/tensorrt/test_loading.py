@@ -85,7 +85,7 @@ def test_the_jit_cache_is_saved_at_load_and_as_it_grows_without_a_close(bundle, 
     with contextlib.closing(TensorRtBackend(bundle)) as backend:
         (path,) = (tmp_path / "cache" / "jit").iterdir()
         assert b"stage1" in path.read_bytes()
-        backend.run(toy_program(10))
+        backend.warm_up()
         gpu.launches[0].config._cache._kernels.add("specialised later")
         assert saved.wait(30)
 
@@ -168,6 +168,7 @@ def test_an_unfit_machine_is_told_why_and_nothing_leaks(bundle, gpu, setting, va
         "create_runtime_cache",
         "set_runtime_cache",
         "create_execution_context",
+        "set_device_memory",
         "set_optimization_profile_async",
     ],
 )

@@ -26,7 +26,7 @@ from tests.support.trees import Calls, ints, pieces_of, tree_of
 pytestmark = pytest.mark.slow
 
 TOLERANCE = 2e-4
-CAPTURED = [64, 128, 192, 256, 384, 512]
+CAPTURED = [64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048]
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +62,7 @@ def errors(bundle):
 def started(bundle, gpu):
     gpu.computes = False  # the passes of a load are blank
     with contextlib.closing(TensorRtBackend(bundle)) as backend:
+        backend.finish_warm_up()
         gpu.computes = True
         gpu.reset_counts()
         yield backend
@@ -79,7 +80,7 @@ def asking(tokens, reads=1, seed=0):
     return dataclasses.replace(tree, blocks=(Block("q", ints([]), Calls([call])),))
 
 
-def test_every_small_bucket_replays_as_one_graph_with_few_reads_or_many(backend, gpu, errors):
+def test_every_short_bucket_replays_as_one_graph_with_few_reads_or_many(backend, gpu, errors):
     assert backend.details["cuda_graph_tokens"] == CAPTURED
     for tokens in (1, *CAPTURED, 65):
         for reads in (1, tokens):
@@ -106,16 +107,16 @@ def test_no_pass_allocates_or_changes_a_context_not_even_the_first_long_one(back
 
 
 @pytest.mark.parametrize(
-    ("call", "reason"),
+    ("call", "reason", "captured"),
     [
-        ("execute_async_v3", "not permitted when stream is capturing"),
-        ("cudaStreamBeginCapture", "error 900"),
-        ("cudaStreamEndCapture", "error 900"),
-        ("cudaGraphInstantiate", "error 900"),
+        ("execute_async_v3", "not permitted when stream is capturing", []),
+        ("cudaStreamBeginCapture", "error 900", CAPTURED[1:]),
+        ("cudaStreamEndCapture", "error 900", CAPTURED[1:]),
+        ("cudaGraphInstantiate", "error 900", CAPTURED[1:]),
     ],
 )
-def test_a_refused_capture_warns_once_with_the_reason_and_still_answers(
-    bundle, gpu, errors, s1rt_log, call, reason
+def test_a_refused_capture_warns_once_and_gives_up_no_other(
+    bundle, gpu, errors, s1rt_log, call, reason, captured
 ):
     if call == "execute_async_v3":
         gpu.refuses_capture = True
@@ -126,10 +127,10 @@ def test_a_refused_capture_warns_once_with_the_reason_and_still_answers(
         assert "CUDA graphs were refused" in warning and reason in warning
         for tokens in (10, 200, 10):
             assert errors(backend, asking(tokens)).max() < TOLERANCE
-        assert (backend.details["cuda_graph_tokens"], backend.replayed_passes) == ([], 0)
+        assert (backend.details["cuda_graph_tokens"], backend.replayed_passes) == (captured, bool(captured))
 
 
-@pytest.mark.parametrize(("call", "tokens"), [("cudaGraphLaunch", 10), ("cuLaunchKernel", 600)])
+@pytest.mark.parametrize(("call", "tokens"), [("cudaGraphLaunch", 10), ("cuLaunchKernel", 2049)])
 def test_a_failed_launch_fails_only_its_pass_unless_it_is_fatal(backend, gpu, errors, call, tokens):
     gpu.fail(call, code=1)
     with pytest.raises(BackendError, match=f"{call} failed"):
@@ -192,8 +193,8 @@ def test_a_manifest_that_forgets_tritons_own_parameters_is_caught(bundle):
     kernels = bundle.manifest.build.kernels
     short = tuple(dataclasses.replace(k, parameters=tuple(filter(None, k.parameters))) for k in kernels)
     with stand_in_device(bundle := with_build(bundle, kernels=short)) as gpu:
-        with pytest.raises(Violation, match="other parameters"):
-            TensorRtBackend(bundle)
+        with pytest.raises(Violation, match="other parameters"), started(bundle, gpu):
+            pass
         gpu.violations.clear()
 
 
@@ -211,13 +212,15 @@ def test_every_target_gets_its_own_cubins(bundle, gpu, errors, capability):
         assert {cubin.target for cubin in gpu.modules.values()} == {gpu.target}
 
 
-def test_device_chooses_the_card(bundle, gpu):
+def test_device_chooses_the_card_and_the_caller_keeps_its_own(bundle, gpu):
     gpu.count, gpu.capabilities[0] = 2, (9, 0)
+    gpu.current.append(0)  # as another library has left it
     with s1rt.load(bundle.folder, "tensorrt", device=1):
-        assert [stream.device for stream in gpu.streams.values()] == [1]
+        assert [stream.device for stream in gpu.streams.values()] == [1] and gpu.current == [0]
     for device, message in ((0, "is SM90"), (2, "no GPU 2. Choose a device from 0 to 1")):
         with pytest.raises(BackendError, match=message):
             s1rt.load(bundle.folder, "tensorrt", device=device)
+    assert gpu.current == [0]
 
 
 def test_bf16_inputs_are_rounded_to_even_and_a_nan_stays_one(backend, gpu):

@@ -29,8 +29,8 @@ def bundle(tmp_path_factory):
 @pytest.fixture
 def rig(bundle):
     """The first stage, bound correctly by hand for 64 tokens."""
-    with stand_in_device(bundle) as gpu:
-        device, library = Device(), Rtx()
+    with stand_in_device(bundle) as gpu, (device := Device()).current():
+        library = Rtx()
         runtime = library.api.Runtime(ErrorLog(library).logger)
         engine = runtime.deserialize_cuda_engine((bundle.folder / "engines/stage0.engine").read_bytes())
         config = engine.create_runtime_config()
@@ -164,17 +164,34 @@ def test_captured_work_runs_only_when_it_is_replayed(rig):
     assert not out.any()
 
 
-def test_a_thread_must_set_the_device_and_be_alone(rig):
+def test_a_thread_must_make_the_device_current_and_have_the_stream_to_itself(rig):
+    def synchronise():
+        with rig.device.current():
+            rig.device.synchronise()
+
+    enqueue(rig)
     with ThreadPoolExecutor(1) as pool:
-        with pytest.raises(Violation, match="before cudaSetDevice"):
+        with pytest.raises(Violation, match="no device current"):
             pool.submit(rig.device.synchronise).result()
-        with rig.gpu.call("any"), pytest.raises(Violation, match="two threads"):
-            pool.submit(rig.device.enter).result()
+        with pytest.raises(Violation, match="two threads"):
+            pool.submit(synchronise).result()
+
+
+def test_two_streams_may_not_compute_at_once(rig):
+    enqueue(rig)
+    rig.gpu.streams[1] = Stream(0)
+    with pytest.raises(Violation, match="two models"):
+        rig.context.execute_async_v3(1)
+    del rig.gpu.streams[1]
 
 
 def test_a_leak_fails_the_block(bundle):
-    with pytest.raises(AssertionError, match="1 device blocks leaked"), stand_in_device(bundle):
-        Device().allocate(1, "a leak")
+    with (
+        pytest.raises(AssertionError, match="1 device blocks leaked"),
+        stand_in_device(bundle),
+        (device := Device()).current(),
+    ):
+        device.allocate(1, "a leak")
 
 
 def test_it_can_put_out_zeros_without_complaint(bundle, tmp_path, monkeypatch):
