@@ -61,6 +61,12 @@ def _count_node(node: NodeProto, known: Mapping[str, tuple[int, Shape]]) -> tupl
 def count_mixer(mixer: Mixer, chunk_table: Ints) -> Counter[Kind]:
     """Count the operations in a mixer's products as its kernels compute them, in whole tiles."""
     constants = dict(launches_of(mixer)[0].constants)
+    if mixer.kind == "segment_attention":
+        firsts = chunk_table[:, ChunkColumn.SEGMENT_CHUNKS].astype(np.int64)
+        near = np.minimum(firsts, 1 + 2 * -(-mixer.window // CHUNK)) if mixer.window else firsts
+        products = 6 if mixer.table_length else 2  # a relative bias takes two more, each twice as wide
+        squares = int((firsts * near).sum()) * CHUNK * CHUNK
+        return Counter({"BF16 attention": 2 * mixer.heads * squares * products * constants["TILE"]})
     key, value = constants["KEY_TILE"], constants["VALUE_TILE"]
     if mixer.kind == "attention":
         column = dict(zip(ChunkColumn, chunk_table.T.astype(np.int64), strict=True))

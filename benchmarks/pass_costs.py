@@ -38,8 +38,31 @@ from s1rt.runtime.loading import open_planner
 from s1rt.runtime.plan import Block, GraphCall, Tree
 from s1rt.scoring.arrays import Floats, Ints
 
-# From NVIDIA's Ada architecture paper: dense BF16 with FP32 accumulation, plain FP32, and memory bandwidth.
-BF16_RATE, FP32_RATE, BYTES_PER_SECOND = 165.2e12, 82.6e12, 1008e9
+
+@dataclass(frozen=True)
+class Peaks:
+    """A card's published rates: dense BF16 with FP32 accumulation, plain FP32, and its memory's."""
+
+    bf16: float
+    fp32: float
+    bytes_per_second: float
+
+    def seconds(self, operations: Counter[Kind], moved: int) -> float:
+        arithmetic = sum(
+            n / (self.fp32 if kind == "FP32 products" else self.bf16) for kind, n in operations.items()
+        )
+        return max(arithmetic, moved / self.bytes_per_second)
+
+
+PEAKS = {  # from NVIDIA's architecture papers and data sheets
+    "rtx4090": Peaks(165.2e12, 82.6e12, 1008e9),
+    "rtx3090": Peaks(71e12, 35.6e12, 936e9),
+    "rtx5090": Peaks(209.5e12, 104.8e12, 1792e9),
+    "l4": Peaks(121e12, 30.3e12, 300e9),
+    "l40s": Peaks(362e12, 91.6e12, 864e9),
+    "a10": Peaks(125e12, 31.2e12, 600e9),
+    "a100": Peaks(312e12, 19.5e12, 1555e9),
+}
 TARGET = 89
 PLAIN_TOKENS = 1024
 
@@ -65,10 +88,10 @@ class CountingBackend(Backend):
 
     name = "counting"
 
-    def __init__(self, bundle: Bundle, kind: EngineKind, builder: Executor) -> None:
+    def __init__(self, bundle: Bundle, kind: EngineKind, builder: Executor, peaks: Peaks) -> None:
         bundle.require_variant("bf16", kind)
         manifest = bundle.manifest
-        self._folder, self._builder = bundle.folder, builder
+        self._folder, self._builder, self._peaks = bundle.folder, builder, peaks
         self._order = {graph.name: graph for graph in manifest.running_order(kind)}
         self.graphs = {
             name: as_kernels(file) if self._order[name].mixer else file
@@ -89,7 +112,7 @@ class CountingBackend(Backend):
         for step, sizes in zip(program.steps, axes, strict=True):
             graph = self._order[step.graph]
             if graph.mixer:
-                self.cost += _mixer_cost(graph.mixer, np.asarray(step.inputs[CHUNK_TABLE.name]))
+                self.cost += _mixer_cost(graph.mixer, np.asarray(step.inputs[CHUNK_TABLE.name]), self._peaks)
             else:
                 self.cost += self._engine_cost(graph, self._padded(graph, sizes))
             if step.output in program.fetch:
@@ -123,26 +146,20 @@ class CountingBackend(Backend):
             operations=operations,
             jumps=sum(step.is_jump for step in steps),
             host_copies=sum(step.is_copy_to_host for step in steps),
-            seconds=_seconds(operations, in_products) + (moved - in_products) / BYTES_PER_SECOND,
+            seconds=self._peaks.seconds(operations, in_products)
+            + (moved - in_products) / self._peaks.bytes_per_second,
         )
 
     def _steps(self, graph: Graph, options: BuilderOptions) -> list[EngineStep]:
         return engine_steps(self._folder / self.graphs[graph.name].path, options, self._builder)
 
 
-def _mixer_cost(mixer: Mixer, chunk_table: Ints) -> Cost:
+def _mixer_cost(mixer: Mixer, chunk_table: Ints, peaks: Peaks) -> Cost:
     launches, operations = launches_of(mixer), count_mixer(mixer, chunk_table)
     moved = sum(launch_bytes(mixer, launch, chunk_table) for launch in launches)
     return Cost(
-        kernels=len(launches), bytes=moved, operations=operations, seconds=_seconds(operations, moved)
+        kernels=len(launches), bytes=moved, operations=operations, seconds=peaks.seconds(operations, moved)
     )
-
-
-def _seconds(operations: Counter[Kind], moved: int) -> float:
-    arithmetic = sum(
-        n / (FP32_RATE if kind == "FP32 products" else BF16_RATE) for kind, n in operations.items()
-    )
-    return max(arithmetic, moved / BYTES_PER_SECOND)
 
 
 @dataclass(frozen=True)
@@ -161,10 +178,12 @@ def plain_sequence(tokens: int) -> list[Tree]:
     return [Tree(np.zeros(tokens, np.int32), (Block("states", np.zeros(0, np.int32), _AllStates(tokens)),))]
 
 
-def costs(bundle: Bundle, kind: EngineKind, requests: Mapping[str, Sequence[Tree]]) -> Iterator[Cost]:
+def costs(
+    bundle: Bundle, kind: EngineKind, requests: Mapping[str, Sequence[Tree]], peaks: Peaks = PEAKS["rtx4090"]
+) -> Iterator[Cost]:
     """Yield each request's cost, over the passes that the scheduler makes of it."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as builder:
-        backend = CountingBackend(bundle, kind, builder)
+        backend = CountingBackend(bundle, kind, builder, peaks)
         scheduler = Scheduler(backend, bundle.manifest)
         try:
             for trees in requests.values():

@@ -30,6 +30,7 @@ from tests.support.decider_cases import (
 from tests.support.labelled import found, write_lines
 from tests.support.servers import serving, url_of
 from tests.support.stand_in import stand_in_device
+from tests.support.tampering import edited_json
 
 pytestmark = pytest.mark.slow
 needs_package = pytest.mark.skipif(
@@ -226,6 +227,19 @@ def test_a_calibrated_bundle_answers_at_the_fitted_temperatures(folders, model, 
 def test_verification_passes_in_fp32_and_int8(folders):
     verification = verify(folders["chat"], VerifyOptions("cpu"))
     assert verification.passed and {"cpu", "int8"} <= {check.target for check in verification.checks}
+
+
+def test_nouls_at_the_published_temperature_are_announced_and_checked_on_their_logits(tmp_path, s1rt_log):
+    checkpoint = copy_of(DECIDER / "plain", tmp_path / "checkpoint")
+    with edited_json(checkpoint / "decider_config.json") as settings:
+        settings["temperature_by_type"] = {"noul": 0.05}
+    verification = verify(bundles.exported(checkpoint, tmp_path / "bundle").folder, VerifyOptions("cpu"))
+    assert (
+        "noul questions at a temperature of 0.05" in s1rt_log.text and "choice questions" not in s1rt_log.text
+    )
+    checks = {check.place: check for check in verification.checks if check.target == "bf16"}
+    assert verification.passed and "noul questions" not in checks
+    assert 0.01 < checks["noul questions' logits"].worst.share < 1
 
 
 @needs_package

@@ -15,6 +15,7 @@ from s1rt.export import int8_graphs
 from s1rt.export.families.open import open_checkpoint
 from s1rt.runtime.bundle.bundle import Bundle, model_digest
 from s1rt.runtime.bundle.precision import Precision
+from s1rt.store.frozen.read import read_frozen
 from tests.support import bundles, commands
 from tests.support.labelled import found
 from tests.support.tampering import copy_of, edit_graph, reseal
@@ -186,6 +187,25 @@ def test_a_fault_that_the_answers_hide_fails_its_product(bundle, tmp_path, int8_
     verification = verify(reseal(tmp_path / "copy").folder, VerifyOptions("cpu", "fast"))
     assert failures(verification) == ["stage0 products"]
     assert (DOWN in verification.first_failure.detail) == (fault is not share_one_scale_among_tokens)
+
+
+def test_one_wrong_row_of_the_table_fails_although_no_case_looks_it_up(bundle, tmp_path, int8_only):
+    copy = copy_of(bundle, tmp_path / "bundle")
+    used = np.concatenate([case.token_ids for case in read_frozen(copy.folder / "frozen").cases])
+    token = np.setdiff1d(np.arange(copy.manifest.backbone.vocab_size), used)[-1]
+    model = onnx.load(copy.folder / "graphs/input.int8.onnx", load_external_data=False)
+    codes = next(tensor for tensor in model.graph.initializer if tensor.name.endswith(".codes"))
+    place = onnx.external_data_helper.ExternalDataInfo(codes)
+    table = np.memmap(
+        copy.folder / "graphs" / place.location, np.int8, "r+", place.offset or 0, tuple(codes.dims)
+    )
+    table[token] = np.roll(table[token], 1)
+    table.flush()
+    verification = verify(reseal(copy.folder).folder, VerifyOptions("cpu", "fast"))
+    assert (
+        failures(verification) == ["embedding table"]
+        and f"token {token}," in verification.first_failure.detail
+    )
 
 
 def test_the_known_answer_refuses_wrong_int8_weights(bundle, tmp_path):

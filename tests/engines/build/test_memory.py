@@ -69,7 +69,19 @@ def test_a_gpu_is_a_card_or_a_size_and_its_recorded_name_reads_back(spelling, na
     assert card_named(card.name) == card
 
 
-@pytest.mark.parametrize("name", ["h100", "", "24", "-1GB", "infGB", "l40"])
+@pytest.mark.parametrize("name", ["b200", "", "24", "-1GB", "infGB", "l40"])
 def test_an_unknown_gpu_lists_the_known_ones(name):
     with pytest.raises(BuildError, match=r"Choose from rtx4090, .* or give a size"):
         card_named(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"), [("t4", "cuda backend"), ("Tesla T4", "cuda backend"), ("H100", "--tensorrt classic")]
+)
+def test_a_card_that_the_default_engines_do_not_serve_is_told_what_does(name, remedy):
+    with pytest.raises(BuildError, match=f"default engines do not run on the .*{remedy}"):
+        card_named(name)
+
+
+def test_classic_tensorrt_knows_the_h100():
+    assert card_named("NVIDIA H100 80GB HBM3", "classic").name == "h100"

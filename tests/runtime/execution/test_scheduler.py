@@ -1,6 +1,8 @@
 import contextlib
 import threading
+from collections import deque
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ import pytest
 from s1rt import BackendError, DeviceLostError, RequestError
 from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.bundle.shapes import SHORT_TOKENS
+from s1rt.runtime.execution.jobs import Job, JobQueue
+from s1rt.runtime.execution.packing import Size
 from s1rt.runtime.execution.scheduler import Scheduler
 from s1rt.runtime.loading import open_planner
 from tests.support.servers import PATIENCE
@@ -210,3 +214,20 @@ def test_closing_finishes_the_queue_and_refuses_the_rest(scheduler, trees):
     assert waiting.result(0) and not scheduler.healthy
     with pytest.raises(BackendError, match="closed"):
         scheduler.submit(trees())
+
+
+def test_only_a_short_pass_is_taken_while_another_runs():
+    def job(tokens):
+        return Job(deque([SimpleNamespace(size=Size(tokens))]), 1, tokens, long=tokens > 100)
+
+    queue = JobQueue(Size(100))
+    queue.add(job(500))
+    running = queue.take_batch()
+    queue.add(job(500))
+    assert not queue.ready
+    queue.add(short := job(10))
+    assert queue.ready and [taken for taken, _ in queue.take_batch()] == [short]
+    queue.put_back(running)
+    assert not queue.ready
+    queue.put_back([])
+    assert queue.ready
