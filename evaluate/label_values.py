@@ -1,17 +1,20 @@
-"""Reads one label, as JSON gives it or as people type it into a table."""
+"""Reads one label, as JSON gives it, as people type it into a table, or as a labelling tool exports it."""
 
+import ast
 import contextlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from s1rt.runtime.api.files import folded
 from s1rt.runtime.api.json_checks import quoted
 from s1rt.runtime.batch.columns import listed
+from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Decision, SpanDecision
 from s1rt.scoring.outcomes import Expected, MarkedSpan
 from s1rt.scoring.tallies import YES
+from s1rt.scoring.values import trimmed
 
 UNKNOWN = "unknown"
 """The kind of a question that no model answered, and whose request does not say."""
@@ -22,6 +25,8 @@ _NOULS = dict.fromkeys(("true", "yes", "t", "y", "1"), YES) | dict.fromkeys(
     ("false", "no", "f", "n", "0"), _NO
 )
 _WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:[.,]0*)?(?:[eE]\+?0+)?")
+_LAST_TOKEN = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\]}])(\s+(?=['"{\[]))?""")
+"""What may end an item in Python's spelling of a list, and the space that numpy puts in place of a comma."""
 _SPAN_FORM = 'a list of {"start": 0, "end": 4, "label": NAME}, or [] for none'
 
 
@@ -38,18 +43,21 @@ class LabelledQuestion:
     """Empty if they are not known."""
     text: str | None = None
     inputs: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    keys: tuple[str, ...] = ()
+    """What a request calls a score's levels, if it gives them as an object."""
 
     @classmethod
     def asked(cls, question: object) -> "LabelledQuestion":
         if not isinstance(question, dict) or question.get("type") not in _KINDS:
             return cls(UNKNOWN)
-        criteria = question.get("criteria")
+        criteria, keys = question.get("criteria"), []
         if question["type"] == "score" and isinstance(criteria, dict):
             keys = list(criteria)
             with contextlib.suppress(ValueError):  # levels that are named by numbers go in their order
                 keys = sorted(keys, key=float)
             criteria = [criteria[key] for key in keys]
-        return cls(question["type"], tuple(map(_text, criteria)) if isinstance(criteria, dict | list) else ())
+        names = tuple(map(_text, criteria)) if isinstance(criteria, dict | list) else ()
+        return cls(question["type"], names, keys=tuple(keys))
 
     @classmethod
     def decided(cls, decision: Decision) -> "LabelledQuestion":
@@ -63,93 +71,120 @@ def questions_of(decisions: Mapping[str, Decision]) -> dict[str, LabelledQuestio
     return {name: LabelledQuestion.decided(decision) for name, decision in decisions.items()}
 
 
-def expected_of(value: object, question: LabelledQuestion) -> Expected:
-    """Check a label against its question, or raise `LabelError`."""
-    if question.kind == "choice":
-        return Expected((_name(value, question.names),))
-    if question.kind == "noul":
-        if (answer := _NOULS.get(folded(_without_decimals(value)))) is None:
-            raise LabelError(f"must be true or false (or yes or no, 1 or 0), not {_shown(value)}")
-        return Expected((answer,))
-    if question.kind == "score":
-        return Expected((str(_level(value, question.names)),))
-    items = json_or_text(value, "[")
-    if question.kind == "set":
-        return Expected(tuple(dict.fromkeys(_name(item, question.names) for item in _split(items, question))))
-    if isinstance(items, list) and (question.kind == "span" or all(isinstance(i, dict) for i in items)):
-        return Expected(spans=tuple(dict.fromkeys(_span(item, question) for item in items)))
-    if question.kind == "span":
-        raise LabelError(f"must be {_SPAN_FORM}")
-    return Expected()
+Resolve = Callable[[str, Sequence[str]], str | None]
+"""Takes a label and the names that it may have. Returns the one that it means, or None to leave it out."""
 
 
-def _name(value: object, names: Sequence[str]) -> str:
-    """Find the option that a value names, whatever its case and spaces if that leaves no doubt."""
-    text = _text(value)
-    if text in names or not names:
-        return text
-    for spelling in (text, _without_decimals(value)):
+def option_named(label: str, names: Sequence[str]) -> str | None:
+    """Find the option that a label names, whatever its case and spaces if that leaves no doubt."""
+    if label in names or not names:
+        return label
+    for spelling in (label, _without_decimals(label)):
         if len(close := [name for name in names if folded(name) == folded(spelling)]) == 1:
             return close[0]
-    raise LabelError(f"names no option: {_shown(value)} is not one of {listed(names)}")
+    return None
 
 
-def _level(value: object, levels: Sequence[str]) -> int:
-    """Read a level's index, or find it by the level's text."""
-    if (index := _whole_number(value)) is None:
-        name = _name(value, levels)
-        return levels.index(name) if levels else 0
-    if levels and index >= len(levels):
-        raise LabelError(f"names no level: they count from 0 to {len(levels) - 1}, not to {index}")
-    return index
+def expected_of(value: object, question: LabelledQuestion, resolve: Resolve) -> Expected | None:
+    """Check a label against its question, or raise `LabelError`. None if it is left out."""
+    is_name = isinstance(value, str) and question.names and option_named(value, question.names)
+    items = [value] if is_name else _items(value)
+    if question.kind == "span" or (question.kind == UNKNOWN and all(map(_span_fields, items))):
+        spans = [span for item in items for span in _spans(item, question, resolve)]
+        return Expected(spans=tuple(dict.fromkeys(spans)))
+    if question.kind == UNKNOWN:
+        return Expected()
+    if question.kind == "set":
+        names = (resolve(name, question.names) for item in items for name in _split(item, question))
+        return Expected(tuple(dict.fromkeys(name for name in names if name is not None)))
+    if len(labels := dict.fromkeys(map(_text, items))) > 1:
+        raise LabelError(f"must name one option, not {listed(labels)}")
+    read = {"choice": _option, "noul": _yes_or_no, "score": _level}[question.kind]
+    picked = read(next(iter(labels)), question, resolve) if labels else None
+    return None if picked is None else Expected((picked,))
 
 
-def _split(value: object, question: LabelledQuestion) -> Sequence[object]:
-    """List the names in a set's label. A cell may part them with semicolons, bars or commas."""
-    if isinstance(value, list):
-        return value
-    text = _text(value)
-    if folded(text) in map(folded, question.names):
+def _items(value: object) -> list[object]:
+    """List what a label holds. Label Studio wraps names in `choices`, and a number of stars in `rating`."""
+    value = parsed(value)
+    if isinstance(value, dict) and (wrapped := value.keys() & {"choices", "rating"}):
+        return _items(value[wrapped.pop()])
+    if not isinstance(value, list):
+        return [value]
+    return [inner for item in value for inner in (_items(item) if isinstance(item, dict) else [item])]
+
+
+def _option(label: str, question: LabelledQuestion, resolve: Resolve) -> str | None:
+    return resolve(label, question.names)
+
+
+def _yes_or_no(label: str, question: LabelledQuestion, resolve: Resolve) -> str | None:
+    return _NOULS.get(resolve(label, list(_NOULS)) or "")
+
+
+def _level(label: str, question: LabelledQuestion, resolve: Resolve) -> str | None:
+    """Find a level's index by its name. A number is an index only if no level is named by a number."""
+    levels = {name: index for names in (question.keys, question.names) for index, name in enumerate(names)}
+    if all(_whole_number(name) is None for name in levels):
+        levels |= {str(index): index for index in range(len(question.names))}
+    name = resolve(label, list(levels))
+    return None if name is None else str(levels.get(name, _whole_number(name) or 0))
+
+
+def _split(item: object, question: LabelledQuestion) -> list[str]:
+    """List the names in one cell of a set's label, which may part them with any usual mark."""
+    if option_named(text := _text(item), question.names) and question.names:
         return [text]
-    separator = next((mark for mark in ";|\n" if mark in text), ",")
-    return [part.strip(" '\"") for part in text.strip("[] ").split(separator) if part.strip()]
+    separator = next((mark for mark in ";|#\n" if mark in text), ",")
+    return [part.strip() for part in text.strip("[] ").split(separator) if part.strip()]
 
 
-def _span(item: object, question: LabelledQuestion) -> MarkedSpan:
-    """Check a span, and move it from its input to its place in the decision's text."""
-    fields = item if isinstance(item, dict) else {}
+def _span_fields(item: object) -> Json:
+    """Name a span's fields, also as doccano and spaCy give them. Empty if it is no span."""
+    if isinstance(item, list | tuple) and len(item) == 3:
+        return dict(zip(("start", "end", "label"), item, strict=True))
+    fields = {key.removesuffix("_offset"): v for key, v in item.items()} if isinstance(item, dict) else {}
+    return fields if "start" in fields else {}
+
+
+def _spans(item: object, question: LabelledQuestion, resolve: Resolve) -> list[MarkedSpan]:
+    """Check a span, which may have several labels, and move it to its place in the decision's text."""
+    fields = _span_fields(item)
     start, end = _whole_number(fields.get("start")), _whole_number(fields.get("end"))
-    if start is None or end is None or "label" not in fields:
+    if start is None or end is None or (given := fields.get("label", fields.get("labels"))) is None:
         raise LabelError(f"must be {_SPAN_FORM}")
-    label = _name(fields["label"], question.names)
     if end <= start:
         raise LabelError(f"has a span from {start} to {end}; its end must lie after its start")
-    if question.text is None:
-        return MarkedSpan(start, end, label)
-    inputs = question.inputs
-    name = fields.get("input", next(iter(inputs)) if len(inputs) == 1 else None)
-    if (place := inputs.get("") or inputs.get(_text(name))) is None:
-        raise LabelError(f'must give each span its "input", one of {listed(inputs)}')
-    origin, limit = place
-    if origin + end > limit:
-        raise LabelError(f"has a span that ends at {end}, in a text of {limit - origin} characters")
-    found = question.text[origin + start : origin + end]
-    if fields.get("text", found) != found:
-        raise LabelError(
-            f"has the span {_shown(fields['text'])}, but from {start} to {end} the text reads "
-            f"{_shown(found)}. Offsets count code points, and the end is not included"
-        )
-    return MarkedSpan(origin + start, origin + end, label)
+    if question.text is not None:
+        inputs = question.inputs
+        name = fields.get("input", next(iter(inputs)) if len(inputs) == 1 else None)
+        if (place := inputs.get("") or inputs.get(_text(name))) is None:
+            raise LabelError(f'must give each span its "input", one of {listed(inputs)}')
+        text = question.text[slice(*place)]
+        if end > len(text):
+            raise LabelError(f"has a span that ends at {end}, in a text of {len(text)} characters")
+        # Label Studio writes a line break in this field as a backslash and an n.
+        if fields.get("text") not in (None, found := text[start:end], found.replace("\n", "\\n")):
+            raise LabelError(
+                f"has the span {_shown(fields['text'])}, but from {start} to {end} the text reads "
+                f"{_shown(found)}. Offsets count code points, and the end is not included"
+            )
+        start, end = (place[0] + offset for offset in trimmed(text, start, end))
+    labels = (
+        resolve(_text(label), question.names) for label in (given if isinstance(given, list) else [given])
+    )
+    return [MarkedSpan(start, end, label) for label in labels if label is not None]
 
 
-def json_or_text(value: object, opening: str) -> object:
-    """Parse a cell that holds a JSON array or object. Anything else stays as it is."""
-    if not isinstance(value, str) or not value.lstrip().startswith(opening):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        return value
+def parsed(value: object) -> object:
+    """Parse a cell that holds a list or an object, as JSON, Python or numpy spell it. Else return it."""
+    if isinstance(value, str) and (text := value.strip()).startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(text)
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            literal = ast.literal_eval(_LAST_TOKEN.sub(lambda found: found[1] + "," * bool(found[2]), text))
+            return json.loads(json.dumps(literal))
+    return value
 
 
 def _text(value: object) -> str:

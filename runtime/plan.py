@@ -105,7 +105,7 @@ class OptionDecision:
     """In the request's order. Those of a noul are "no" and "yes"."""
     probabilities: Doubles
     threshold: float | None = None
-    """Options above it are selected. With None, the most probable option is chosen."""
+    """Options above it are selected, and a noul above it says yes. With None, the likeliest is chosen."""
     scaling: Scaling | None = None
     """None if the model has no temperature for this question."""
     threshold_setting: str | None = None
@@ -120,12 +120,14 @@ class OptionDecision:
     def outcome(self) -> Outcome:
         values = self.probabilities
         picked = [values.argmax()] if self.threshold is None else np.flatnonzero(values > self.threshold)
+        if self.kind == "noul" and self.threshold is not None:
+            picked = np.array([int(values[1] > self.threshold)])
         return Outcome(self.names, values, tuple(self.names[index] for index in picked))
 
 
 @dataclass(frozen=True, eq=False)
 class SpanDecoder:
-    """Finds the spans that a response would report, for any probabilities. Ranges count in the whole text."""
+    """Finds the spans for any probabilities, trimmed as labels are. Ranges count in the whole text."""
 
     names: tuple[str, ...]
     words: Ints

@@ -14,6 +14,11 @@ _UNSPACED = r"\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\uff66-\uff9f\
 """Scripts that put no spaces between words, from Thai to Chinese. There, a character counts as a word."""
 _JOINER = r"(?:['\u2018\u2019.@+%\u2010\u2011-]{1,2}|(?<=\d)[/:](?=\d))"
 
+_OPENING, _CLOSING = "([{", ")]}"
+EDGES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "".join(map(chr, range(0x3008, 0x3012)))
+EDGES += f"{_OPENING}{_CLOSING}<>\"'\u00ab\u00bb\u2018\u2019\u201c\u201d\u2039\u203a"
+"""The spaces, brackets and quotes that a span does not start or end with."""
+
 
 class Found(NamedTuple, Generic[Label]):
     start: int
@@ -38,6 +43,23 @@ def _values() -> tuple[re.Pattern[str], re.Pattern[str]]:
     first = rf"(?:(?<![{_UNSPACED}])(?:{letter}){{1,64}}+(?=@)|{word})"
     joined = rf"{first}(?:{_JOINER}{word}|@{run}(?:\.{run})*+)*+"
     return re.compile(f"{word}|{letter}"), re.compile(f"{joined}|{letter}")
+
+
+def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
+    """Trim a span's `EDGES`, but take in a bracket whose partner is inside, as in "(202) 555-0147".
+
+    Labels and answers both go through this, so that they can match. A span of nothing else stays as it is.
+    """
+    if not (inside := text[start:end].strip(EDGES)):
+        return start, end
+    start = text.index(inside, start)
+    end = start + len(inside)
+    for opening, closing in zip(_OPENING, _CLOSING, strict=True):
+        if closing in inside.partition(opening)[0] and text[start - 1 : start] == opening:
+            start -= 1
+        if opening in inside.rpartition(closing)[2] and text[end : end + 1] == closing:
+            end += 1
+    return start, end
 
 
 def whole_words(text: str, spans: Iterable[Found[Label]]) -> list[Found[Label]]:

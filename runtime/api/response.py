@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -63,7 +63,13 @@ class SystemOnePlan:
         return bool(self.cuts)
 
     def decisions(self, logits: Sequence[Floats]) -> list[Decision]:
-        return [scorer(logits) for scorer in self.scorers]
+        decisions = [scorer(logits) for scorer in self.scorers]
+        return [
+            replace(each, threshold=question.fields.get("threshold"))
+            if question.kind == "noul" and isinstance(each, OptionDecision)
+            else each
+            for question, each in zip(self.questions, decisions, strict=True)
+        ]
 
     def confidence(self, kind: str, probabilities: Doubles) -> dict[str, float]:
         """Give the figures that say how sure a choice or a score is."""
@@ -101,7 +107,9 @@ class SystemOnePlan:
     def _answer(self, question: ParsedQuestion, decision: OptionDecision) -> Json:
         values, listed = decision.probabilities, decision.probabilities.tolist()
         if question.kind == "noul":
-            return _noul(listed[1])
+            return _noul(listed[1]) | (
+                {} if decision.threshold is None else {"choice": decision.outcome.picked[0]}
+            )
         if question.kind == "choice":
             return {
                 "type": "choice",

@@ -42,7 +42,7 @@ class Question(TypedDict, total=False):
     over: Annotated[
         str | Sequence[str] | None, _field("a state key, a part name or a list of them", "What to read.")
     ]
-    threshold: Annotated[Probability | None, _field("a number in [0, 1]", "For a set or spans.")]
+    threshold: Annotated[Probability | None, _field("a number in [0, 1]", "For a set, spans or a noul.")]
     overflow: Annotated[
         Overflow | None, _field("one of ['error', 'truncate', 'window']", "For text that does not fit.")
     ]
@@ -93,7 +93,7 @@ class Answer(TypedDict):
 
     type: Literal["noul", "choice", "score"]
     noul: NotRequired[Probability]
-    choice: NotRequired[str]
+    choice: NotRequired[Annotated[str, Meta(description="For a noul with a threshold, yes or no.")]]
     score: NotRequired[Annotated[float, Meta(description="The expected index of the level.")]]
     confidence: NotRequired[Probability]
     legend: NotRequired[dict[str, Any]]

@@ -1,4 +1,4 @@
-"""The forms in which a batch writes its results: JSON Lines, and CSV for spreadsheets."""
+"""The forms in which a batch writes its results row by row: JSON Lines, and CSV for spreadsheets."""
 
 import csv
 import io
@@ -11,6 +11,8 @@ import msgspec
 
 from s1rt.runtime.api.files import folded
 from s1rt.runtime.files.text import Json
+
+Cell = str | int | float | bool | None
 
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0]*[-+=@\uff0b\uff0d\uff1d\uff20]")
 """What a spreadsheet may run, when a cell starts with it. Some take the full-width signs too."""
@@ -87,15 +89,25 @@ class _Result(RowResult, frozen=True):
         answer = self.answers.get(question)
         return answer and answer[answer["type"]]
 
+    def detail(self, question: str, name: str) -> object:
+        answer = self.answers.get(question, {})
+        return (
+            max(answer.get("probabilities", {}).values(), default=None)
+            if name == "probability"
+            else answer.get(name)
+        )
+
 
 @dataclass(frozen=True)
-class CsvFormat:
+class Layout:
+    """The columns of results as a table."""
+
     carried: Sequence[str]
-    questions: Mapping[str, bool]
-    """Whether each has a confidence beside its answer."""
+    questions: Mapping[str, Sequence[str]]
+    """With the details that follow each one's answer, such as its probability."""
 
     @property
-    def header(self) -> bytes:
+    def names(self) -> list[str]:
         first, last = ["row", "id"], ["truncated", "error", "error.line"]
         taken = {*first, *last}
 
@@ -107,24 +119,35 @@ class CsvFormat:
 
         answers = [
             unique(name, "answer")
-            for question, has_confidence in self.questions.items()
-            for name in (question, f"{question}.confidence")[: 1 + has_confidence]
+            for question, details in self.questions.items()
+            for name in (question, *(f"{question}.{detail}" for detail in details))
         ]
-        carried = [unique(name, "input") for name in self.carried]
-        return "\ufeff".encode() + _record([*first, *carried, *answers, *last])  # Excel needs the mark
+        return [*first, *(unique(name, "input") for name in self.carried), *answers, *last]
+
+    def cells(self, line: bytes) -> list[Cell]:
+        """Convert a row's line of JSON. Lists and objects stay JSON."""
+        result = msgspec.json.decode(line, type=_Result)
+        id = bytes(result.id).decode()  # a number keeps its digits, of which a spreadsheet holds 15
+        cells: list[object] = [result.row, msgspec.json.decode(id) if re.match(r'["n]|\d{1,15}$', id) else id]
+        cells += (result.columns.get(name) for name in self.carried)
+        for question, details in self.questions.items():
+            cells += result.answer(question), *(result.detail(question, name) for name in details)
+        error = result.error
+        cells += (None, error.message, error.line) if error else (result.truncated, None, None)
+        return [cell if isinstance(cell, Cell) else msgspec.json.encode(cell).decode() for cell in cells]
+
+
+@dataclass(frozen=True)
+class CsvFormat:
+    layout: Layout
+    separator: str = ","
+
+    @property
+    def header(self) -> bytes:
+        return "\ufeff".encode() + self._record(self.layout.names)  # Excel needs the mark
 
     def record(self, line: bytes) -> bytes:
-        result = msgspec.json.decode(line, type=_Result)
-        id = bytes(result.id).decode()  # a number keeps its digits
-        cells: list[object] = [result.row, msgspec.json.decode(id) if id[0] in '"n' else id]
-        cells += (result.columns.get(name) for name in self.carried)
-        for question, has_confidence in self.questions.items():
-            cells.append(result.answer(question))
-            if has_confidence:
-                cells.append(result.answers.get(question, {}).get("confidence"))
-        if error := result.error:
-            return _record([*cells, None, error.message, error.line])
-        return _record([*cells, result.truncated, None, None])
+        return self._record(self.layout.cells(line))
 
     def records(self, file: BinaryIO) -> Iterator[tuple[bytes, bool]]:
         lines: list[bytes] = []
@@ -139,27 +162,25 @@ class CsvFormat:
             yield b"".join(lines), False
 
     def start(self, row: int) -> bytes:
-        return b"%d," % row
+        return f"{row}{self.separator}".encode()
 
     def outcome(self, record: bytes) -> RowResult:
-        if record.endswith(b'""\r\n'):
-            return RowResult(x_truncated=record.endswith(b'"true","",""\r\n'))
         csv.field_size_limit(max(csv.field_size_limit(), len(record)))
-        *_, message, line = next(csv.reader(io.StringIO(record.decode(), newline="")))
-        return RowResult(error=RowError(message, int(line)))
+        *_, cut, message, line = next(
+            csv.reader(io.StringIO(record.decode(), newline=""), delimiter=self.separator)
+        )
+        return RowResult(error=RowError(message, int(line))) if line else RowResult(x_truncated=cut == "true")
 
+    def _record(self, cells: Sequence[Cell]) -> bytes:
+        return f"{self.separator.join(map(self._written, cells))}\r\n".encode()
 
-def _record(values: Sequence[object]) -> bytes:
-    # All text is quoted, since some spreadsheets also split at semicolons and tabs.
-    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(map(_cell, values))
-    return text.getvalue().encode()
-
-
-def _cell(value: object) -> str | float:
-    """Return a cell that a spreadsheet shows and does not run. Lists and objects become JSON."""
-    if value is None:
-        return ""
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return value
-    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-    return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
+    def _written(self, cell: Cell) -> str:
+        """Spell a cell so that a spreadsheet shows it, and does not run it."""
+        if isinstance(cell, int | float) and not isinstance(cell, bool):
+            # Excel separates with semicolons where the decimal mark is a comma.
+            return repr(cell).replace(".", ",") if self.separator == ";" else repr(cell)
+        text = "" if cell is None else str(cell).lower() if isinstance(cell, bool) else cell
+        text = f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
+        return '"{}"'.format(
+            text.replace('"', '""')
+        )  # all text, since some spreadsheets split at any separator

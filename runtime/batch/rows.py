@@ -2,24 +2,28 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from s1rt.runtime.api.files import EXPECTED, ID, folded, request_of, with_model
 from s1rt.runtime.api.json_checks import json_fault
 from s1rt.runtime.api.types import as_text, is_text, unmarked
-from s1rt.runtime.batch.columns import Columns, listed, require_columns
-from s1rt.runtime.batch.csv_table import CsvTable
-from s1rt.runtime.batch.json_lines import JsonLines
-from s1rt.runtime.batch.prose import require_text
-from s1rt.runtime.batch.records import Record, Table
-from s1rt.runtime.batch.text_file import TextFile
+from s1rt.runtime.batch.columns import Columns, Wanted, cell_of, listed, require_columns, with_repeats
+from s1rt.runtime.batch.readers.binary import Sheet
+from s1rt.runtime.batch.readers.delimited import Delimited
+from s1rt.runtime.batch.readers.records import Record, Table
+from s1rt.runtime.batch.readers.table import open_table
 from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.files.digests import digest_of, record_of
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Plan, Planner
 
+MAX_COLUMNS = 16_384
+ALL = "*"
+"""As a carried column, it stands for all but the id."""
 _log = logging.getLogger("s1rt")
 
 
@@ -35,7 +39,7 @@ class Row:
     expected: object = None
     """The row's `expected` answers, unchecked."""
     cells: Json = field(default_factory=dict)
-    """Those of the labels and carried columns that the row has, named as `InputRows.open` was given them."""
+    """Of the labels and carried columns that the input has, named as `InputRows.open` was given them."""
 
     @property
     def state(self) -> object:
@@ -53,8 +57,10 @@ class Row:
 class InputRows:
     """The rows of an input file, which is read afresh for each iteration, also in another process."""
 
-    file: TextFile
+    path: Path
     table: Table
+    names: tuple[str, ...]
+    """Of all columns, and of the nested fields that were asked for."""
     columns: Columns
     questions: Json | None
     """None if each row is a whole request."""
@@ -62,6 +68,8 @@ class InputRows:
     """The file's size and modification time, to notice a change during the run."""
     kept: tuple[str, ...]
     """The columns whose cells go with each row."""
+    takes_json: bool
+    """Whether the text columns were named, so that a list or an object in them is meant to be read."""
 
     @classmethod
     def open(
@@ -72,87 +80,108 @@ class InputRows:
         texts: Sequence[str] = (),
         id: str | None = None,
         encoding: str | None = None,
+        sheet: str | None = None,
         labels: Sequence[str] = (),
         carried: Sequence[str] = (),
+        legacy: bool = False,
     ) -> "InputRows":
-        """Open JSON Lines of requests or, with `questions`, a table.
+        """Open a file of requests or, with `questions`, a table.
 
         The columns in `labels` and `carried` become each row's `cells`, and no part of a whole request.
         Labels need not exist, and are not taken for the text. Carried columns must exist.
         """
-        file = TextFile.open(path, encoding)
-        version = _version(path)
-        start = next((line.text.lstrip()[:1] for line in file.lines() if line.text.strip()), None)
-        if start is None:
-            raise S1rtError(f"{path} is empty. Give JSON Lines or CSV.")
-        suffix = path.suffix.lower()
-        table: Table
-        if (
-            start == "{"
-            or suffix in (".jsonl", ".ndjson")
-            or (start == "[" and suffix not in (".csv", ".tsv"))
-        ):
-            table = JsonLines.open(file, id or ID)
-        elif questions is None:
-            raise S1rtError(f"{path} is not JSON Lines. If it is a table, say what to ask with --questions.")
-        else:
-            file = file if encoding else file.or_windows_1252()
-            table = CsvTable.open(file, [*texts, *filter(None, [id])])
-        require_columns(table.names, carried)
-        kept = tuple(dict.fromkeys((*labels, *carried)))
+        wanted = Wanted(
+            texts, id, _fields_asked_about(questions or {}), [*labels, *(questions or ())], legacy
+        )
+        table = open_table(path.resolve(), wanted, encoding, sheet)
+        version, nested = (
+            _version(path),
+            [name for name in (*texts, id or ID, *labels, *carried) if "." in name],
+        )
+        names = _names(islice(table.records(), 100 if legacy else None), nested, path)
+        if ALL in carried:
+            whole = {wanted.id_name, *map(folded, nested)} - set(map(folded, carried))
+            carried = [
+                *(name for name in names if folded(name) not in whole),
+                *(n for n in carried if n != ALL),
+            ]
+        require_columns(names, carried)
+        present = [name for name in labels if folded(name) in map(folded, names)]
+        kept = (*with_repeats(names, present), *with_repeats(names, carried))
         if questions is None:
-            return cls(file, table, _request_columns(table.names, texts, id), None, version, kept)
-        asked = _fields_asked_about(questions)
-        columns = Columns.choose(table.names, texts, id, asked, labels)
-        read = {*map(folded, (*columns.texts, columns.id, *labels)), EXPECTED}
-        unread = [name for name in table.names if folded(name) not in read]
-        if not texts and not set(columns.texts) <= set(asked):
-            require_text(columns, table.records(), unread)
-        _announce(columns, table.names, unread)
-        return cls(file, table, columns, questions, version, kept)
+            columns = _request_columns(names, texts, id)
+        else:
+            _announce(table, columns := wanted.choose(names), names, present)
+        takes_json = bool(texts) or legacy or columns.texts == ("state",)
+        return cls(
+            path.resolve(), table, names, columns, questions, version, (*dict.fromkeys(kept),), takes_json
+        )
 
     def __iter__(self) -> Iterator[Row]:
         for number, record in enumerate(self.table.records(), 1):
-            if _version(self.file.path) != self.version:
+            if _version(self.path) != self.version:
                 break
             yield self._row(number, record)
-        if _version(self.file.path) != self.version:
-            raise S1rtError(f"{self.file.path} changed during the run. Start again with --overwrite.")
+        if _version(self.path) != self.version:
+            raise S1rtError(f"{self.path} changed during the run. Start again with --overwrite.")
 
     def digest(self) -> str:
         """Hash the file together with the way in which it is read."""
-        return digest_of(record_of(self.file.path), self.file.encoding, ascii(self.columns))
+        return digest_of(record_of(self.path), self.table.spelling, ascii(self.columns))
 
     def _row(self, number: int, record: Record) -> Row:
-        values = record.values
-        keys = {folded(key): key for key in reversed(values)}
-        cells = {name: values[keys[folded(name)]] for name in self.kept if folded(name) in keys}
-        return Row(
-            number,
-            record.line,
-            _id_of(record, keys.get(folded(self.columns.id), self.columns.id)),
-            record.fault or self._request(values),
-            values.get(keys.get(EXPECTED, EXPECTED)),
-            {name: None if json_fault(cell) else cell for name, cell in cells.items()},
-        )
+        def cell(name: str) -> object:
+            value = cell_of(record.values, name)
+            return None if isinstance(value, float) and math.isnan(value) else value  # a data frame's gap
 
-    def _request(self, values: Json) -> Json | str:
+        id, cells, fault = cell(self.columns.id), {name: cell(name) for name in self.kept}, record.fault
+        if found := json_fault([id, cells]):
+            fault = fault or f"The row's id, or a cell that goes with it, is not valid: {found.message}."
+            id, cells = None if json_fault(id) else id, {}
+        if isinstance(id, float) and record.source:  # 1.10 is not 1.1
+            written = str(cell_of(json.loads(record.source, parse_float=str), self.columns.id))
+        else:
+            written = json.dumps(id, ensure_ascii=False)
+        request = fault or self._request(record.values, {name: cell(name) for name in self.columns.texts})
+        return Row(number, record.line, written, request, cell(EXPECTED), cells)
+
+    def _request(self, values: Json, texts: Json) -> Json | str:
         if self.questions is None:
             apart = set(map(folded, self.kept)) - {"model", "state", "questions"}
             request = request_of(values, self.columns.id)
             return {key: value for key, value in request.items() if folded(key) not in apart}
-        if (state := self.columns.state(values)) is None:
-            return f"The row has no text in {listed(self.columns.texts)}."
-        return {"state": state if is_text(state) else as_text(state), "questions": self.questions}
+        if len(set(map(folded, values))) < len(values):
+            return "Two of the row's keys differ only in their case. Rename one."
+        state: Json = {
+            n: v if isinstance(v, str | list | dict) else str(v) for n, v in texts.items() if v is not None
+        }
+        if all(isinstance(value, str) and not value.strip() for value in state.values()):
+            return f"The row has no text in {listed(texts)}."
+        if not self.takes_json and not all(isinstance(v, str) or is_text(v) for v in state.values()):
+            return (
+                f"{listed(state)} holds a list or an object. If that is one row's text, name it with --text."
+            )
+        value = state if self.columns.keyed else state[self.columns.texts[0]]
+        return {"state": value if is_text(value) else as_text(value), "questions": self.questions}
 
 
-def _id_of(record: Record, key: str) -> str:
-    id = record.values.get(key)
-    if json_fault(id):
-        return "null"  # and the record says why
-    if isinstance(id, float):  # 1.10 is not 1.1
-        return str(json.loads(record.source, parse_float=str)[key])
-    return json.dumps(id, ensure_ascii=False)
+def _names(records: Iterator[Record], nested: Sequence[str], path: Path) -> tuple[str, ...]:
+    """Read every row for its columns, since a key may first come in the last."""
+    seen: dict[str, object] = {}
+    first = None
+    for record in records:
+        first = first or record
+        seen |= dict.fromkeys([*record.values, *(n for n in nested if cell_of(record.values, n) is not None)])
+        if len(seen) > MAX_COLUMNS:
+            raise S1rtError(f"{path} has over {MAX_COLUMNS:,} columns. Give each row the same keys.")
+    if first is None:
+        raise S1rtError(f"{path} has no rows. Give at least one, below any header.")
+    if first.fault and not seen:
+        raise S1rtError(f"No row of {path} can be read. On line {first.line}: {first.fault}")
+    names: dict[str, str] = {}
+    for name in seen:
+        names.setdefault(folded(name), name)
+    return tuple(names.values())
 
 
 def _version(path: Path) -> tuple[int, int]:
@@ -161,7 +190,7 @@ def _version(path: Path) -> tuple[int, int]:
 
 
 def _request_columns(names: Sequence[str], texts: Sequence[str], id: str | None) -> Columns:
-    if texts or (names and "questions" not in names):
+    if texts or "questions" not in names:
         raise S1rtError(
             f"To read the input as a table, say what to ask with --questions. Its fields: {listed(names)}."
         )
@@ -175,7 +204,17 @@ def _fields_asked_about(questions: Json) -> list[str]:
     return [name for name in names if isinstance(name, str)]
 
 
-def _announce(columns: Columns, names: Sequence[str], unread: Sequence[str]) -> None:
+def _announce(table: Table, columns: Columns, names: Sequence[str], labels: Sequence[str]) -> None:
+    """Say how the table is read, and what of it is not."""
+    read = {*map(folded, (*columns.texts, columns.id, *labels)), EXPECTED}
     ids = [name for name in names if folded(name) == folded(columns.id)]
-    rest = f" Not read: {listed(unread)}." if unread else ""
-    _log.info("Text: %s. Id: %s.%s", listed(columns.texts), listed(ids) or "none", rest)
+    facts = [f"Text: {listed(columns.texts)}.", f"Id: {listed(ids) or 'none'}."]
+    if unread := [name for name in names if folded(name) not in read]:
+        facts.append(f"Not read: {listed(unread)}.")
+    if isinstance(table, Sheet):
+        facts.append(f"Sheet: {table.spelling!r}.")
+    elif table.spelling.startswith(("cp", "mac", "gb", "big")):
+        facts.append(f"Encoding: {table.spelling}.")
+    if isinstance(table, Sheet | Delimited) and table.header.line > 1:
+        facts.append(f"The header is on line {table.header.line}; the lines above it are not read.")
+    _log.info(" ".join(facts))

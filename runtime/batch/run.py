@@ -7,15 +7,18 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 from s1rt.runtime.api.files import with_model
-from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
-from s1rt.runtime.batch.formats import CsvFormat, JsonLinesFormat, OutputFormat
+from s1rt.runtime.batch.answering import HOW_TO_RESUME, IN_FLIGHT, answer_rows
+from s1rt.runtime.batch.formats import CsvFormat, JsonLinesFormat, Layout, OutputFormat
 from s1rt.runtime.batch.model_choice import ModelChoice, ModelIdentity
 from s1rt.runtime.batch.output import OutputFile, RowCounts, RunDigests, unfinished_run
+from s1rt.runtime.batch.readers.delimited import NO_SEPARATOR, Delimited
 from s1rt.runtime.batch.rows import InputRows
+from s1rt.runtime.batch.whole_files import LIBRARIES, MAX_SHEET_ROWS, write_whole
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.errors import RequestError, S1rtError
+from s1rt.runtime.errors import RequestError, S1rtError, StorageError, require
 from s1rt.runtime.families.contract import Family
 from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.files.digests import digest_of
@@ -27,6 +30,7 @@ _TRIAL_ROWS = 16
 _MAX_CSV_QUESTIONS = 4096
 _log = logging.getLogger("s1rt")
 
+Format = Literal["jsonl", "csv", "tsv", "xlsx", "parquet"]
 Results = Generator[ModelIdentity | bytes, None, None]
 """The rows' lines of JSON in order, after the identity of the model that answered them."""
 BatchRunner = Callable[[ModelChoice, InputRows, int], Results]
@@ -51,27 +55,38 @@ def run_batch(
     path: Path,
     runner: BatchRunner = in_this_process,
     *,
-    as_csv: bool = False,
+    format: Format = "jsonl",
     overwrite: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> RowCounts:
-    """Write one record to `path` for each row. `on_progress` first hears what earlier runs have done."""
-    bundle = Bundle.open(choice.bundle)
-    if not overwrite and (earlier := unfinished_run(path)):
+    """Write one record to `path` for each row. `on_progress` first hears what earlier runs have done.
+
+    A workbook or Parquet cannot be appended to. Their rows go to PATH.rows, which is converted at the end.
+    """
+    bundle, lines = Bundle.open(choice.bundle), Path(f"{path}.rows") if format in LIBRARIES else path
+    if lines != path:
+        require(LIBRARIES[format], "tables")
+    if not overwrite and (earlier := unfinished_run(lines)):
         choice = choice.resuming(earlier.model, earlier.legacy)
     if choice.legacy:
         _log.warning("An earlier s1rt began %s, so its rules apply. For today's, give --overwrite.", path)
     planner = open_planner(bundle, choice.legacy, **choice.options)
     if rows.questions is not None:
         _try_questions(family_named(bundle.manifest.family), planner, rows)
-    if not (total := sum(1 for _ in rows)):
-        raise S1rtError(f"{rows.file.path} has a header, but no rows.")
-    format: OutputFormat = CsvFormat(rows.kept, _questions_of(rows)) if as_csv else JsonLinesFormat()
-    layout = digest_of(as_csv, rows.kept) if as_csv or rows.kept else ""
-    digests = RunDigests(
-        choice.digest(), digest_of(json.dumps(rows.questions)), rows.digest(), layout, legacy=choice.legacy
+    if (total := sum(1 for _ in rows)) > MAX_SHEET_ROWS and format == "xlsx":
+        raise S1rtError(f"A workbook holds {MAX_SHEET_ROWS:,} rows, not {total:,}. Write .csv or .parquet.")
+    layout = Layout(rows.kept, {} if format == "jsonl" else _questions_of(rows, choice.legacy))
+    is_csv = format in ("csv", "tsv")
+    written: OutputFormat = (
+        CsvFormat(layout, _separator(rows, format, choice.legacy)) if is_csv else JsonLinesFormat()
     )
-    with OutputFile.open(path, format, digests, overwrite) as output:
+    shape = digest_of(format if format == "tsv" else is_csv, rows.kept) if is_csv or rows.kept else ""
+    digests = RunDigests(
+        choice.digest(), digest_of(json.dumps(rows.questions)), rows.digest(), shape, legacy=choice.legacy
+    )
+    if lines != path and path.exists() and not (overwrite or unfinished_run(lines)):
+        raise S1rtError(f"{path} exists, and is not the output of this run. Give --overwrite to replace it.")
+    with _naming_failed_writes(path), OutputFile.open(lines, written, digests, overwrite) as output:
         if choice.precision:
             output.require_precision(choice.precision)
         on_progress(output.tally.rows, total)
@@ -80,32 +95,61 @@ def run_batch(
             with contextlib.closing(runner(choice, rows, output.tally.rows)) as results:
                 for result in results:
                     if isinstance(result, bytes):
+                        if lines != path:  # so a whole file, if there is one, is that of the finished rows
+                            path.unlink(missing_ok=True)
                         output.write(result)
                         on_progress(output.tally.rows, total)
                     elif result != model:
                         output.admit(model := result)
                         _log.info("Model: %s, in %s. Digest: %s", planner.name, model.precision, model.digest)
+        if not path.exists():
+            write_whole(format, layout, lines, path)
         return output.tally
 
 
-def _questions_of(rows: InputRows) -> dict[str, bool]:
-    """Name every question that a row asks, and tell whether its answer has a confidence."""
-    found: dict[str, bool] = {}
+@contextlib.contextmanager
+def _naming_failed_writes(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.filename and not str(error.filename).startswith(str(path.parent / f".{path.name}")):
+            raise  # it names its own file
+        raise StorageError(
+            f"Cannot write {path}: {error.strerror or error}. "
+            f"The finished rows are saved, so make room. {HOW_TO_RESUME}"
+        ) from error
+
+
+def _separator(rows: InputRows, format: Format, legacy: bool) -> str:
+    """Keep the input's separator, but for the tabs of a file that is not named .csv."""
+    own = rows.table.separator if isinstance(rows.table, Delimited) and not legacy else NO_SEPARATOR
+    if own == NO_SEPARATOR or (own == "\t" and rows.path.suffix.lower() != ".csv"):
+        own = ","
+    return "\t" if format == "tsv" else own
+
+
+def _questions_of(rows: InputRows, legacy: bool = False) -> dict[str, list[str]]:
+    """Name every question that a row asks, with the details that its answer has."""
+    found: dict[str, list[str]] = {}
     own = (row.request.get("questions") for row in rows if isinstance(row.request, dict))
     for questions in own if rows.questions is None else [rows.questions]:
         for name, question in questions.items() if isinstance(questions, dict) else ():
-            found[name] = found.get(name) or (isinstance(question, dict) and _has_confidence(question))
+            details = _details(question if isinstance(question, dict) else {"type": "span"}, legacy)
+            found[name] = list(dict.fromkeys([*found.get(name, ()), *details]))
         if len(found) > _MAX_CSV_QUESTIONS:
             raise S1rtError(
                 f"The rows ask more than {_MAX_CSV_QUESTIONS:,} different questions, which is too many "
-                "columns for CSV. Write JSON Lines."
+                "columns for a table. Write JSON Lines."
             )
     return found
 
 
-def _has_confidence(question: Json) -> bool:
+def _details(question: Json, legacy: bool) -> list[str]:
     kind = question.get("type") or question.get("preset") or "choice"  # which is Decider's default
-    return kind in ("choice", "score", "relevance", "labels")
+    if kind in ("choice", "score", "relevance", "labels"):
+        return ["confidence"] if legacy else ["probability", "confidence"]
+    is_noul = kind not in ("set", "span", "pii", "halu")
+    return ["choice"] if is_noul and question.get("threshold") is not None and not legacy else []
 
 
 def _try_questions(family: Family[Planner], planner: Planner, rows: InputRows) -> None:

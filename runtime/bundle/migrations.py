@@ -6,6 +6,7 @@ and `coverage` in a GPU record, and `causal` and `persistent` in a manifest, by 
 """
 
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
@@ -60,3 +61,19 @@ def without_folders(source: Source) -> Source:
 def as_frozen(frozen: Json | None, response: Json) -> Json:
     """Leave `x_span_inputs` out of a response, if it is to be compared with a frozen one that predates it."""
     return {key: value for key, value in response.items() if key != "x_span_inputs" or key in (frozen or {})}
+
+
+_WHOLE_STATE = ("state", "text", "image")
+_USUAL_TEXTS = (
+    *("title", "subject", "message", "body", "content", "comment", "description", "review", "sentence"),
+    *("request", "user", "prompt", "query", "question", "input", "answer", "response", "output"),
+    *("source", "context", "document"),
+)
+
+
+def guessed_text_columns(names: Sequence[str], id: str, over: Collection[str]) -> list[str]:
+    """Find the columns that a batch read if its journal is `legacy`, which holds only their digest."""
+    others = [name for name in names if name != id and (name != "expected" or name in over)]
+    whole = [name for name in _WHOLE_STATE if name in others][:1]
+    usual = whole or [name for name in others if name in _USUAL_TEXTS] or others
+    return [name for name in others if name in usual or name in over]

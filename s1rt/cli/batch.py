@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 from typer import Argument, Exit, Option
 
@@ -10,13 +10,17 @@ from s1rt.cli import options, row_options
 from s1rt.cli.console import CHECK_FAILED, INTERRUPTED, row_progress, stderr
 from s1rt.runtime.errors import S1rtError, require
 
+if TYPE_CHECKING:
+    from s1rt.runtime.batch.run import Format
+
 
 def batch(
     bundle: options.BundlePath,
     input: Annotated[
         Path,
         Argument(
-            help="JSON Lines requests; with --questions, a CSV or JSON Lines table.", show_default=False
+            help="JSON Lines requests; with --questions, a table: CSV, JSON, .xlsx or Parquet.",
+            show_default=False,
         ),
     ],
     output: Annotated[
@@ -30,12 +34,14 @@ def batch(
     text: row_options.Text = None,
     id: row_options.Id = None,
     encoding: row_options.Encoding = None,
+    sheet: row_options.Sheet = None,
     format: Annotated[
-        Literal["jsonl", "csv"] | None,
-        Option(help="The output's format.", show_default="csv for .csv, else jsonl"),
+        Literal["jsonl", "csv", "tsv", "xlsx", "parquet"] | None,
+        Option(help="The output's format.", show_default="by its suffix, else jsonl"),
     ] = None,
     keep: Annotated[
-        list[str] | None, Option(help="A column to carry along to the output; repeat it for several.")
+        list[str] | None,
+        Option(help="A column to carry along to the output; repeat it for several, or give '*'."),
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, replacing the output.")] = False,
     backend: options.Backend = "auto",
@@ -54,6 +60,7 @@ def batch(
     """Answer every row of a file, in order. Exits with 1 if a row was bad."""
     from s1rt.runtime.batch.answering import HOW_TO_RESUME
     from s1rt.runtime.batch.model_choice import ModelChoice
+    from s1rt.runtime.batch.output import unfinished_run
     from s1rt.runtime.batch.run import BatchRunner, in_this_process, run_batch
     from s1rt.runtime.bundle.bundle import Bundle
     from s1rt.runtime.bundle.formats import MANIFEST
@@ -71,8 +78,10 @@ def batch(
     opened = Bundle.open(bundle)
     _protect([input, questions, *(bundle / name for name in (MANIFEST, *opened.manifest.files))], output)
     asked = row_options.questions_of(questions, preset)
-    rows = row_options.open_rows(input, asked, text, id, encoding, carried=keep or ())
-    as_csv = _is_csv(output, format, overwrite)
+    earlier = None if overwrite else unfinished_run(output)
+    legacy = bool(earlier and earlier.legacy)
+    chosen = format or "jsonl" if legacy else _format_of(output, format)  # no suffix counted when it began
+    rows = row_options.open_rows(input, asked, text, id, encoding, sheet, carried=keep or (), legacy=legacy)
     choice = ModelChoice(
         bundle, backend, options.family_options(overflow=overflow), device, precision, threads
     )
@@ -90,7 +99,7 @@ def batch(
                 rows,
                 output,
                 runner,
-                as_csv=as_csv,
+                format=chosen,
                 overwrite=overwrite,
                 on_progress=on_progress,
             )
@@ -104,16 +113,15 @@ def batch(
         raise Exit(CHECK_FAILED)
 
 
-def _is_csv(output: Path, format: str | None, overwrite: bool) -> bool:
-    """Take the format from --format, or else from the run to resume, or else from the output's suffix."""
-    from s1rt.runtime.batch.output import unfinished_run
-
-    earlier, suffix = None if overwrite else unfinished_run(output), output.suffix.lower()
-    if earlier and earlier.legacy:  # which began when no suffix counted
-        return format == "csv"
-    if suffix in (".tsv", ".xls", ".xlsx"):
-        raise S1rtError(f"s1rt writes no {suffix} file. Name the output .csv, which Excel opens, or .jsonl.")
-    return format == "csv" if format else suffix == ".csv"
+def _format_of(output: Path, format: "Format | None") -> "Format":
+    named = output.suffix.lower().removeprefix(".")
+    if named in ("xls", "ods", "xlsm"):
+        raise S1rtError(f"s1rt writes no .{named} file. Name the output .xlsx.")
+    if named in ("xlsx", "parquet") and format not in (None, named):
+        raise S1rtError(
+            f"{output} would not open as what its name says. Name it .{format}, or leave out --format."
+        )
+    return format or cast("Format", named if named in ("csv", "tsv", "xlsx", "parquet") else "jsonl")
 
 
 def _protect(sources: list[Path | None], output: Path) -> None:

@@ -25,6 +25,9 @@ def calibrate(
     text: row_options.Text = None,
     id: row_options.Id = None,
     encoding: row_options.Encoding = None,
+    sheet: row_options.Sheet = None,
+    map_label: evaluation.MapLabel = None,
+    skip_unknown: evaluation.SkipUnknown = False,
     backend: options.Backend = "auto",
     precision: options.PrecisionOption = None,
     device: options.Device = 0,
@@ -44,7 +47,9 @@ def calibrate(
         bundle, backend, options.family_options(overflow=overflow), device, precision, threads
     )
     with (
-        evaluation.labelled_rows(labelled, questions, preset, label, text, id, encoding) as rows,
+        evaluation.labelled_rows(
+            labelled, questions, preset, label, text, id, encoding, sheet, map_label, skip_unknown
+        ) as rows,
         row_progress("Calibrating") as progress,
     ):
         found = calibrate(choice, rows, output, recall, holdout, progress)

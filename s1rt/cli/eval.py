@@ -26,6 +26,9 @@ def eval(
     text: row_options.Text = None,
     id: row_options.Id = None,
     encoding: row_options.Encoding = None,
+    sheet: row_options.Sheet = None,
+    map_label: evaluation.MapLabel = None,
+    skip_unknown: evaluation.SkipUnknown = False,
     backend: options.Backend = "auto",
     precision: options.PrecisionOption = None,
     device: options.Device = 0,
@@ -48,7 +51,9 @@ def eval(
         bundle, backend, options.family_options(overflow=overflow), device, precision, threads
     )
     with (
-        evaluation.labelled_rows(labelled, questions, preset, label, text, id, encoding) as rows,
+        evaluation.labelled_rows(
+            labelled, questions, preset, label, text, id, encoding, sheet, map_label, skip_unknown
+        ) as rows,
         row_progress("Evaluating") as progress,
     ):
         found = evaluate(choice, rows, rules, progress)

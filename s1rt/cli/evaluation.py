@@ -32,6 +32,11 @@ Labels = Annotated[
         "--label", metavar="QUESTION=COLUMN", help="Where a question's labels are.", show_default="its name"
     ),
 ]
+MapLabel = Annotated[
+    list[str] | None,
+    Option("--map-label", metavar="OLD=NEW", help="Read a label as another; repeat it for several."),
+]
+SkipUnknown = Annotated[bool, Option("--skip-unknown", help="Leave out the labels that name no option.")]
 Report = Annotated[
     Path | None,
     Option(callback=options.local, help="Write HTML, JSON, JUnit and Markdown files to this folder."),
@@ -57,8 +62,11 @@ def labelled_rows(
     text: Sequence[str] | None,
     id: str | None,
     encoding: str | None,
+    sheet: str | None = None,
+    map_label: Sequence[str] | None = None,
+    skip_unknown: bool = False,
 ) -> Iterator["LabelledRows"]:
-    from s1rt.evaluate.labels import LabelledRows, label_columns
+    from s1rt.evaluate.labels import LabelledRows, label_columns, renames_of
     from s1rt.runtime.batch.columns import require_columns
 
     chosen = [valid_unicode(label) for label in labels or ()]
@@ -68,11 +76,13 @@ def labelled_rows(
     with _as_file(input) as path:
         wanted = [column for own in columns.values() for column in own]
         try:
-            rows = row_options.open_rows(path, asked, text, id, encoding, labels=wanted)
+            rows = row_options.open_rows(path, asked, text, id, encoding, sheet, labels=wanted)
         except S1rtError as error:
             raise S1rtError(str(error).replace(str(path), name)) from error
-        require_columns(rows.table.names, [label.partition("=")[2] or label for label in chosen])
-        yield LabelledRows(rows, name, columns)
+        require_columns(rows.names, [label.partition("=")[2] or label for label in chosen])
+        yield LabelledRows(
+            rows, name, columns, renames_of([*map(valid_unicode, map_label or ())]), skip_unknown
+        )
 
 
 @contextlib.contextmanager

@@ -20,10 +20,17 @@ Presets = Annotated[
 ]
 Text = Annotated[
     list[str] | None,
-    Option("--text", help="A column to ask about; repeat it for several.", show_default="guessed"),
+    Option(
+        "--text",
+        help="A column to ask about, or a nested field such as a.b; repeat it for several.",
+        show_default="text",
+    ),
 ]
 Id = Annotated[str | None, Option("--id", help="The column that identifies a row.", show_default="id")]
 Encoding = Annotated[str | None, Option("--encoding", help="The input's encoding.", show_default="detected")]
+Sheet = Annotated[
+    str | None, Option("--sheet", help="A workbook's sheet.", show_default="the one with a table")
+]
 
 
 def questions_of(file: Path | None, presets: Sequence[str] | None) -> Json:
@@ -39,11 +46,13 @@ def open_rows(
     text: Sequence[str] | None,
     id: str | None,
     encoding: str | None,
+    sheet: str | None,
     *,
     labels: Sequence[str] = (),
     carried: Sequence[str] = (),
+    legacy: bool = False,
 ) -> "InputRows":
-    """Open the input as the options describe it. `labels` and `carried` are those of `InputRows.open`."""
+    """Open the input as the options describe it. The rest are the arguments of `InputRows.open`."""
     from s1rt.runtime.batch.rows import InputRows
 
     return InputRows.open(
@@ -52,6 +61,8 @@ def open_rows(
         texts=[valid_unicode(name) for name in text or ()],
         id=id and valid_unicode(id),
         encoding=encoding,
+        sheet=sheet,
         labels=labels,
+        legacy=legacy,
         carried=[valid_unicode(name) for name in carried],
     )

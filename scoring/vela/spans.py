@@ -7,13 +7,10 @@ from typing import TypeAlias
 import numpy as np
 
 from s1rt.scoring.arrays import Array, Doubles, Floats, Ints
-from s1rt.scoring.values import Found
+from s1rt.scoring.values import EDGES, Found
 from s1rt.scoring.vela.words import CJK, SCHEME
 
-_WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
-_EDGES = _WHITESPACE + "[](){}<>\"'\u00ab\u00bb\u2018\u2019\u201c\u201d\u2039\u203a"
-_EDGES += "".join(map(chr, range(0x3008, 0x3012)))
-_LINK_EDGES = _EDGES + ".,;:!?"
+_LINK_EDGES = EDGES + ".,;:!?"
 _SCHEME = re.compile(SCHEME)
 _CJK = re.compile(f"[{CJK}]")
 _NO_LABEL = -1
@@ -74,9 +71,9 @@ def _runs(values: Array) -> tuple[Array, Array]:
 def _trimmed(text: str, spans: Iterable[tuple[int, int, int, float]]) -> list[ScoredSpan]:
     kept = []
     for start, end, label, probability in spans:
-        piece = text[start:end].lstrip(_EDGES)
+        piece = text[start:end].lstrip(EDGES)
         start = end - len(piece)
-        piece = piece.rstrip(_EDGES)
+        piece = piece.rstrip(EDGES)
         if _SCHEME.match(text, start):
             piece = _CJK.split(piece, maxsplit=1)[0].rstrip(_LINK_EDGES)
         if piece:

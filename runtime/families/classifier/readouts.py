@@ -16,7 +16,7 @@ from s1rt.runtime.plan import (
 from s1rt.scoring.arrays import Array, Doubles, Floats, Ints
 from s1rt.scoring.probabilities import sigmoid, softmax
 from s1rt.scoring.tags import Tags
-from s1rt.scoring.values import Found
+from s1rt.scoring.values import Found, trimmed
 
 _FIRST = np.zeros(1, np.int32)
 
@@ -80,10 +80,15 @@ class SpanScorer:
             for words, label, tags in self.tags.runs(by_word, self.labels, scores, threshold, self.breaks):
                 start, end = int(self.words[words[0], 0]), int(self.words[words[-1], 1])
                 # Some tokenizers count the space before a word as part of it.
-                if trimmed := (spanned := self.text[start:end]).strip():
+                if bare := (spanned := self.text[start:end]).strip():
                     start += len(spanned) - len(spanned.lstrip())
-                    found[MarkedSpan(start, start + len(trimmed), label)] = float(by_tag[words, tags].mean())
+                    found[MarkedSpan(start, start + len(bare), label)] = float(by_tag[words, tags].mean())
             return found
+
+        def decode(scores: Doubles, threshold: float) -> tuple[MarkedSpan, ...]:
+            return tuple(
+                MarkedSpan(*trimmed(self.text, s.start, s.end), s.label) for s in find(scores, threshold)
+            )
 
         spans = find(scaling.probabilities(self.temperature), self.threshold)
         return SpanDecision(
@@ -95,7 +100,7 @@ class SpanScorer:
             windowed=len(self.blocks) > len(self.inputs),
             scaling=scaling,
             threshold_setting=self.threshold_setting,
-            decoder=SpanDecoder(self.labels, self.words, self.inputs, lambda *given: tuple(find(*given))),
+            decoder=SpanDecoder(self.labels, self.words, self.inputs, decode),
             reported=[Found(span.start, span.end, span.label, p) for span, p in spans.items()],
             highest=float(scaling.probabilities(self.temperature).max(initial=0)),
             names_inputs=list(self.inputs) != [""],

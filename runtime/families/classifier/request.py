@@ -23,7 +23,7 @@ def dialect_of(config: ClassifierConfig) -> Dialect:
         options = (*read, "x_hypothesis")
         return Dialect(
             {
-                "noul": (*read, "x_window_tokens"),
+                "noul": (*read, "x_window_tokens", "threshold"),
                 "choice": options,
                 "score": options,
                 "set": (*options, "threshold"),
@@ -34,7 +34,7 @@ def dialect_of(config: ClassifierConfig) -> Dialect:
     presets = {LABELS: own} | {label: Question(type="noul") for label in config.labels if label != LABELS}
     return Dialect(
         {
-            "noul": ("over", "x_window_tokens"),
+            "noul": ("over", "x_window_tokens", "threshold"),
             "choice": ("over",),
             "set": ("over", "threshold"),
             "span": ("over", "threshold", "criteria", "x_window_tokens", "x_split_words"),

@@ -51,7 +51,7 @@ def read_body(body: object, options: DeciderOptions, legacy: bool = False) -> De
     """Read a System One body. Like the publisher's server, it takes any model name."""
     read = ("instructions", "criteria", "isolated")
     dialect = Dialect(
-        {"choice": read, "noul": (*read, "x_window_tokens"), "score": read},
+        {"choice": read, "noul": (*read, "x_window_tokens", "threshold"), "score": read},
         max_questions=MAX_QUESTIONS,
         body_fields=("independent", "assets"),
         normalise=partial(_normalised, legacy=legacy),

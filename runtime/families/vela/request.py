@@ -45,6 +45,8 @@ class Reading:
     """If there are any, spans are cut to them and count from their starts. They are in order."""
     names_inputs: bool = False
     """Each span names its field."""
+    whole_brackets: bool = False
+    """A span takes in a bracket whose partner it holds."""
     whole_words: bool = False
     """Every word above the threshold ends in a span, which the published decoding does not promise."""
     whole_addresses: bool = False

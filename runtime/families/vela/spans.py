@@ -7,7 +7,7 @@ import numpy as np
 
 from s1rt.runtime.families.vela.answers import SpanScorer, Words
 from s1rt.scoring.arrays import Array, Doubles, Ints
-from s1rt.scoring.values import whole_words
+from s1rt.scoring.values import trimmed, whole_words
 from s1rt.scoring.vela.spans import ScoredSpan, clip_spans
 
 
@@ -40,7 +40,10 @@ def reported_spans(
     spans = [
         _with_marks(words, span) for span in sorted(spans + _missed(words, marked, probabilities, spans))
     ]
-    return whole_words(words.text, spans) if reading.whole_addresses and spans else spans
+    spans = whole_words(words.text, spans) if reading.whole_addresses and spans else spans
+    if not reading.whole_brackets:
+        return spans
+    return [ScoredSpan(*trimmed(words.text, span.start, span.end), *span[2:]) for span in spans]
 
 
 def reported_words(scorer: SpanScorer) -> Array:

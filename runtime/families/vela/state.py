@@ -188,7 +188,12 @@ def span_reading(
     preset, which reads every key unless `over` narrows it.
     """
     pii = pii and not state.legacy
-    whole = partial(Reading, whole_words=state.is_text or not state.legacy, whole_addresses=pii)
+    whole = partial(
+        Reading,
+        whole_brackets=not state.legacy,
+        whole_words=state.is_text or not state.legacy,
+        whole_addresses=pii,
+    )
     if state.is_plain:
         return roles, whole()
     if over is None and about_answer and "answer" in state.blank_parts:

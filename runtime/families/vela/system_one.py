@@ -39,7 +39,7 @@ def read_body(
     read = ("instructions", "criteria", "over")
     dialect = Dialect(
         {
-            "noul": (*read, "x_window_tokens"),
+            "noul": (*read, "x_window_tokens", "threshold"),
             "choice": read,
             "score": read,
             "span": (*read, "threshold", "head"),
@@ -98,7 +98,7 @@ def _question(parsed: ParsedQuestion, state: State, preset: Preset | None, cuts:
         targets=targets,
         entries=entries,
         abstain=kind in ("noul", "choice"),
-        threshold=fields.get("threshold"),
+        threshold=None if kind == "noul" else fields.get("threshold"),
         head=fields.get("head"),
         noul=kind == "noul",
         reading=reading,

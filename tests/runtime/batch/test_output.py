@@ -4,7 +4,7 @@ from itertools import accumulate
 import pytest
 
 from s1rt import S1rtError
-from s1rt.runtime.batch.formats import CsvFormat, JsonLinesFormat
+from s1rt.runtime.batch.formats import CsvFormat, JsonLinesFormat, Layout
 from s1rt.runtime.batch.model_choice import ModelIdentity
 from s1rt.runtime.batch.output import OutputFile, RunDigests
 from s1rt.runtime.bundle.precision import Precision
@@ -43,7 +43,9 @@ def finish(path, digests=DIGESTS, overwrite=False, format=JSONL, model=FP32):
     return done
 
 
-@pytest.mark.parametrize("format", [JSONL, CsvFormat(["two\nlines"], {"team": True})], ids=["jsonl", "csv"])
+@pytest.mark.parametrize(
+    "format", [JSONL, CsvFormat(Layout(["two\nlines"], {"team": ["confidence"]}), ";")], ids=["jsonl", "csv"]
+)
 def test_a_run_resumes_from_any_byte_of_its_output(tmp_path, format):
     finish(path := tmp_path / "out", format=format)
     whole = path.read_bytes()

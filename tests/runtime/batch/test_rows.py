@@ -1,15 +1,20 @@
 import csv
+import datetime
+import gzip
 import io
 import json
 import tracemalloc
 
+import pyarrow
+import pyarrow.parquet
 import pytest
+import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from s1rt import S1rtError
 from s1rt.runtime.api.types import as_text, unmarked
-from s1rt.runtime.batch import text_file
+from s1rt.runtime.batch.readers import text_file
 from s1rt.runtime.batch.rows import InputRows
 from tests.support.batches import QUESTIONS
 
@@ -50,11 +55,11 @@ SAVED = {
     "spaces after commas": delimited(", "),
     "declared": "sep=:\n" + delimited(":"),
     "bom": CLEAN.encode("utf-8-sig"),
-    "unicode text": delimited("\t").replace("\n", "\r\n").encode("utf-16"),
+    "unicode text": delimited("\t").replace("\n0", "\r\n0").encode("utf-16"),
     "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "windows-1252": CLEAN.encode("cp1252"),
-    "crlf": CLEAN.replace("\n", "\r\n"),
-    "cr": CLEAN.replace("\n", "\r"),
+    "crlf": CLEAN.replace("\n0", "\r\n0"),
+    "cr": CLEAN.replace("\n0", "\r0"),
     "no last line end": CLEAN[:-1],
     "title": "Tickets, March, by text\nSource;Helpdesk\n;\n" + delimited(";"),
     "empty rows": "\n,\n" + CLEAN.replace("\n008", '\n\n , \n"",""\n008') + ",\n\n",
@@ -62,10 +67,6 @@ SAVED = {
     "padded header": CLEAN.replace("id,text", ' ID ,"Text\u00a0"'),
     "wrapped header": CLEAN.replace("id,", '"Opened\non",id,').replace("\n00", "\ntoday,00"),
     "joined in another order": 'id,text\n007,"Café; closed, again"\nText,ID\n"Two\n""lines""",008\n',
-    "joined with another column": CLEAN.replace("\n008", "\nlang,id,text\nen,008"),
-    "joined with other columns": CLEAN.replace("id,", "day,id,")
-    .replace("\n007", "\n1,007")
-    .replace("\n008", "\nid,lang,text\n008,en"),
     "in a Markdown fence": f"```csv\n{CLEAN}```\n",
     "joined files": CLEAN.replace("\n008", "\n\ufeffid,text\n008"),
 }
@@ -83,25 +84,50 @@ def test_json_lines_read_as_the_same_table(read, encoding):
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
-@given(st.lists(st.text('a é,;\t"\n|', min_size=1).filter(str.strip), min_size=1), st.sampled_from(",;\t"))
+@given(st.lists(st.text('a é,;\t"\r\n|', min_size=1).filter(str.strip), min_size=1), st.sampled_from(",;\t"))
 def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, texts, delimiter):
     content = io.StringIO()
     csv.writer(content, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(content.getvalue().encode())
-    assert [state_of(row) for row in InputRows.open(path, QUESTIONS)] == texts
+    assert [state_of(row) for row in InputRows.open(path, QUESTIONS, encoding="utf-8")] == texts
 
 
 @pytest.mark.parametrize(
     ("content", "options", "id", "state"),
     [
         ("id,label,text\n1,spam,Hi\n", {}, '"1"', "Hi"),
-        ("id,date,Request,ANSWER\n1,today,Hi,Bye\n", {}, '"1"', {"request": "Hi", "answer": "Bye"}),
+        ("id,state,text\n1,CA,Hi\n", {}, '"1"', "Hi"),
+        ("id,Team,comment\n1,billing,Hi\n", {}, '"1"', "Hi"),
+        (",comment\n0,Hi\n", {}, "null", "Hi"),
+        ('comment\n"Hi, you"\n', {}, "null", "Hi, you"),
+        (
+            "id,Comment,comment\n1,Hi,Bye\n",
+            {"texts": ["Comment"]},
+            '"1"',
+            {"Comment": "Hi", "comment (2)": "Bye"},
+        ),
+        (
+            '{"n": {"id": 1.10}, "Ticket": {"body": "Hi"}}',
+            {"texts": ["ticket.body"], "id": "n.id"},
+            "1.10",
+            "Hi",
+        ),
+        ('{"id": 1, "text": "Hi", "score": NaN}', {"carried": ["score"]}, "1", "Hi"),
+        ('{"state": ["Hi", "Ho"]}', {}, "null", ["Hi", "Ho"]),
+        ('id\ttext\n1\t"Broken" is what it says.\n', {}, '"1"', '"Broken" is what it says.'),
+        (
+            "id,date,Request,ANSWER\n1,today,Hi,Bye\n",
+            {"legacy": True},
+            '"1"',
+            {"request": "Hi", "answer": "Bye"},
+        ),
+        ('id,text\r\n1,"Hi\r\nHo"\r\n', {"legacy": True}, '"1"', "Hi\nHo"),
         ("id,Wortlaut\n1,Hi\n", {}, '"1"', "Hi"),
         ("id,image\n1,data:x\n", {}, '"1"', {"image": "data:x"}),
         ("Notes\ntext\nHi, you; all\n", {}, "null", "Hi, you; all"),
         ("Source;Helpdesk;March\nid;text;day\n1;Hi;2\n", {}, '"1"', "Hi"),
-        ("Source;Helpdesk\nsubject;body\nHi;Bye\n", {}, "null", {"subject": "Hi", "body": "Bye"}),
+        ("Team;Helpdesk\nid;Wortlaut;label\n1;Hi;2\n", {}, '"1"', "Hi"),
         ("Nr;Wortlaut;text\n01;Hi;no\n", {"texts": ["wortlaut"], "id": "nr"}, '"01"', "Hi"),
         (
             "id,text,note\n1,Hi,Bye\n",
@@ -154,7 +180,7 @@ def test_an_id_stays_as_it_was_written(read, id):
     ("content", "options", "message"),
     [
         (b"PK\x03\x04\x14\x00", {}, "workbook"),
-        (b"\x1f\x8b\x08\x00", {}, "gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0), {}, "unpack it"),
         ("\n", {}, "is empty"),
         ("1,Hello\n2,Bye\n", {}, "--text"),
         ("nr,wording,kind\n1,Hello,comment\n2,Bye,other\n", {}, "--text"),
@@ -163,15 +189,20 @@ def test_an_id_stays_as_it_was_written(read, id):
         (CLEAN, {"id": "key"}, "no column 'key'"),
         (CLEAN, {"questions": None}, "--questions"),
         (CLEAN, {"encoding": "utf-9"}, "Cannot read"),
+        ("id,text\n", {}, "no rows"),
+        ("id,image,comment\n1,a.png,Hi\n", {}, "'id', 'image', 'comment'. Name it, as in --text comment"),
+        ("Summary,Description\nHi,\n", {}, "'Summary', 'Description'.*--text"),
+        ("Tickets\nsubject,body\nHi,Bye\n", {}, "'subject', 'body'"),
+        ("Hello there\nBye\n", {}, "add a header"),
+        ('{"subject": "Hi"}\n' * 200 + '{"subject": "Hi", "body": "Ho"}', {}, "'subject', 'body'"),
+        (CLEAN, {"sheet": "Tickets"}, "not a workbook"),
+        (b"PAR1\x15", {}, "as Parquet"),
         ('{"id": 1, "text": "Hi"}', {"questions": None}, "--questions"),
-        ("id,text,Text\n1,a,b\n", {}, "more than one column"),
-        ("id\n1\n", {}, "no column of text"),
+        ("id,text,ID\n1,a,b\n", {}, "more than one column"),
+        ("id\n1\n", {}, "which column holds the text"),
         ('id,text\n1,a\n2,"open\n3,b\n', {}, "quote in the row on line 3"),
         ('id,text\n1,"open\n2,"b"\n', {}, "quote in the row on line 2"),
-        (CYRILLIC, {}, "--encoding"),
-        ('[{"text": "Hi"}]', {"name": "in.json"}, "JSON array"),
-        ('{\n "text": "Hi"\n}', {}, "indented JSON"),
-        ('[["id", "text"], [1, "Hi"]]', {"name": "in.json"}, "JSON array"),
+        ('[["id", "text"], [1, "Hi"]]', {"name": "in.json"}, "not a JSON object"),
         (CLEAN, {"carried": ["team"]}, "no column 'team'"),
     ],
 )
@@ -180,96 +211,92 @@ def test_an_unusable_file_is_refused_with_its_cause(read, content, options, mess
         read(content, **options)
 
 
-def numbered(row):
-    return "".join(f"{number},{row.format(number)}\n" for number in range(3))
+ROWS = [{"id": json.loads(id), "text": text} for _, id, text in EXPECTED]
 
 
 @pytest.mark.parametrize(
-    ("content", "guess", "prose"),
+    "content",
     [
-        ("id,title,body,state\n1,Crash,It stops at once,open\n", "state", "body"),
-        ("id,body,state\n1,It stops,in progress\n2,It is slow,closed\n", "state", "body"),
-        ("id,user,tweet\n1,bob,hello world\n", "user", "tweet"),
-        ("id,user,Wortlaut\n1,Bob Smith,Das Paket ist weg\n2,a@b.se,Wo bleibt es denn\n", "user", "Wortlaut"),
-        ("id,user,微博\n1,张三,我的包裹到现在还没有到\n", "user", "微博"),
-        ("id,source,subject,essay\n1,web,math,Two and two make four\n", "source", "essay"),
-        ("id,comment,remarks\n1,1,The parcel is late\n2,0,It came on time\n", "comment", "remarks"),
-        ("id,state,remarks\n" + "1,,\n" * 150 + "2,CA,The parcel is late\n", "state", "remarks"),
-        ('{"id": 1, "user": 77, "full_text": "The parcel is late"}', "user", "full_text"),
-        ('{"id": 1, "user": {"name": "Bob"}, "full_text": "The parcel is late"}', "user", "full_text"),
-        ("id,state,body\n" + numbered("Waiting for the customer,Parcel {} is late"), "state", "body"),
-        ("id,source,tweet\n" + numbered("<a href=x>Twitter for iPhone</a>,Off to {} now"), "source", "tweet"),
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2).encode("utf-16"),
+        json.dumps({name: {str(n): row[name] for n, row in enumerate(ROWS)} for name in ROWS[0]}),
     ],
-    ids=range(12),
+    ids=["an array", "indented", "by columns, as pandas writes"],
 )
-def test_a_guess_that_is_plainly_not_the_text_is_refused(read, content, guess, prose):
-    with pytest.raises(S1rtError, match=f"it is '{guess}'.* sentences in '{prose}'.*--text"):
-        read(content)
-    assert read(content, texts=[guess])
+def test_other_forms_of_json_read_as_the_same_table(read, content):
+    assert read(content, "in.json") == EXPECTED
+
+
+def workbook(**sheets):
+    with xlsxwriter.Workbook(content := io.BytesIO(), {"default_date_format": "yyyy-mm-dd"}) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for number, row in enumerate(rows, 2):
+                sheet.write_row(number, 1, row)
+    return content.getvalue()
+
+
+def test_a_workbook_is_read_from_the_sheet_that_has_the_table(read, tmp_path):
+    table = [
+        ["Tickets"],
+        [],
+        ["ID", "Text", "day"],
+        *([*row.values(), datetime.date(2026, 1, 2)] for row in ROWS),
+    ]
+    assert read(workbook(Empty=[], Notes=[["Made in March"]], Tickets=table), "in.xlsx") == EXPECTED
+    rows = InputRows.open(tmp_path / "in.xlsx", QUESTIONS, carried=["*"])
+    assert [(row.line, row.cells["day"]) for row in rows] == [(6, "2026-01-02"), (7, "2026-01-02")]
+    both = workbook(March=table, April=[["id", "text"], [7, 12]])
+    assert read(both, sheet="april") == [(1, "7", "12")]
+    for sheet, message in ((None, "'March', 'April'. Choose one with --sheet"), ("May", "no sheet 'May'")):
+        with pytest.raises(S1rtError, match=message):
+            read(both, sheet=sheet)
+
+
+def test_parquet_reads_as_the_same_table(read):
+    rows = [{"id": row["id"], "ticket": {"body": row["text"]}, "score": float("nan")} for row in ROWS]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content := io.BytesIO())
+    assert read(content.getvalue(), "in.parquet", texts=["ticket.body"], carried=["*"]) == EXPECTED
 
 
 @pytest.mark.parametrize(
-    ("content", "state"),
+    ("encoding", "text"),
     [
-        ("id,text,note\n1,ok,Checked by the night shift\n2,ok,Checked by the day shift\n", "ok"),
-        ("id,query,note\n1,shoes,Checked by the night shift\n", "shoes"),
-        ("id,state,note\n1,Refund please,Checked by the night shift\n", "Refund please"),
-        ("id,state,note\n1,Why?,Checked by the night shift\n", "Why?"),
-        ("id,state,note\n1,我要退款,Checked by the night shift\n", "我要退款"),
-        ("id|state|label\n1|Hi|greeting\n", "Hi"),
-        ("id,user,firm,time\n1,Hi,Acme Holding Group,2024-01-02 10:00:00 +01\n", "Hi"),
-        (
-            "id,text,note\n1,4111111111111111,Checked by the night shift\n2,,Left empty by them\n",
-            "4111111111111111",
-        ),
-        ("id,user,message,note\n1,bob,Hi,Checked by the night shift\n", {"user": "bob", "message": "Hi"}),
-        ('{"state": {"user": "Hi"}, "note": "Checked by the night shift"}', {"user": "Hi"}),
-        ('{"state": ["Hi", "Ho"]}', ["Hi", "Ho"]),
-        ('{"messages": [{"role": "user", "content": "Hi"}]}', [{"role": "user", "content": "Hi"}]),
-        ('{"id": 0, "body": "Hi", "replies": [{"body": "Ho"}]}', "Hi"),
-        ('{"body": "Hi", "tags": ["a"], "files": [{"size": 1}]}', "Hi"),
-        (
-            "id,state,comment\n" + numbered("My parcel {} is late,Checked by shift {{}}"),
-            "My parcel 0 is late",
-        ),
-        ("id,state,comment\n" + numbered("My parcel is late.,Checked by shift {}"), "My parcel is late."),
-        ('{"id": 1, "state": {"x_text": "Hi"}}', "Hi"),
-    ],
-    ids=range(17),
-)
-def test_short_texts_and_single_rows_are_not_doubted(read, content, state):
-    assert read(content)[0][2] == state
-
-
-@pytest.mark.parametrize(
-    "table",
-    [
-        {"data": [{"tweet": "Hi"}, {"tweet": "Ho"}]},
-        {"message": "ok", "result": {"rows": [{"id": 1, "text": "Hi"}]}},
-        {"text": ["Hi", "Ho"]},
-        {"id": {"0": 1, "1": 2}, "text": {"0": "Hi", "1": "Ho"}},
-        {"0": {"text": "Hi"}, "1": {"text": "Ho"}},
-        {"columns": ["id", "text"], "data": [[1, "Hi"], [2, "Ho"]]},
+        ("cp1250", "Michał Wałęsa czeka na paczkę już tydzień."),
+        ("cp1251", "Посылка опять задерживается."),
+        ("cp932", "荷物がまだ届いていません。"),
+        ("cp1252", "Die Rückgabe für „März“ fehlt."),
     ],
 )
-def test_a_whole_table_on_one_line_is_refused(read, table):
-    with pytest.raises(S1rtError, match="whole table on one line"):
-        read(json.dumps(table))
+def test_a_code_page_keeps_its_letters(read, caplog, encoding, text):
+    caplog.set_level("INFO", "s1rt")
+    assert read(f"id;text\r\n1;{text}\r\n".encode(encoding)) == [(1, '"1"', text)]
+    assert f"Encoding: {encoding}" in caplog.text
 
 
-def test_stray_quotes_in_a_single_column_are_announced(read, caplog):
-    assert len(read('text\n"Well, it broke\nIt is late\nI need a 12"\nThanks\n')) == 2
-    assert "stray quote on line 2 (to line 4)" in caplog.text
+@pytest.mark.parametrize("table", [{"data": [{"text": "Hi"}, {"text": "Ho"}]}, {"text": ["Hi", "Ho"]}])
+def test_a_whole_table_in_one_cell_is_not_taken_for_a_text(read, table):
+    assert "name it with --text" in read(json.dumps(table))[0][2]
 
 
-def test_values_that_are_column_names_do_not_make_a_second_header(read):
-    assert read("id,text,lang,type\n1,Halo,id,text\n") == [(1, '"1"', "Halo")]
+@pytest.mark.parametrize("options", [{}, {"texts": ["text"], "id": "id"}])
+def test_values_that_are_column_names_do_not_make_a_second_header(read, options):
+    rows = read("id,text,lang,type\nxkq,Halo,id,text\nabc,Hi,en,text\n", **options)
+    assert rows == [(1, '"xkq"', "Halo"), (2, '"abc"', "Hi")]
 
 
-def test_guesses_are_announced(read, caplog):
-    assert len(read('id,text\n1,"open\n2,café\n3,12"\n'.encode("cp1252"))) == 1
-    assert "stray quote on line 2" in caplog.text
-    assert "read as Windows-1252" in caplog.text
+def test_repeated_and_unnamed_columns_are_all_kept(tmp_path):
+    (path := tmp_path / "in.csv").write_text("id,Labels,,Labels,text\n1,refund,x,urgent,Hi\n")
+    cells = [next(iter(InputRows.open(path, QUESTIONS, carried=[name]))).cells for name in ("Labels", "*")]
+    assert cells[0] == {"Labels": "refund", "Labels (2)": "urgent"}
+    assert cells[1] == cells[0] | {"column 3": "x", "text": "Hi"}
+
+
+def test_stray_quotes_join_no_lines_of_tsv_and_are_announced_in_csv(read, caplog):
+    assert [row[2] for row in read('id\ttext\n1\t"open\n2\tb\n3\t12"\n')] == ['"open', "b", '12"']
+    assert (
+        len(read('id,text\n1,"open\n2,b\n3,12"\n')) == 1 and "line 2 holds what look like rows" in caplog.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -277,7 +304,7 @@ def test_guesses_are_announced(read, caplog):
     [(b"2,caf\xe9", "not UTF-8"), (b"2,one, two", "more cells"), (b"2, ", "no text"), (b"2", "no text")],
 )
 def test_a_bad_row_of_csv_keeps_its_id_and_spares_the_others(read, line, message):
-    first, bad, last = read("id,text\n1,é\n".encode() + line + b"\n3,c\n")
+    first, bad, last = read("id,text\n1,é\n".encode() + line + b"\n3,c\n", encoding="utf-8")
     assert (first, bad[:2], last) == ((1, '"1"', "é"), (2, '"2"'), (3, '"3"', "c"))
     assert message in bad[2]
 
@@ -288,25 +315,23 @@ def test_a_bad_row_of_csv_keeps_its_id_and_spares_the_others(read, line, message
         (b'{"text": "\xff"}', "not UTF-8"),
         (b'{"text": ', "not JSON"),
         (b"[1]", "not a JSON object"),
-        (b'{"id": NaN, "text": "b"}', "finite"),
+        (b'{"text": NaN}', "no text"),
+        (b'{"text": "b", "Text": "c"}', "only in their case"),
         (b'{"id": "\\ud800", "text": "b"}', "surrogate"),
-        (b'{"text": ' + b"[" * 70 + b"]" * 70 + b"}", "nested"),
         (b'{"label": "b"}', "no text"),
-        (b'{"text": "' + b"b" * 999 + b'"}', "characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_line_of_json_spares_the_others(read, monkeypatch, line, message):
-    monkeypatch.setattr(text_file, "MAX_LINE", 200)
+def test_a_bad_line_of_json_spares_the_others(read, line, message):
     first, bad, last = read(b'{"text": "a"}\n' + line + b'\n{"text": "c"}\n')
     assert (first, bad[:2], last) == ((1, "null", "a"), (2, "null"), (3, "null", "c"))
     assert message in bad[2]
 
 
-def test_damaged_utf_16_costs_one_row(read):
-    rows = read("id,text\n1,\ud800a\n2,b\n".encode("utf-16", "surrogatepass"))
-    assert "not UTF-16" in rows[0][2]
-    assert rows[1] == (2, '"2"', "b")
+def test_an_endless_line_is_refused(read, monkeypatch):
+    monkeypatch.setattr(text_file, "MAX_LINE", 200)
+    with pytest.raises(S1rtError, match=r"Line 2 of .* has over 200 characters"):
+        read(f"text\n{'a' * 999}\n")
 
 
 def test_a_cell_may_be_longer_than_pythons_default_limit(read):
@@ -326,7 +351,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     (path := tmp_path / "in.csv").write_text("id,text\n" + f"1,{'a' * 2000}\n" * 4000)
     tracemalloc.start()
     try:
-        assert sum(1 for _ in InputRows.open(path, QUESTIONS)) == 4000
+        assert sum(1 for _ in InputRows.open(path, QUESTIONS, encoding="utf-8")) == 4000
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
     finally:
         tracemalloc.stop()

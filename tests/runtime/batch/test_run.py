@@ -1,5 +1,6 @@
 import base64
 import csv
+import errno
 import io
 import itertools
 import json
@@ -7,7 +8,9 @@ import re
 import signal
 import threading
 
+import pyarrow.parquet
 import pytest
+import python_calamine
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -16,6 +19,7 @@ import s1rt
 from s1rt.cli import console, main
 from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.batch.answering import IN_FLIGHT, answer_rows
+from s1rt.runtime.batch.output import OutputFile
 from s1rt.runtime.batch.rows import InputRows, Row
 from tests.support import batches
 from tests.support.texts import ANY_TEXT
@@ -71,15 +75,16 @@ COLUMNS = st.sampled_from([["text"], ["state"], ["title", "body"], ["prompt", "c
 @settings(derandomize=True, max_examples=25, deadline=None, database=None)
 @given(COLUMNS.flatmap(lambda names: st.fixed_dictionaries(dict.fromkeys(names, CELL))), st.booleans())
 @example({"text": '{"user": "I am Nora Lind", "answer": "ok"}'}, True)
+@example({"text": "It is late.\r\n\r\nI am Nora Lind"}, True)
 @example({"user": '{"answer": "Nora"}', "answer": "Lind"}, False)
 def test_each_span_slices_its_cell_and_at_threshold_0_no_word_survives(vela, tmp_path_factory, cells, as_csv):
     with (path := tmp_path_factory.getbasetemp() / "spans").open("w", encoding="utf-8", newline="") as file:
-        if as_csv:  # in which a line break is one character, and a line may start with a byte order mark
-            assume(not re.search("[\r\ufeff]", "".join(cells.values())))
+        if as_csv:  # in which a line may start with a byte order mark
+            assume("\ufeff" not in "".join(cells.values()))
             csv.writer(file).writerows([["id", *cells], [1, *cells.values()]])
         else:
             json.dump(cells, file, ensure_ascii=False)
-    [line] = answer_rows(vela, InputRows.open(path, WORDS))
+    [line] = answer_rows(vela, InputRows.open(path, WORDS, texts=[*cells], encoding="utf-8"))
     left = {name: list(cell) for name, cell in cells.items()}
     for span in json.loads(line)["spans"]["words"]:
         [name] = [span["input"]] if len(cells) > 1 else cells
@@ -176,6 +181,51 @@ def test_csv_carries_columns_along_and_resumes(run, vela, tmp_path):
         ("2", "", "", ""),
     ]
     assert len(found) == 3
+
+
+def cells_of(path):
+    if path.suffix == ".parquet":
+        return pyarrow.parquet.read_table(path).to_pylist()
+    if path.suffix == ".csv":
+        return list(csv.DictReader(path.read_text("utf-8-sig").splitlines(), delimiter=";"))
+    names, *rows = (
+        python_calamine.load_workbook(path, load_merged_cells=False).get_sheet_by_index(0).to_python()
+    )
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.xlsx", "out.parquet"])
+def test_every_table_keeps_its_cells_and_resumes_after_a_failed_write(run, vela, tmp_path, monkeypatch, name):
+    def failing(self, line, write=OutputFile.write):
+        if self.tally.rows == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(self, line)
+
+    (tmp_path / "in.csv").write_text("id;text;note\n007;Hi;=1+1\n008;Ho;b\n009;Late;c\n")
+    questions = batches.QUESTIONS | {"late": {"type": "noul", "threshold": 0.999}}
+    (tmp_path / "questions.json").write_text(json.dumps(questions))
+    command = "in.csv", "--questions", "questions.json", "--keep", "*", "-o", name
+    with monkeypatch.context() as patch:
+        patch.setattr(OutputFile, "write", failing)
+        status, log = run(*command)
+    assert (status, f"Cannot write {name}: No space" in log, "same command" in log) == (2, True, True)
+    assert "Resuming: 2 of 3" in run(*command)[1]
+
+    first, *_ = rows = cells_of(tmp_path / name)
+    assert [(row["id"], row["text"]) for row in rows] == [("007", "Hi"), ("008", "Ho"), ("009", "Late")]
+    assert (first["note"], first["late.choice"]) == ("'=1+1" if "csv" in name else "=1+1", "no")
+    expected = max(vela.system_one("Hi", questions)["answers"]["team"]["probabilities"].values())
+    assert float(str(first["team.probability"]).replace(",", ".")) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_workbook_that_someone_has_made_or_edited_is_left_alone(run, tmp_path):
+    (tmp_path / "in.csv").write_text("text\nHi\n")
+    command, output = ("in.csv", "--questions", "questions.json", "-o", "out.xlsx"), tmp_path / "out.xlsx"
+    output.write_text("mine")
+    assert (run(*command)[0], run(*command, "--format", "csv")[0], output.read_text()) == (2, 2, "mine")
+    assert run(*command, "--overwrite")[0] == 0 and len(cells_of(output)) == 1
+    output.write_text("edited")
+    assert (run(*command)[0], output.read_text()) == (0, "edited")
 
 
 STUCK_AT_ROW_3 = """

@@ -1,4 +1,4 @@
-"""What the readers of CSV and JSON Lines have in common."""
+"""What every reader gives."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -6,15 +6,13 @@ from typing import Protocol
 
 from s1rt.runtime.files.text import Json
 
-SAMPLE = 100
-"""The rows at the start of a file from which its columns are told."""
-
 
 @dataclass(frozen=True)
 class Record:
     """A row that is not empty, by column."""
 
     line: int
+    """In a workbook, its row. In a JSON array or Parquet, its place, from 1."""
     values: Json = field(default_factory=dict)
     fault: str | None = None
     """Why it cannot be answered. `values` then hold whatever could be read."""
@@ -23,8 +21,10 @@ class Record:
 
 
 class Table(Protocol):
+    """It holds no rows, so that it can be sent to another process."""
+
     @property
-    def names(self) -> tuple[str, ...]:
-        """The columns, as the file spells them."""
+    def spelling(self) -> str:
+        """What else decides how the file is read: its encoding, or the sheet."""
 
     def records(self) -> Iterator[Record]: ...
