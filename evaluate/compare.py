@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -14,11 +14,13 @@ from s1rt.evaluate.intervals import wilson
 from s1rt.evaluate.label_values import LabelledQuestion, questions_of
 from s1rt.evaluate.labels import Label, LabelCounts, LabelledRows
 from s1rt.evaluate.ledger import Ledger, judged_metrics, paired
-from s1rt.evaluate.limits import limit_on
+from s1rt.evaluate.limits import Rule, limit_on
 from s1rt.evaluate.results import Comparison, Limit, Movement, QuestionChanges, Run, Transition
+from s1rt.runtime.batch.columns import listed
 from s1rt.runtime.batch.model_choice import ModelChoice
 from s1rt.runtime.batch.rows import Row
 from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.loading import open_planner
 from s1rt.scoring.outcomes import Difference, Outcome, difference
 from s1rt.scoring.tallies import tally
@@ -38,7 +40,7 @@ def compare(
     new: ModelChoice,
     input: LabelledRows,
     progress: Callable[[str], AbstractContextManager[Progress]],
-    max_changed: float | None = None,
+    max_changed: Sequence[Rule] = (),
     max_accuracy_loss: float | None = None,
     max_refused: float = 0,
 ) -> Comparison:
@@ -46,6 +48,7 @@ def compare(
     for choice in (old, new):
         open_planner(Bundle.open(choice.bundle), **choice.options)
     counts = LabelCounts.of(input, needs_labels=max_accuracy_loss is not None)
+    _require_asked({rule.place for rule in max_changed if rule.place}, input)
 
     def record(side: str, choice: ModelChoice, answers: TemporaryList[_RowResult]) -> Run:
         with progress(side) as show:
@@ -84,6 +87,15 @@ def compare(
     return replace(comparison, limits=tuple(limits))
 
 
+def _require_asked(names: set[str], input: LabelledRows) -> None:
+    asked = {name: None for row in input.rows for name in input.questions(row)} if names else {}
+    if unknown := names.difference(asked):
+        raise S1rtError(
+            f"--max-changed is set for {listed(sorted(unknown))}, which no row asks. "
+            f"The questions: {listed(asked) or 'none'}."
+        )
+
+
 def _row_result(input: LabelledRows, answer: DecidedRow) -> _RowResult:
     decisions = answer.decisions()
     questions, outcomes = questions_of(decisions), {name: outcome_of(d) for name, d in decisions.items()}
@@ -101,10 +113,11 @@ def _add_row(cards: Mapping[str, "_QuestionTally"], row: Row, was: _RowResult, n
 
 
 def _limits(
-    found: Comparison, input: LabelledRows, max_changed: float | None, max_loss: float | None
+    found: Comparison, input: LabelledRows, max_changed: Sequence[Rule], max_loss: float | None
 ) -> Iterator[Limit]:
-    if max_changed is not None:
-        yield limit_on("changed_fraction", "maximum", max_changed, found.changed_fraction)
+    shares = {name: q.metrics["changed_fraction"].value for name, q in found.questions.items()}
+    for rule in max_changed:
+        yield rule.applied(rule.place, shares.get(rule.place) if rule.place else found.changed_fraction)
     for name, question in found.questions.items():
         if max_loss is None or not (pair := question.labelled):
             continue

@@ -1,4 +1,4 @@
-"""Minimums and maximums on the metrics of an evaluation."""
+"""Minimums and maximums on the metrics of an evaluation or a comparison."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -35,10 +35,7 @@ class Rule:
     def parse(cls, text: str, bound: Bound) -> "Rule":
         name, _, number = text.rpartition("=")
         place, _, metric = name.strip().rpartition(".")
-        try:
-            limit = float(number)
-        except ValueError:
-            limit = math.nan
+        limit = _float_or_nan(number)
         if not name or not 0 <= limit < math.inf:
             raise S1rtError(f"A {bound} is written as accuracy=0.9 or QUESTION.f1=0.85, not {text!r}.")
         if metric not in METRICS:
@@ -46,6 +43,20 @@ class Rule:
         if limit > 1 and metric not in (*COUNTS, "log_loss", "brier", "level_error"):
             raise S1rtError(f"{metric} runs from 0 to 1, so {text!r} cannot be a {bound}.")
         return cls(place, metric, bound, limit)
+
+    @classmethod
+    def parse_changes(cls, text: str) -> "Rule":
+        """Read `[QUESTION=]FRACTION`. With no question, it limits the share of all decisions that change."""
+        question, equals, number = text.rpartition("=")
+        limit = _float_or_nan(number)
+        if (equals and not question) or not 0 <= limit <= 1:
+            raise S1rtError(
+                f"--max-changed takes a fraction from 0 to 1, as 0.02 or QUESTION=0.01, not {text!r}."
+            )
+        return cls(question, "changed_fraction", "maximum", limit)
+
+    def applied(self, place: str, value: float | None) -> Limit:
+        return limit_on(f"{place}.{self.metric}" if place else self.metric, self.bound, self.limit, value)
 
     def require_question(self, questions: Collection[str]) -> None:
         if self.place and not any(f"{self.place}.".startswith(f"{name}.") for name in questions):
@@ -61,7 +72,7 @@ def check_limits(rules: Sequence[Rule], evaluation: Evaluation) -> tuple[Limit, 
     if evaluation.refused and not allowed:
         rules = [*rules, Rule("", "refused", "maximum", 0)]
     return tuple(
-        limit_on(f"{place}.{rule.metric}" if place else rule.metric, rule.bound, rule.limit, value)
+        rule.applied(place, value)
         for rule in rules
         for place, value in list(_values(rule, evaluation)) or [(rule.place, None)]
     )
@@ -81,3 +92,10 @@ def _places(evaluation: Evaluation, with_labels: bool) -> Mapping[str, Metrics]:
     questions = evaluation.questions.items()
     labels = {f"{name}.{label}": own.metrics for name, q in questions for label, own in q.labels.items()}
     return (labels if with_labels else {}) | {name: scores.metrics for name, scores in questions}
+
+
+def _float_or_nan(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -23,7 +23,11 @@ def compare(
         Argument(help="What `s1rt batch` reads, with or without labels. - reads stdin.", show_default=False),
     ],
     max_changed: Annotated[
-        float | None, Option(min=0, max=1, metavar="FRACTION", help="Fail if more of the decisions change.")
+        list[str] | None,
+        Option(
+            metavar="[QUESTION=]FRACTION",
+            help="Fail if more of all decisions change, or of one question's. Can be repeated.",
+        ),
     ] = None,
     max_accuracy_loss: Annotated[
         float | None,
@@ -67,9 +71,10 @@ def compare(
     rule = Rule.parse(maximum or "refused=0", "maximum")
     if (rule.place, rule.metric) != ("", "refused"):
         raise S1rtError("Here --max takes only refused=N. See --max-changed and --max-accuracy-loss.")
+    changes = [Rule.parse_changes(each) for each in max_changed or ()]
     chosen = options.family_options(overflow=overflow)
     before = ModelChoice(old, old_backend or backend, chosen, device, old_precision or precision, threads)
     after = ModelChoice(new, new_backend or backend, chosen, device, new_precision or precision, threads)
     with evaluation.labelled_rows(traffic, questions, preset, label, text, id, encoding) as rows:
-        found = compare(before, after, rows, row_progress, max_changed, max_accuracy_loss, rule.limit)
+        found = compare(before, after, rows, row_progress, changes, max_accuracy_loss, rule.limit)
     evaluation.show(comparison_report(found), report, as_json)

@@ -97,7 +97,7 @@ def test_a_gate_on_labels_that_neither_side_answered_fails(capfd, tmp_path):
     assert (limit["name"], limit["value"]) == ("q.accuracy_loss", None)
 
 
-def test_lost_spans_count_where_no_row_was_wholly_right(capfd, answered, tmp_path):
+def test_lost_spans_count_where_no_row_was_wholly_right(capfd, answered, no_spans, tmp_path):
     lines = [
         {
             "state": line["state"],
@@ -108,8 +108,7 @@ def test_lost_spans_count_where_no_row_was_wholly_right(capfd, answered, tmp_pat
         if response["spans"]["pii"]
     ]
     path = write_lines(tmp_path / "l.jsonl", lines[:10])
-    new = write_recalibrated(Bundle.open(VELA), FittedSettings({}, {"pii": 0.999}), tmp_path / "new").folder
-    result = found(capfd, "compare", VELA, new, path, "--max-accuracy-loss", 0.1, status=1)
+    result = found(capfd, "compare", VELA, no_spans, path, "--max-accuracy-loss", 0.1, status=1)
     pair = result["questions"]["pii"]["labelled"]
     assert (pair["fixed"], pair["broken"], pair["verdict"]) == (0, 0, "worse")
     losses = {limit["name"]: limit["value"] for limit in result["limits"]}
@@ -122,3 +121,40 @@ def test_a_question_of_the_traffic_gives_a_ci_runner_no_command(capfd, tmp_path)
     out = run(capfd, "compare", VELA, VELA, path, "--backend", "cpu").out
     assert r"  \x3a:error::a" in out
     assert r"b \x23#[error]c" in out
+
+
+@pytest.fixture
+def no_spans(tmp_path):
+    return write_recalibrated(Bundle.open(VELA), FittedSettings({}, {"pii": 0.999}), tmp_path / "new").folder
+
+
+def test_a_limit_on_one_question_sees_what_the_pooled_one_misses(capfd, answered, few, no_spans):
+    changed = sum(bool(response["spans"]["pii"]) for _, response in answered[:8])
+    options = [f"--max-changed={limit}" for limit in ("0.2", "pii=0.2", "team=0")]
+    limits = found(capfd, "compare", VELA, no_spans, few, *options, status=1)["limits"]
+    assert [(each["name"], each["value"], each["passed"]) for each in limits] == [
+        ("changed_fraction", changed / 40, True),
+        ("pii.changed_fraction", changed / 8, False),
+        ("team.changed_fraction", 0, True),
+    ]
+
+
+def test_a_limit_on_a_question_that_neither_side_answered_fails(capfd, tmp_path):
+    line = {"state": " ", "questions": {"a.b=c": {"type": "noul", "instructions": "?"}}}
+    path = write_lines(tmp_path / "l.jsonl", [line])
+    limit, _ = found(capfd, "compare", VELA, VELA, path, "--max-changed", "a.b=c=1", status=1)["limits"]
+    assert (limit["name"], limit["value"], limit["passed"]) == ("a.b=c.changed_fraction", None, False)
+
+
+@pytest.mark.parametrize(
+    ("limit", "cause"),
+    [
+        ("taem=0.1", "'taem', which no row asks. The questions: 'team', 'urgent', 'level', 'tags', 'pii'."),
+        ("team.a=0.1", "'team.a', which no row asks"),
+        *((limit, "from 0 to 1") for limit in ("team", "team=", "=0.1", "team=2", "-0.1", "nan", "2%")),
+    ],
+)
+def test_a_bad_limit_on_changes_stops_before_a_model_runs(capfd, few, limit, cause):
+    result = run(capfd, "compare", VELA, VELA, few, f"--max-changed={limit}")
+    assert (result.status, result.out) == (2, "")
+    assert cause in result.err and "Rows" not in result.err
