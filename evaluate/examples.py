@@ -4,7 +4,7 @@ import heapq
 import json
 from collections.abc import Callable
 
-from s1rt.evaluate.results import Example
+from s1rt.evaluate.results import Example, number
 from s1rt.runtime.batch.rows import Row
 from s1rt.scoring.outcomes import MarkedSpan, Outcome
 
@@ -56,7 +56,7 @@ def described(outcome: Outcome | None) -> str:
     """Name what was picked, with its probability if it is one option."""
     if outcome is None or len(outcome.picked) != 1:
         return named(outcome)
-    return f"{named(outcome)} ({outcome.probabilities[outcome.names.index(outcome.picked[0])]:.3f})"
+    return f"{named(outcome)} ({number(outcome.probabilities[outcome.names.index(outcome.picked[0])])})"
 
 
 def counted_spans(count: int) -> str:

@@ -1,9 +1,23 @@
 """What `evaluate`, `compare` and `calibrate` found. The reports are made from this alone."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from s1rt.scoring.outcomes import MarkedSpan
+
+
+def number(value: float | None, sign: str = "", digits: int = 3) -> str:
+    """Write a number as every report does: to three significant digits, with an exponent below 0.0001.
+
+    A count is written in full, and a dash stands for an undefined value. A `sign` of "+" marks gains.
+    """
+    if value is None or math.isnan(value):
+        return "\u2013"
+    if isinstance(value, int) or value == 0:
+        return f"{int(value):,}"
+    mantissa, _, exponent = f"{value:{sign}#.{digits}g}".partition("e")
+    return f"{mantissa}e{int(exponent)}" if exponent else mantissa.removesuffix(".")
 
 
 @dataclass(frozen=True)

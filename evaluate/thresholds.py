@@ -7,7 +7,7 @@ import numpy as np
 
 from s1rt.evaluate.deciding import outcome_of
 from s1rt.evaluate.intervals import Z, wilson
-from s1rt.evaluate.results import Fit
+from s1rt.evaluate.results import Fit, number
 from s1rt.evaluate.temperatures import FEWEST_ANSWERS
 from s1rt.runtime.plan import Decision, SpanDecision
 from s1rt.scoring.arrays import Array, Doubles
@@ -90,7 +90,7 @@ class ThresholdData:
         merits = found["f1"] if recall is None else found["precision"] * (found["recall"] >= recall)
         if not merits.any():
             return replace(
-                declined, reason=f"The best recall at any threshold is {found['recall'].max():.3f}."
+                declined, reason=f"The best recall at any threshold is {number(found['recall'].max())}."
             )
         ties = np.flatnonzero(merits == merits.max())
         best = ties[len(ties) // 2]  # which has the most room on both sides
@@ -104,12 +104,12 @@ class ThresholdData:
         if best == -1:
             return replace(fit, status="kept", reason="No other does clearly better.")
         held_out = shares(*self._counts[1][:, [-1, best]])
-        figures = ", ".join(f"{name} {old:.3f} to {new:.3f}" for name, (old, new) in held_out.items())
+        figures = ", ".join(f"{name} {number(old)} to {number(new)}" for name, (old, new) in held_out.items())
         return replace(
             fit,
             new=float(_CANDIDATES[best]),
             status="fitted" if self.stored else "advised",
-            reason=f"Held out: {figures.replace('nan', 'undefined')}.",
+            reason=f"Held out: {figures}.",
         )
 
 

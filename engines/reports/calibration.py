@@ -6,13 +6,12 @@ from s1rt.engines.reports.evaluation import (
     count,
     document_of,
     estimated,
-    figure,
     paired_table,
     run_notes,
     title_of,
 )
 from s1rt.engines.reports.text import counted
-from s1rt.evaluate.results import CalibrationResult, Estimate, Fit, Paired
+from s1rt.evaluate.results import CalibrationResult, Estimate, Fit, Paired, number
 
 _SHOWN = ("log_loss", "calibration_error", "precision", "recall", "f1")
 _ADVICE = (
@@ -85,9 +84,9 @@ def calibration_report(found: CalibrationResult) -> Document:
 
 
 def _row(name: str, fit: Fit) -> list[Cell]:
-    before = Cell("varies" if fit.old is None else figure(fit.old))
+    before = Cell("varies" if fit.old is None else number(fit.old))
     return [Cell(name), count(fit.rows), before, estimated(Estimate(fit.new, fit.interval)), Cell(fit.status)]
 
 
 def _step(pair: Paired, metric: str) -> Cell:
-    return Cell(f"{figure(pair.old[metric].value)} to {figure(pair.new[metric].value)}")
+    return Cell(f"{number(pair.old[metric].value)} to {number(pair.new[metric].value)}")

@@ -7,13 +7,12 @@ from s1rt.engines.reports.evaluation import (
     count,
     document_of,
     estimated,
-    figure,
     paired_table,
     run_notes,
     speed_table,
 )
-from s1rt.engines.reports.text import counted, number
-from s1rt.evaluate.results import Comparison, Paired, QuestionChanges
+from s1rt.engines.reports.text import counted
+from s1rt.evaluate.results import Comparison, Paired, QuestionChanges, number
 
 
 def comparison_report(found: Comparison) -> Document:
@@ -63,7 +62,7 @@ def comparison_report(found: Comparison) -> Document:
 
 
 def _moved(name: str, q: QuestionChanges) -> list[Cell]:
-    moves = map(number, (q.movement.mean, q.movement.largest)) if q.movement else [figure(None)] * 2
+    moves = map(number, (q.movement.mean, q.movement.largest) if q.movement else (None, None))
     share = estimated(q.metrics["changed_fraction"])
     return [Cell(name, q.kind), count(q.rows), count(q.changed), share, *map(Cell, moves)]
 
@@ -73,7 +72,7 @@ def _judged(name: str, pair: Paired) -> list[Cell]:
         Cell(name),
         count(pair.fixed),
         count(pair.broken),
-        *(Cell(figure(side["accuracy"].value)) for side in (pair.old, pair.new)),
+        *(Cell(number(side["accuracy"].value)) for side in (pair.old, pair.new)),
         *(estimated(pair.difference[metric], "+") for metric in ("accuracy", "f1")),
         Cell(
             pair.verdict,

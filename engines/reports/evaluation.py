@@ -7,7 +7,7 @@ import msgspec
 
 from s1rt.engines.reports.document import HEADER, PAGE, Cell, Document, Table, TestCase
 from s1rt.engines.reports.text import counted, duration
-from s1rt.evaluate.results import Confusion, Estimate, Example, Limit, Paired, Run
+from s1rt.evaluate.results import Confusion, Estimate, Example, Limit, Paired, Run, number
 from s1rt.runtime.files.text import Json
 
 _INTERVALS = "Figures beside a value are 95% intervals. A dash marks what is undefined on these rows."
@@ -96,19 +96,16 @@ def document_of(
     )
 
 
-def figure(value: float | None, sign: str = "") -> str:
-    return "\u2013" if value is None else f"{value:{sign}.3f}"
-
-
 def estimated(estimate: Estimate | None, sign: str = "") -> Cell:
     if estimate is None:
         return Cell("")
-    ends = (figure(end, sign=sign) for end in estimate.interval or ())
-    return Cell(figure(estimate.value, sign=sign), " to ".join(ends))
+    return Cell(
+        number(estimate.value, sign), " to ".join(number(end, sign) for end in estimate.interval or ())
+    )
 
 
 def count(value: int) -> Cell:
-    return Cell(f"{value:,}")
+    return Cell(number(value))
 
 
 def title_of(metric: str) -> str:
@@ -143,7 +140,7 @@ def speed_table(runs: dict[str, Run]) -> Table:
                 Cell,
                 (side, f"{run.backend}, {run.precision}", duration(run.load_seconds), duration(run.seconds)),
             ),
-            Cell(f"{run.rows_per_second:,.2f}"),
+            Cell(number(round(rate) if (rate := run.rows_per_second) >= 100 else rate)),
             count(run.refused),
             count(run.truncated),
         ]
@@ -153,18 +150,28 @@ def speed_table(runs: dict[str, Run]) -> Table:
     return Table("Speed, from one run of each", header, rows)
 
 
+def _limit_figures(limit: Limit) -> tuple[str, str]:
+    """Write a limit and its value, with more digits if rounding would change the limit or hide a miss."""
+    bound, value = limit.limit, limit.value
+    if isinstance(value, int) and bound == int(bound):
+        bound = int(bound)
+    for digits in range(3, 18):
+        written = number(bound, digits=digits), number(value, digits=digits)
+        if float(f"{bound:.{digits}g}") == bound and (limit.passed or written[0] != written[1]):
+            break
+    return written
+
+
 def _limit_row(limit: Limit) -> list[Cell]:
-    value = figure(None) if limit.value is None else f"{limit.value:g}"
     missed = Cell("missed", "undefined" if limit.value is None else "", "failed")
     result = Cell("met", tone="passed") if limit.passed else missed
-    return [*map(Cell, (limit.name, limit.bound, f"{limit.limit:g}", value)), result]
+    return [*map(Cell, (limit.name, limit.bound, *_limit_figures(limit))), result]
 
 
 def _limit_test(command: str, limit: Limit) -> TestCase:
-    failure = (
-        None if limit.passed else "It is undefined." if limit.value is None else f"It is {limit.value:g}."
-    )
-    return TestCase("limits", f"s1rt.{command}", f"{limit.name}: {limit.bound} {limit.limit:g}", failure)
+    value = "undefined" if limit.value is None else _limit_figures(limit)[1]
+    name = f"{limit.name}: {limit.bound} {limit.limit:g}"
+    return TestCase("limits", f"s1rt.{command}", name, None if limit.passed else f"It is {value}.")
 
 
 def _flattened(result: object) -> Json:

@@ -12,7 +12,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from rich.cells import cell_len
 
 from s1rt.engines.reports.document import FORMAT, PAGE, Cell, Document, Table
-from s1rt.engines.reports.text import counted, duration, excerpt, number, printable, split_commands
+from s1rt.engines.reports.text import counted, duration, excerpt, printable, split_commands
+from s1rt.evaluate.results import number
 
 # GitHub drops a summary of more than 1 MiB.
 _MOST_ROWS, _MOST_ITEMS, _MOST_CHARACTERS = 50, 10, 500

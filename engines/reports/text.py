@@ -11,14 +11,6 @@ _QUOTED_COMMAND = re.compile(r"(?<![^ ])`((?:s1rt |--)[a-z0-9 -]*[a-z0-9])`(?!`)
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
-def number(value: float) -> str:
-    """Three significant digits."""
-    if value == 0 or 0.01 <= value < 999:
-        return f"{value:.3g}"
-    digits, exponent = f"{value:.2e}".split("e")
-    return f"{digits}e{int(exponent)}"
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

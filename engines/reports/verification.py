@@ -17,8 +17,9 @@ from s1rt.engines.reports.polygraphy_files import (
     write_notice,
     write_polygraphy_files,
 )
-from s1rt.engines.reports.text import counted, number
+from s1rt.engines.reports.text import counted
 from s1rt.engines.verify.results import Check, Evidence, Measure, Target, Verification
+from s1rt.evaluate.results import number
 from s1rt.runtime.files.text import Json
 
 Status = Literal["passed", "failed", "skipped"]

@@ -4,12 +4,16 @@ from xml.etree import ElementTree
 
 import pytest
 
+from s1rt.engines.reports.evaluation import document_of
+from s1rt.evaluate.limits import limit_on
+from s1rt.evaluate.results import Run
 from tests.support.bundles import FIXTURES
 from tests.support.commands import run
 from tests.support.labelled import write_lines
 
 VELA = FIXTURES / "format-1"
 HOSTILE = "<script>|`[a](b)\x1b[2J{{7*7}}"
+RUN = Run("tuned", "vela", "0" * 64, "cpu", "fp32", "a CPU", 1, 0, 0, (), 1.0, 1.0, 1.0)
 
 
 @pytest.mark.parametrize(
@@ -64,3 +68,20 @@ def test_a_missed_limit_shows_in_every_format_and_users_text_stays_text(
 
     assert run(capfd, *command, tmp_path / "absent.jsonl", "--report", tmp_path).status == 2
     assert [path.name for path in tmp_path.iterdir()] == ["l.jsonl"]  # no old verdict is left
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "written"),
+    [
+        (0.02, 1 / 120, ["0.0200", "0.00833"]),
+        (0.9, 0.89996, ["0.90000", "0.89996"]),
+        (0.9995, 1.0, ["0.9995", "1.000"]),
+        (1500.0, 1200, ["1,500", "1,200"]),
+    ],
+)
+def test_rounding_changes_no_limit_and_hides_no_miss(limit, value, written):
+    words = dict.fromkeys(("command", "headline", "subject", "verdict"), "")
+    empty = dict.fromkeys(("tables", "sections", "notes"), ())
+    limits = [limit_on("m", "minimum", limit, value)]
+    document = document_of(**words, **empty, passed=True, limits=limits, runs={"Model": RUN}, result=RUN)
+    assert [cell.text for cell in document.tables[0].rows[0][2:4]] == written

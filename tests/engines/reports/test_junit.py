@@ -24,7 +24,7 @@ def test_a_failure_has_its_place_and_its_numbers():
     root = fromstring(as_junit(failing()))
     assert counts(root) == [9, 3, 1]
     failure = root.find(".//testcase[@classname='s1rt.bf16'][@name='states: stage1']/failure")
-    assert failure.text == "too far in signals\nlargest error 0.9 against a gate of 0.08"
+    assert failure.text == "too far in signals\nlargest error 0.900 against a gate of 0.0800"
     assert "stage1, in bf16" in root.find(".//testcase[@name='verdict']/failure").get("message")
 
 

@@ -44,7 +44,7 @@ def test_a_failure_names_the_first_failing_stage():
 
 def test_the_page_has_the_cache_hits_the_memory_the_times_and_the_commands():
     text = Page(passing(), ["polygraphy run 'a b'"]).text
-    assert "stage0 states cached 0 / 2.00e-4" in text
+    assert "stage0 states cached 0 / 0.000200" in text
     assert "10.5 GB of an RTX 4090\u2019s 25.8 GB, at 8,192 tokens" in text
     assert "first result after 1.25 s" in text
     assert "run fp32 cached 1.50 s" in text

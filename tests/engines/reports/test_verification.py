@@ -2,9 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from s1rt.engines.reports.text import number, printable
+from s1rt.engines.reports.text import printable
 from s1rt.engines.reports.verification import by_target, gpu_evidence, verdict
 from s1rt.engines.verify.results import Check, Evidence, Target
+from s1rt.evaluate.results import number
 from s1rt.store.qualification import Qualification
 from tests.support.verifications import TARGETS, failing, passing
 
@@ -52,8 +53,10 @@ def test_the_verdict_counts_checks_and_cases():
 
 
 def test_numbers_keep_three_digits():
-    values = (0.0, 3.456e-7, 0.0123456, 12.0, 999.9, 2e30)
-    assert [number(value) for value in values] == ["0", "3.46e-7", "0.0123", "12", "1.00e3", "2.00e30"]
+    values = (0.0, -0.0, 3.456e-7, 9.25e-3, 1 / 120, 0.871671, 1.0, 123.0, 999.9, 2e30, 1200, None)
+    written = "0 0 3.46e-7 0.00925 0.00833 0.872 1.00 123 1.00e3 2.00e30 1,200 \u2013"
+    assert " ".join(map(number, values)) == written
+    assert [number(value, "+") for value in (-0.00031, 0.0, 0.022)] == ["-0.000310", "0", "+0.0220"]
 
 
 def test_only_unprintable_characters_are_spelt_out():
