@@ -1,5 +1,6 @@
 """Finds what two models decide differently on the same rows. One is in memory at a time."""
 
+import logging
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +25,8 @@ from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.loading import open_planner
 from s1rt.scoring.outcomes import Difference, Outcome, difference
 from s1rt.scoring.tallies import tally
+
+_log = logging.getLogger("s1rt")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +54,7 @@ def compare(
     _require_asked({rule.place for rule in max_changed if rule.place}, input)
 
     def record(side: str, choice: ModelChoice, answers: TemporaryList[_RowResult]) -> Run:
+        _log.info("%s model: %s.", side, choice.bundle)
         with progress(side) as show:
             return run_rows(
                 choice, input.rows, counts.rows, lambda each: answers.add(_row_result(input, each)), show

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Generic, Self, TypeVar
 
@@ -63,7 +64,7 @@ def run_rows(
     progress: Progress,
 ) -> Run:
     """Load a model, give `take` its answer to each row, and release it."""
-    start = time.perf_counter()
+    start, date = time.perf_counter(), datetime.now(UTC).isoformat(timespec="seconds")
     done = refused = truncated = 0
     refusals: list[Refusal] = []
     with choice.load(_GROUP) as model:
@@ -92,6 +93,7 @@ def run_rows(
             load_seconds=loaded - start,
             seconds=seconds,
             rows_per_second=(done - refused) / seconds,
+            date=date,
         )
 
 

@@ -68,6 +68,8 @@ class Run:
     seconds: float
     """From reading the first row to deciding the last."""
     rows_per_second: float
+    date: str
+    """When it began, in ISO 8601."""
 
 
 @dataclass(frozen=True)

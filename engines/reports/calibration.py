@@ -3,6 +3,7 @@
 from s1rt.engines.reports.document import Cell, Document, Table
 from s1rt.engines.reports.evaluation import (
     Section,
+    bundle_name,
     count,
     document_of,
     estimated,
@@ -49,7 +50,7 @@ def calibration_report(found: CalibrationResult) -> Document:
         command="calibrate",
         headline="Calibrated" if found.output else "Declined",
         passed=found.output is not None,
-        subject=found.run.model,
+        subject=bundle_name(found.run),
         verdict=f"Wrote {found.output}, fitted on {rows}."
         if found.output
         else f"{missed}Wrote nothing. It had {rows}.",

@@ -4,6 +4,7 @@ from s1rt.engines.reports.document import Cell, Document, Table
 from s1rt.engines.reports.evaluation import (
     Quotes,
     Section,
+    bundle_name,
     count,
     document_of,
     estimated,
@@ -40,7 +41,7 @@ def comparison_report(found: Comparison) -> Document:
         command="compare",
         headline="Compared",
         passed=True,
-        subject=f"{found.old.bundle} to {found.new.bundle}",
+        subject=f"{bundle_name(found.old)} to {bundle_name(found.new)}",
         verdict=f"{found.changed:,} of {counted(found.decisions, 'decision')} changed{share}, "
         f"in {found.changed_rows:,} of {counted(found.rows, 'row')} of {found.input}; "
         f"{found.refused:,} refused.",

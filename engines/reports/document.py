@@ -44,6 +44,8 @@ class Document:
     passed: bool
     subject: str
     verdict: str
+    date: str
+    """In ISO 8601."""
     seconds: float
     template: str
     """The body of the HTML page."""
@@ -60,3 +62,7 @@ class Document:
     lists: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For the summary, by title: what to look up on the page."""
     tests: Sequence[TestCase] = ()
+
+    @property
+    def readable_date(self) -> str:
+        return self.date.replace("T", " ").replace("+00:00", " UTC")

@@ -71,15 +71,17 @@ def document_of(
         headline, passed = "Failed" if missed else "Passed", not missed
     gates = Table("Limits", ("Metric", "Bound", "Limit", "Value", "Result"), list(map(_limit_row, limits)))
     firsts = (refusal for run in runs.values() for refusal in run.refusals[:1])
+    date = min(run.date for run in runs.values())
     return Document(
         headline,
         passed,
         subject,
         verdict,
+        date,
         sum(run.load_seconds + run.seconds for run in runs.values()),
         template="evaluation",
         details={"command": command, "sections": sections, "limits": limits, "runs": runs},
-        data={**HEADER, "command": command, "passed": passed, **_flattened(result)},
+        data={**HEADER, "command": command, "passed": passed, "date": date, **_flattened(result)},
         remarks=[_INTERVALS],
         tables=[table for table in (gates, *tables) if table.rows],
         notes=notes,
@@ -118,6 +120,11 @@ def paired_table(title: str, pair: Paired, sides: tuple[str, str]) -> Table:
         for name, change in pair.difference.items()
     ]
     return Table(title, ("Metric", *sides, "Difference"), rows)
+
+
+def bundle_name(run: Run) -> str:
+    """Name what ran. The model's name alone is the same for all its fine-tunes."""
+    return f"{run.bundle} ({run.model}, {run.precision})"
 
 
 def run_notes(run: Run, subject: str = "The model") -> list[str]:

@@ -43,7 +43,7 @@ def as_markdown(document: Document) -> str:
     blocks = [
         f'<!-- "{FORMAT}" -->',
         f"## {document.headline}: {_prose(document.subject)}",
-        *map(_prose, (document.verdict, *document.remarks)),
+        *map(_prose, (document.verdict, document.readable_date, *document.remarks)),
         *map(_markdown_table, document.tables),
         *(_markdown_list(title, items) for title, items in lists.items() if items),
     ]
@@ -78,7 +78,7 @@ def _prose(text: str) -> str:
 
 def as_junit(document: Document) -> str:
     """The verdict is a test too, since a CI takes a file with no failed test for a pass."""
-    root = Element("testsuites", name=FORMAT, time=f"{document.seconds:.3f}")
+    root = Element("testsuites", name=FORMAT, timestamp=document.date, time=f"{document.seconds:.3f}")
     verdict = _add(_add(root, "testsuite", name="verdict"), "testcase", classname="s1rt", name="verdict")
     if not document.passed:
         _add(verdict, "failure", message=" ".join([document.verdict, *document.remarks]))
@@ -109,7 +109,8 @@ def _add(parent: Element, tag: str, text: str = "", **attributes: str) -> Elemen
 
 def as_text(document: Document, private: bool = True) -> str:
     """Lay out the tables and notes for a terminal, ending with the verdict."""
-    blocks = ["\n".join(_text_table(each)) for each in document.tables]
+    heading = _one_line(f"{document.subject}, {document.readable_date}")
+    blocks = [heading, *("\n".join(_text_table(each)) for each in document.tables)]
     notes = [*document.remarks, *(document.private if private else ()), *document.notes]
     closing = map(_one_line, [*notes, f"{document.headline.upper()}: {document.verdict}"])
     return "\n\n".join([*blocks, "\n".join(closing)])

@@ -5,6 +5,7 @@ from s1rt.engines.reports.evaluation import (
     Plot,
     Quotes,
     Section,
+    bundle_name,
     count,
     document_of,
     estimated,
@@ -24,7 +25,7 @@ def evaluation_report(found: Evaluation) -> Document:
         command="eval",
         headline="Evaluated",
         passed=True,
-        subject=run.model,
+        subject=bundle_name(run),
         verdict=f"{counted(found.rows, 'row')} of {found.input}: {found.refused:,} refused, "
         f"{found.truncated:,} truncated, {found.unlabelled:,} unlabelled.",
         tables=[

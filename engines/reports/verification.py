@@ -119,8 +119,9 @@ def verification_report(
     return Document(
         f"Passed, {standing(verification)}" if verification.passed else "Failed",
         verification.passed,
-        verification.model,
+        f"{verification.bundle} ({verification.model})",
         verdict(verification),
+        verification.date,
         verification.seconds,
         template="verification",
         details={

@@ -158,3 +158,13 @@ def test_a_bad_limit_on_changes_stops_before_a_model_runs(capfd, few, limit, cau
     result = run(capfd, "compare", VELA, VELA, few, f"--max-changed={limit}")
     assert (result.status, result.out) == (2, "")
     assert cause in result.err and "Rows" not in result.err
+
+
+def test_the_log_says_which_model_is_running(capfd, few, no_spans):
+    lines = run(capfd, "compare", VELA, no_spans, few, "--backend", "cpu").err.splitlines()
+    assert [line for line in lines if "model:" in line or line.startswith("Rows")] == [
+        f"New model: {no_spans}.",
+        "Rows: 8.",
+        f"Old model: {VELA}.",
+        "Rows: 8.",
+    ]

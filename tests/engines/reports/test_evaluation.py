@@ -1,5 +1,6 @@
 import json
 import re
+from datetime import UTC, datetime
 from xml.etree import ElementTree
 
 import pytest
@@ -13,7 +14,7 @@ from tests.support.labelled import write_lines
 
 VELA = FIXTURES / "format-1"
 HOSTILE = "<script>|`[a](b)\x1b[2J{{7*7}}"
-RUN = Run("tuned", "vela", "0" * 64, "cpu", "fp32", "a CPU", 1, 0, 0, (), 1.0, 1.0, 1.0)
+RUN = Run("tuned", "vela", "0" * 64, "cpu", "fp32", "a CPU", 1, 0, 0, (), 1.0, 1.0, 1.0, "2026-01-02")
 
 
 @pytest.mark.parametrize(
@@ -85,3 +86,23 @@ def test_rounding_changes_no_limit_and_hides_no_miss(limit, value, written):
     limits = [limit_on("m", "minimum", limit, value)]
     document = document_of(**words, **empty, passed=True, limits=limits, runs={"Model": RUN}, result=RUN)
     assert [cell.text for cell in document.tables[0].rows[0][2:4]] == written
+
+
+@pytest.mark.parametrize(
+    "command", [["eval", "tuned"], ["compare", "tuned", "tuned"], ["calibrate", "-o", "out", "tuned"]]
+)
+def test_every_format_has_the_date_and_names_the_bundle(capfd, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tuned").symlink_to(VELA)
+    line = {"state": "x", "questions": {"q": {"type": "noul", "instructions": "?"}}, "expected": {"q": True}}
+    rows, start = write_lines(tmp_path / "l.jsonl", [line]), datetime.now(UTC).replace(microsecond=0)
+    out = run(capfd, *command, rows, "--backend", "cpu", "--report", tmp_path).out
+    data = json.loads((tmp_path / "report.json").read_text())
+    date, model = datetime.fromisoformat(data["date"]), data.get("run", data.get("old"))["model"]
+    assert start <= date <= datetime.now(UTC)
+    assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("timestamp") == data["date"]
+    for text in (
+        out,
+        *((tmp_path / name).read_text() for name in ("report.html", "summary.md", "junit.xml")),
+    ):
+        assert f"{date:%Y-%m-%d %H:%M:%S} UTC" in text and f"tuned ({model}, fp32)" in text

@@ -67,9 +67,9 @@ def test_only_our_own_commands_become_code():
 
 
 def test_the_verdict_comes_first_and_no_span_is_quoted():
-    assert as_markdown(passing()).splitlines()[2] == "## Passed, checked on the CPU: vela-tiny"
+    assert as_markdown(passing()).splitlines()[2] == "## Passed, checked on the CPU: build/vela (vela-tiny)"
     summary = as_markdown(failing())
-    assert summary.splitlines()[2] == "## Failed: vela-tiny"
+    assert summary.splitlines()[2] == "## Failed: build/vela (vela-tiny)"
     assert "First failure: stage1, in bf16: too far in signals" in summary
     assert "Changed answers" in summary and "Ann" not in summary
     assert "| TensorRT engines | skipped | none | There is no GPU. |" in summary

@@ -28,7 +28,7 @@ class Page(HTMLParser):
 def test_a_pass_starts_with_its_verdict_and_says_what_did_not_run():
     text = Page(passing(notes=("No case has a span.",))).text
     assert text.startswith(
-        "Passed, checked on the CPU vela-tiny: 5 checks passed, on 2 cases in standard mode. "
+        "Passed, checked on the CPU build/vela (vela-tiny): 5 checks passed, on 2 cases in standard mode. "
         "Nothing ran on a GPU"
     )
     assert "not run on a GPU TensorRT enginesSkipped. There is no GPU." in text
