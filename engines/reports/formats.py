@@ -4,12 +4,14 @@ In each, users' text stays text.
 """
 
 import re
+import shutil
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from rich.cells import cell_len
+from rich.cells import cell_len, chop_cells, set_cell_size
 
 from s1rt.engines.reports.document import FORMAT, PAGE, Cell, Document, Table
 from s1rt.engines.reports.text import counted, duration, excerpt, printable, split_commands
@@ -20,6 +22,11 @@ _MOST_ROWS, _MOST_ITEMS, _MOST_CHARACTERS = 50, 10, 500
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#]|:(?=\S)|(?<=www)\.|^[-+]|(?<=\d)[.)](?= |$)", re.IGNORECASE)
 _RUNNER_COMMAND = re.compile(r"^:(?=:)|#(?=#\[)")
+
+_JUNIT_WIDTH = 200
+_GAP = "  "
+_Column = Sequence[Sequence[str]]
+"""The lines of each cell."""
 
 
 def as_page(document: Document) -> str:
@@ -82,7 +89,7 @@ def as_junit(document: Document) -> str:
     verdict = _add(_add(root, "testsuite", name="verdict"), "testcase", classname="s1rt", name="verdict")
     if not document.passed:
         _add(verdict, "failure", message=" ".join([document.verdict, *document.remarks]))
-    _add(verdict, "system-out", as_text(document, private=False))
+    _add(verdict, "system-out", as_text(document, private=False, width=_JUNIT_WIDTH))
     suites = {
         name: _add(root, "testsuite", name=name) for name in dict.fromkeys(t.suite for t in document.tests)
     }
@@ -107,22 +114,50 @@ def _add(parent: Element, tag: str, text: str = "", **attributes: str) -> Elemen
     return element
 
 
-def as_text(document: Document, private: bool = True) -> str:
-    """Lay out the tables and notes for a terminal, ending with the verdict."""
+def as_text(document: Document, private: bool = True, width: int | None = None) -> str:
+    """Lay out the tables and notes, ending with the verdict. Tables fit `width`, by default the terminal's."""
+    width = width or shutil.get_terminal_size().columns
     heading = _one_line(f"{document.subject}, {document.readable_date}")
-    blocks = [heading, *("\n".join(_text_table(each)) for each in document.tables)]
+    tables = (f"{each.title}\n{_text_table(each, width)}" for each in document.tables)
     notes = [*document.remarks, *(document.private if private else ()), *document.notes]
     closing = map(_one_line, [*notes, f"{document.headline.upper()}: {document.verdict}"])
-    return "\n\n".join([*blocks, "\n".join(closing)])
+    return "\n\n".join([heading, *tables, "\n".join(closing)])
 
 
-def _text_table(shown: Table) -> Iterator[str]:
-    rows = [[_one_line(f"{c.text} ({c.aside})" if c.aside else c.text) for c in row] for row in shown.rows]
-    widths = [max(map(cell_len, column)) for column in zip(shown.header, *rows, strict=True)]
-    yield shown.title
-    for row in (shown.header, *rows):
-        cells = (text + " " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True))
-        yield f"  {'  '.join(cells)}".rstrip()
+def _text_table(table: Table, width: int) -> str:
+    """Fit a table to a width: give a cell two lines if need be, and then continue its columns below."""
+    rows = [[Cell(name) for name in table.header], *table.rows]
+    columns = [[_cell_lines(cell) for cell in column] for column in zip(*rows, strict=True)]
+    if sum(map(_column_width, columns)) > width:
+        most = max(width // 2 - len(_GAP), 8)
+        columns = [[_cell_lines(cell, most) for cell in column] for column in zip(*rows, strict=True)]
+    first, *others = columns
+    parts = [[first]]
+    for column in others:
+        if len(parts[-1]) > 1 and sum(map(_column_width, (*parts[-1], column))) > width:
+            parts.append([first])
+        parts[-1].append(column)
+    return "\n\n".join("\n".join(_aligned(part)) for part in parts)
+
+
+def _cell_lines(cell: Cell, most: int | None = None) -> list[str]:
+    """Write a cell on one line or, with its aside below it, on lines of at most `most` columns."""
+    texts = [cell.text, f"({cell.aside})"] if cell.aside else [cell.text]
+    if most is None:
+        return [_one_line(" ".join(texts))]
+    return [_one_line(line) for text in texts for line in chop_cells(_one_line(text), most)] or [""]
+
+
+def _column_width(column: _Column) -> int:
+    return max(cell_len(_GAP + line) for cell in column for line in cell)
+
+
+def _aligned(columns: Sequence[_Column]) -> Iterator[str]:
+    widths = list(map(_column_width, columns))
+    for row in zip(*columns, strict=True):
+        for line in zip_longest(*row, fillvalue=""):
+            cells = (set_cell_size(_GAP + text, width) for text, width in zip(line, widths, strict=True))
+            yield "".join(cells).rstrip()
 
 
 def _one_line(text: str) -> str:
