@@ -11,7 +11,7 @@ from s1rt.evaluate.labels import LabelCounts, LabelledRows
 from s1rt.evaluate.ledger import Ledger, paired
 from s1rt.evaluate.results import CalibrationResult, Fit, Paired
 from s1rt.evaluate.temperatures import TemperatureData
-from s1rt.evaluate.thresholds import ThresholdData
+from s1rt.evaluate.thresholds import ThresholdData, threshold_of
 from s1rt.runtime.batch.model_choice import ModelChoice
 from s1rt.runtime.batch.rows import Row
 from s1rt.runtime.bundle.bundle import Bundle, model_digest
@@ -128,7 +128,7 @@ def _sweeps(input: LabelledRows, rows: Iterable[_Scored], planner: Planner) -> d
     data: dict[str, ThresholdData] = {}
     for scored in rows:
         for decision, expected in _labelled(input, scored.row, scored.decisions(planner)):
-            if decision.threshold is not None or decision.kind == "noul":
+            if threshold_of(decision) is not None:
                 name = decision.threshold_setting or f"caller:{decision.question}"
                 if name not in data:
                     data[name] = ThresholdData(stored=decision.threshold_setting is not None)

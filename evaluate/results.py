@@ -131,6 +131,8 @@ class QuestionScores:
     confusion: Confusion
     reliability: tuple[Bin, ...]
     sweep: tuple[SweepPoint, ...]
+    thresholds: tuple[float, float] | None
+    """The lowest and the highest that was in use. None if the best option is always the answer."""
     mistakes: tuple[Example, ...]
     """The worst, worst first."""
 

@@ -17,14 +17,16 @@ from s1rt.evaluate.examples import NOTHING, REFUSED, Examples, counted_spans, de
 from s1rt.evaluate.intervals import defined
 from s1rt.evaluate.ledger import Ledger
 from s1rt.evaluate.results import Bin, Confusion, Estimate, Metrics, QuestionScores, SweepPoint
-from s1rt.evaluate.thresholds import sweep
+from s1rt.evaluate.thresholds import sweep, threshold_of
 from s1rt.runtime.batch.rows import Row
 from s1rt.runtime.plan import Decision, SpanDecision
 from s1rt.scoring.metrics import SHARES, shares
 from s1rt.scoring.outcomes import Expected, MarkedSpan, Outcome, difference
 from s1rt.scoring.tallies import YES, Tally, forecasts, marked_words, tally, truth_of
 
-_THRESHOLDS = np.arange(1, 20) / 20
+_TAIL = np.array([1, 2, 5, 10, 20])
+_THRESHOLDS = np.concatenate([_TAIL, np.arange(50, 1000, 50), 1000 - _TAIL[::-1]]) / 1000
+"""Closer near 0 and 1, where a confident model's probabilities lie."""
 _MOST_NAMES = 20
 _OTHER = "(other)"
 _UNITS = {"set": "options", "span": "words"}
@@ -38,6 +40,7 @@ class Scorecard:
         self._sweep = np.zeros((3, len(_THRESHOLDS)), np.int64)
         self._probabilities, self._truth = array("d"), array("b")
         self._refused = self._truncated = 0
+        self._in_use: tuple[float, float] | None = None
 
     def add(
         self, row: Row, kind: str, expected: Expected, decision: Decision | None, truncated: bool = False
@@ -53,6 +56,9 @@ class Scorecard:
             self._sweep[0] += sum(counts.expected for counts in found.labels.values())
             return
         self._sweep += sweep(decision, expected, _THRESHOLDS)
+        if (threshold := threshold_of(decision)) is not None:
+            seen = (threshold, *(self._in_use or ()))
+            self._in_use = min(seen), max(seen)
         if kind in ("noul", "set"):
             probabilities, truth = forecasts(kind, outcome.probabilities, truth_of(expected, outcome))
             self._probabilities.extend(probabilities.tolist())
@@ -88,6 +94,7 @@ class Scorecard:
             confusion=self._confusion(kind),
             reliability=tuple(Bin(int(n), total / n, true / n) for n, total, true in bins if n),
             sweep=tuple(SweepPoint(threshold, *map(defined, values)) for threshold, *values in swept),
+            thresholds=self._in_use,
             mistakes=self._mistakes.heaviest(),
         )
 

@@ -22,6 +22,11 @@ _EVEN = 0.5
 """Above this, a noul counts as a yes."""
 
 
+def threshold_of(decision: Decision) -> float | None:
+    """Return the threshold in use. A choice or a score has none."""
+    return _EVEN if decision.threshold is None and decision.kind == "noul" else decision.threshold
+
+
 def sweep(decision: Decision, expected: Expected, thresholds: Doubles) -> Array:
     """Count, as [3, thresholds], what is expected, what would be answered, and the hits.
 
@@ -61,7 +66,8 @@ class ThresholdData:
     """Of the rows to fit on, and of those that are held out."""
 
     def add(self, decision: Decision, expected: Expected, held_out: bool) -> None:
-        current = _EVEN if decision.threshold is None else decision.threshold
+        current = threshold_of(decision)
+        assert current is not None
         self._counts[int(held_out)] += sweep(decision, expected, np.append(_CANDIDATES, current))
         self.questions[decision.question] = None
         self.answers += not held_out

@@ -1,6 +1,6 @@
 """What the reports of `eval`, `compare` and `calibrate` share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
 
 import msgspec
@@ -14,14 +14,31 @@ _INTERVALS = "Figures beside a value are 95% intervals. A dash marks what is und
 
 
 @dataclass(frozen=True)
-class Plot:
-    """Lines on axes that both run from 0 to 1."""
+class Axis:
+    """Runs from its first tick to its last."""
 
+    ticks: Sequence[float] = (0, 0.25, 0.5, 0.75, 1)
+    scale: Callable[[float], float] = float
+
+    def position(self, value: float) -> float:
+        """Place a value, from 0 to 1. One that lies beyond an end stands at that end."""
+        low, high = self.scale(self.ticks[0]), self.scale(self.ticks[-1])
+        return min(max((self.scale(value) - low) / (high - low), 0.0), 1.0)
+
+
+@dataclass(frozen=True)
+class Plot:
     title: str
     x_label: str
     lines: dict[str, list[tuple[float, float]]]
     counts: Sequence[int] = ()
     """The forecasts behind each point, if this is a reliability diagram."""
+    x: Axis = Axis()
+    y: Axis = Axis()
+    in_use: tuple[float, float] | None = None
+    """The range of thresholds to mark."""
+    table: Table | None = None
+    """The same figures, to read exactly."""
 
 
 @dataclass(frozen=True)

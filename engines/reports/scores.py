@@ -1,7 +1,14 @@
 """The report of `s1rt eval`."""
 
+from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
+
+from scipy.special import logit
+
 from s1rt.engines.reports.document import Cell, Document, Table
 from s1rt.engines.reports.evaluation import (
+    Axis,
     Plot,
     Quotes,
     Section,
@@ -13,7 +20,7 @@ from s1rt.engines.reports.evaluation import (
     title_of,
 )
 from s1rt.engines.reports.text import counted
-from s1rt.evaluate.results import Evaluation, QuestionScores
+from s1rt.evaluate.results import Evaluation, QuestionScores, number
 from s1rt.scoring.metrics import LOSSES, OVERLAP_SHARES, SHARES
 
 _MOST_LABELS = 30
@@ -86,7 +93,33 @@ def _sweep(scores: QuestionScores) -> Plot:
         title_of(name): [(p.threshold, y) for p in scores.sweep if (y := getattr(p, name)) is not None]
         for name in SHARES
     }
+    lowest = min((y for points in lines.values() for _, y in points), default=0)
+    bottom = next((each for each in (0.96, 0.9, 0.8, 0.6) if each <= lowest), 0)
     abstains = scores.kind in ("choice", "score")
     return Plot(
-        "Threshold sweep", "answering only above this probability" if abstains else "threshold", lines
+        "Threshold sweep",
+        "answering only above this probability" if abstains else "threshold",
+        lines,
+        x=Axis((0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999), logit),
+        y=Axis([bottom + (1 - bottom) * step / 4 for step in range(5)]),
+        in_use=scores.thresholds,
+        table=_sweep_table(scores),
     )
+
+
+def _sweep_table(scores: QuestionScores) -> Table:
+    """Tabulate the threshold in use, and then the sweep, with one row for thresholds that score the same."""
+
+    def row(low: float, high: float, note: str, values: Iterable[float | None]) -> list[Cell]:
+        thresholds = " to ".join(dict.fromkeys(map(number, (low, high))))
+        return [Cell(thresholds, note), *(Cell(number(value)) for value in values)]
+
+    rows = []
+    if scores.thresholds:
+        rows.append(row(*scores.thresholds, "in use", (scores.metrics[name].value for name in SHARES)))
+    best = max(point.f1 or 0 for point in scores.sweep)
+    for values, group in groupby(scores.sweep, attrgetter(*SHARES)):
+        same = list(group)
+        note = "best F1" if best and same[0].f1 == best else ""
+        rows.append(row(same[0].threshold, same[-1].threshold, note, values))
+    return Table("By threshold", ("Threshold", *map(title_of, SHARES)), rows)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -38,7 +40,7 @@ def test_the_charts_and_the_mistakes_are_of_the_rows():
     found = scores("noul", [noul("yes", 0.875), noul("no", 0.625), noul("no", 0.8125), (("yes",), None)])
     assert found.confusion == Confusion("rows", ("no", "yes", "(refused)"), [[0, 2, 0], [0, 1, 1], [0, 0, 0]])
     assert found.reliability == (Bin(1, 0.625, 0), Bin(2, 0.84375, 0.5))
-    assert found.sweep[-3:-1] == (SweepPoint(0.85, 1, 0.5, 2 / 3), SweepPoint(0.9, None, 0, 0))
+    assert found.sweep[-8:-6] == (SweepPoint(0.85, 1, 0.5, 2 / 3), SweepPoint(0.9, None, 0, 0))
     assert [(each.line, each.after) for each in found.mistakes] == [(3, "yes (0.812)"), (2, "yes (0.625)")]
     assert found.metrics["roc_auc"].value == 1
 
@@ -55,3 +57,13 @@ def test_options_that_never_repeat_leave_the_result_small():
     )
     assert (len(found.labels), len(found.confusion.names), len(found.mistakes)) == (255, 21, 10)
     assert np.sum(found.confusion.counts) == 200
+
+
+def test_the_thresholds_in_use_are_those_of_the_rows():
+    tags = decided("set", "xy", [0.25, 0.75])
+    assert scores("set", [(("x",), replace(tags, threshold=at)) for at in (0.3, 0, 0.6)]).thresholds == (
+        0,
+        0.6,
+    )
+    assert scores("noul", [noul("yes", 0.875)]).thresholds == (0.5, 0.5)
+    assert scores("choice", [(("x",), decided("choice", "xy", [0.25, 0.75]))]).thresholds is None

@@ -6,11 +6,15 @@ from xml.etree import ElementTree
 import pytest
 
 from s1rt.engines.reports.evaluation import document_of
+from s1rt.engines.reports.formats import as_page
+from s1rt.engines.reports.scores import evaluation_report
 from s1rt.evaluate.limits import limit_on
-from s1rt.evaluate.results import Run
+from s1rt.evaluate.results import Evaluation, Run
+from s1rt.evaluate.scorecard import Scorecard
+from s1rt.scoring.outcomes import Expected
 from tests.support.bundles import FIXTURES
 from tests.support.commands import run
-from tests.support.labelled import write_lines
+from tests.support.labelled import decided, row, write_lines
 
 VELA = FIXTURES / "format-1"
 HOSTILE = "<script>|`[a](b)\x1b[2J{{7*7}}"
@@ -106,3 +110,22 @@ def test_every_format_has_the_date_and_names_the_bundle(capfd, tmp_path, monkeyp
         *((tmp_path / name).read_text() for name in ("report.html", "summary.md", "junit.xml")),
     ):
         assert f"{date:%Y-%m-%d %H:%M:%S} UTC" in text and f"tuned ({model}, fp32)" in text
+
+
+def test_a_threshold_can_be_read_from_a_confident_models_sweep():
+    card = Scorecard()
+    for number, (label, yes) in enumerate([("no", 0.003), ("yes", 0.03), *[("yes", 0.9995)] * 3]):
+        card.add(row(number), "noul", Expected((label,)), decided("noul", ("no", "yes"), [1 - yes, yes]))
+    report = evaluation_report(Evaluation("rows", 5, 0, 0, 0, RUN, {"q": card.scores("noul")}, ()))
+    sweep = report.details["sections"][0].plots[1]
+    assert [(each[0].aside, *(cell.text for cell in each)) for each in sweep.table.rows] == [
+        ("in use", "0.500", "1.00", "0.750", "0.857"),
+        ("", "0.00100 to 0.00200", "0.800", "1.00", "0.889"),
+        ("best F1", "0.00500 to 0.0200", "1.00", "1.00", "1.00"),
+        ("", "0.0500 to 0.999", "1.00", "0.750", "0.857"),
+    ]
+    assert [sweep.x.position(at) for at in (0, 0.01, 0.5, 1)] == pytest.approx([0, 1 / 6, 0.5, 1], abs=1e-3)
+    assert sweep.y.ticks == pytest.approx([0.6, 0.7, 0.8, 0.9, 1])
+    page = as_page(report)
+    assert '<path class="in-use" d="M169.0 180.0V10.0H169.0V180.0Z"/>' in page
+    assert "0.00500 to 0.0200" in page
