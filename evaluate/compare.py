@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from s1rt.evaluate.label_values import LabelledQuestion, questions_of
 from s1rt.evaluate.labels import Label, LabelCounts, LabelledRows
 from s1rt.evaluate.ledger import Ledger, judged_metrics, paired
 from s1rt.evaluate.limits import Rule, limit_on
-from s1rt.evaluate.results import Comparison, Limit, Movement, QuestionChanges, Run, Transition
+from s1rt.evaluate.results import Comparison, Effect, Limit, Movement, QuestionChanges, Run, Transition
 from s1rt.runtime.batch.columns import listed
 from s1rt.runtime.batch.model_choice import ModelChoice
 from s1rt.runtime.batch.rows import Row
@@ -108,10 +109,12 @@ def _row_result(input: LabelledRows, answer: DecidedRow) -> _RowResult:
 
 def _add_row(cards: Mapping[str, "_QuestionTally"], row: Row, was: _RowResult, now: _RowResult) -> bool:
     """Give each question's card its part of a row, and say whether any decision changed."""
-    changed = False
+    changed, labels = False, (was if was.outcomes else now).labels
     for name, question in (was.questions | now.questions).items():
-        changed |= cards[name].add(row, question, was.outcomes.get(name), now.outcomes.get(name))
-    for name, label in (was if was.outcomes else now).labels.items():
+        changed |= cards[name].add(
+            row, question, was.outcomes.get(name), now.outcomes.get(name), labels.get(name)
+        )
+    for name, label in labels.items():
         cards[name].score(label, was.outcomes.get(name), now.outcomes.get(name))
     return changed
 
@@ -133,6 +136,12 @@ def _limits(
                 yield limit_on(f"{name}.{metric}_loss", "maximum", max_loss, loss)
 
 
+def _effect(label: Label, old: Outcome | None, new: Outcome | None) -> Effect:
+    """Judge a decision that changed, and so is right on one side at most."""
+    was_right, is_right = (tally(label.kind, label.expected, side).right for side in (old, new))
+    return "broken" if was_right else "fixed" if is_right else "still wrong"
+
+
 class _QuestionTally:
     """Collects the changes of one question."""
 
@@ -144,10 +153,17 @@ class _QuestionTally:
         self._transitions: Counter[tuple[str, str]] = Counter()
         self._lost: Counter[str] = Counter()
         self._gained: Counter[str] = Counter()
-        self._examples = Examples()
+        self._examples = {effect: Examples() for effect in (*get_args(Effect), None)}
         self._old, self._new = Ledger(), Ledger()
 
-    def add(self, row: Row, question: LabelledQuestion, old: Outcome | None, new: Outcome | None) -> bool:
+    def add(
+        self,
+        row: Row,
+        question: LabelledQuestion,
+        old: Outcome | None,
+        new: Outcome | None,
+        label: Label | None,
+    ) -> bool:
         """Say whether a decision changed. It did if one side refused the row."""
         found = difference(old, new) if old and new else Difference(changed=True, movement=None)
         self._rows += 1
@@ -160,11 +176,13 @@ class _QuestionTally:
             self._gained.update(span.label for span in found.gained)
             if not (found.lost or found.gained):
                 self._transitions[named(old), named(new)] += 1
-            self._examples.offer(
-                found.movement or 0.0,
-                row,
-                lambda: example(row, question.text, described(old), described(new), found.lost, found.gained),
-            )
+            change = example(row, question.text, described(old), described(new), found.lost, found.gained)
+            if label:
+                effect, expected = _effect(label, old, new), label.expected
+                change = replace(
+                    change, expected=named(expected), expected_spans=expected.spans, effect=effect
+                )
+            self._examples[change.effect].offer(found.movement or 0.0, row, lambda: change)
         return found.changed
 
     def score(self, label: Label, old: Outcome | None, new: Outcome | None) -> None:
@@ -186,5 +204,5 @@ class _QuestionTally:
             spans_lost=dict(self._lost.most_common()),
             spans_gained=dict(self._gained.most_common()),
             labelled=paired(self._labelled_kind, self._old, self._new) if len(self._old) else None,
-            changes=self._examples.heaviest(),
+            changes=tuple(each for kept in self._examples.values() for each in kept.heaviest()),
         )

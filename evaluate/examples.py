@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from s1rt.evaluate.results import Example, number
 from s1rt.runtime.batch.rows import Row
-from s1rt.scoring.outcomes import MarkedSpan, Outcome
+from s1rt.scoring.outcomes import Expected, MarkedSpan, Outcome
 
 KEPT = 10
 REFUSED, NOTHING = "(refused)", "(nothing)"
@@ -45,7 +45,7 @@ def example(
     return Example(row.line, json.loads(row.id), text, before, after, lost, gained)
 
 
-def named(outcome: Outcome | None) -> str:
+def named(outcome: Outcome | Expected | None) -> str:
     """Name what was picked, or count the spans."""
     if outcome is None:
         return REFUSED

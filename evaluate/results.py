@@ -30,6 +30,8 @@ class Estimate:
 
 Metrics = dict[str, Estimate]
 Verdict = Literal["better", "worse", "unclear", "same"]
+Effect = Literal["broken", "fixed", "still wrong"]
+"""What a change did to a labelled row."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,10 @@ class Example:
     after: str
     lost: tuple[MarkedSpan, ...] = ()
     gained: tuple[MarkedSpan, ...] = ()
+    expected: str | None = None
+    """The label of a row that changed, if it has one."""
+    expected_spans: tuple[MarkedSpan, ...] = ()
+    effect: Effect | None = None
 
 
 @dataclass(frozen=True)
@@ -199,7 +205,7 @@ class QuestionChanges:
     spans_gained: dict[str, int]
     labelled: Paired | None
     changes: tuple[Example, ...]
-    """Those that moved furthest."""
+    """The broken rows that moved furthest, then such fixed ones, and then the others."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,13 @@ from s1rt.engines.reports.evaluation import (
 from s1rt.engines.reports.text import counted
 from s1rt.evaluate.results import Comparison, Paired, QuestionChanges, number
 
+_EFFECTS = {
+    "broken": "Broken rows",
+    "fixed": "Fixed rows",
+    "still wrong": "Changed but still wrong rows",
+    None: "The largest changes",
+}
+
 
 def comparison_report(found: Comparison) -> Document:
     runs, questions = {"Old": found.old, "New": found.new}, found.questions.items()
@@ -104,5 +111,13 @@ def _section(name: str, q: QuestionChanges) -> Section:
         name,
         f"A {q.kind} question: {q.changed:,} changed, of {counted(q.rows, 'decision')}.{moves}",
         tables=[table for table in tables if table.rows],
-        quotes=Quotes("The largest changes", q.changes, ("old", "new"), ("lost", "gained")),
+        quotes=[
+            Quotes(
+                title,
+                [each for each in q.changes if each.effect == effect],
+                ("old", "new"),
+                ("lost", "gained"),
+            )
+            for effect, title in _EFFECTS.items()
+        ],
     )

@@ -60,7 +60,7 @@ class Section:
     tables: Sequence[Table] = ()
     plots: Sequence[Plot] = ()
     confusion: Confusion | None = None
-    quotes: Quotes | None = None
+    quotes: Sequence[Quotes] = ()
 
 
 def document_of(
@@ -108,7 +108,8 @@ def document_of(
                 f"{quotes.title} in {section.name}: lines "
                 + ", ".join(str(row.line) for row in quotes.examples)
                 for section in sections
-                if (quotes := section.quotes) and quotes.examples
+                for quotes in section.quotes
+                if quotes.examples
             ]
         },
         tests=[_limit_test(command, limit) for limit in limits],

@@ -73,7 +73,7 @@ def _section(name: str, scores: QuestionScores) -> Section:
         tables=[table] if rows and scores.kind != "noul" else [],
         plots=[_reliability(scores), _sweep(scores)],
         confusion=scores.confusion,
-        quotes=Quotes("The worst mistakes", scores.mistakes, ("expected", "answered"), ("missed", "extra")),
+        quotes=[Quotes("The worst mistakes", scores.mistakes, ("expected", "answered"), ("missed", "extra"))],
     )
 
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import s1rt
@@ -168,3 +170,21 @@ def test_the_log_says_which_model_is_running(capfd, few, no_spans):
         f"Old model: {VELA}.",
         "Rows: 8.",
     ]
+
+
+@pytest.mark.parametrize("way", ["lost", "gained"])
+def test_a_changed_row_is_judged_by_its_label(capfd, answered, no_spans, tmp_path, way):
+    line, spans = next((line, spans) for line, response in answered if (spans := response["spans"]["pii"]))
+    labels = [spans, [], [{"start": 1, "end": 2, "label": "GPE"}], None]
+    line = line | {"questions": {"pii": line["questions"]["pii"]}}
+    path = write_lines(tmp_path / "l.jsonl", [line | {"expected": {"pii": label}} for label in labels])
+    sides, broken, fixed = ((VELA, no_spans), 1, 2) if way == "lost" else ((no_spans, VELA), 2, 1)
+    changes = found(capfd, "compare", *sides, path, "--report", tmp_path)["questions"]["pii"]["changes"]
+    effects = [(each["line"], each["effect"]) for each in changes]
+    assert effects == [(broken, "broken"), (fixed, "fixed"), (3, "still wrong"), (4, None)]
+    assert [each["expected"] for each in changes[2:]] == ["1 span", None]
+    marks = re.findall(r'"quote (\w+)"><b>(.*?)</b>', (tmp_path / "report.html").read_text())
+    worse, better = ("worse", f"wrongly {way}"), ("better", f"rightly {way}")
+    assert marks == [worse, better, better if way == "lost" else worse, (way, way)]
+    summary = (tmp_path / "summary.md").read_text()
+    assert f"Broken rows in pii: lines {broken}" in summary and line["state"] not in summary

@@ -28,7 +28,7 @@ RUN = Run("tuned", "vela", "0" * 64, "cpu", "fp32", "a CPU", 1, 0, 0, (), 1.0, 1
         (
             ["compare", VELA, FIXTURES / "format-1-cua"],
             ["--max-changed", 0],
-            ["Speed", "The largest changes"],
+            ["Speed", "Broken rows"],
         ),
     ],
 )
