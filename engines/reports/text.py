@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from s1rt.runtime.plan import MarkedSpan
 
-_QUOTED_COMMAND = re.compile(r"(?<![^ ])`((?:s1rt |--)[a-z0-9 -]*[a-z0-9])`(?!`)")
+_QUOTED_COMMAND = re.compile(r"(?<![^ ])`((?:s1rt |--)[A-Za-z0-9 -]*[A-Za-z0-9]|build|load)`(?!`)")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 

@@ -86,6 +86,9 @@ def test_users_text_stays_text():
 def test_only_our_own_commands_become_code():
     html = Page(passing(notes=("Use `--mode audit` on `<b>`.",))).html
     assert "<li>Use <code>--mode audit</code> on `&lt;b&gt;`.</li>" in html
+    command = "s1rt compare BUNDLE BUNDLE TRAFFIC --new-precision int8"
+    html = Page(passing(notes=(f"Count: `{command}`, with the `build` extra.",))).html
+    assert f"<li>Count: <code>{command}</code>, with the <code>build</code> extra.</li>" in html
 
 
 def test_the_page_loads_nothing():
