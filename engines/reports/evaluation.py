@@ -28,13 +28,14 @@ class Axis:
 
 @dataclass(frozen=True)
 class Plot:
+    """Lines whose heights run from 0 to 1."""
+
     title: str
     x_label: str
     lines: dict[str, list[tuple[float, float]]]
     counts: Sequence[int] = ()
     """The forecasts behind each point, if this is a reliability diagram."""
     x: Axis = Axis()
-    y: Axis = Axis()
     in_use: tuple[float, float] | None = None
     """The range of thresholds to mark."""
     table: Table | None = None

@@ -115,7 +115,7 @@ def _add(parent: Element, tag: str, text: str = "", **attributes: str) -> Elemen
 
 
 def as_text(document: Document, private: bool = True, width: int | None = None) -> str:
-    """Lay out the tables and notes, ending with the verdict. Tables fit `width`, by default the terminal's."""
+    """Lay out the tables and notes, ending with the verdict. Tables fit `width`, or else the terminal."""
     width = width or shutil.get_terminal_size().columns
     heading = _one_line(f"{document.subject}, {document.readable_date}")
     tables = (f"{each.title}\n{_text_table(each, width)}" for each in document.tables)

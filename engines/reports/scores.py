@@ -93,15 +93,12 @@ def _sweep(scores: QuestionScores) -> Plot:
         title_of(name): [(p.threshold, y) for p in scores.sweep if (y := getattr(p, name)) is not None]
         for name in SHARES
     }
-    lowest = min((y for points in lines.values() for _, y in points), default=0)
-    bottom = next((each for each in (0.96, 0.9, 0.8, 0.6) if each <= lowest), 0)
     abstains = scores.kind in ("choice", "score")
     return Plot(
         "Threshold sweep",
         "answering only above this probability" if abstains else "threshold",
         lines,
         x=Axis((0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999), logit),
-        y=Axis([bottom + (1 - bottom) * step / 4 for step in range(5)]),
         in_use=scores.thresholds,
         table=_sweep_table(scores),
     )

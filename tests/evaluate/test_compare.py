@@ -132,7 +132,7 @@ def no_spans(tmp_path):
 
 def test_a_limit_on_one_question_sees_what_the_pooled_one_misses(capfd, answered, few, no_spans):
     changed = sum(bool(response["spans"]["pii"]) for _, response in answered[:8])
-    options = [f"--max-changed={limit}" for limit in ("0.2", "pii=0.2", "team=0")]
+    options = [f"--max-changed={limit}" for limit in ("0.1", "pii=0.1", "team=0")]
     limits = found(capfd, "compare", VELA, no_spans, few, *options, status=1)["limits"]
     assert [(each["name"], each["value"], each["passed"]) for each in limits] == [
         ("changed_fraction", changed / 40, True),
