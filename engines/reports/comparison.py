@@ -18,7 +18,7 @@ from s1rt.evaluate.results import Comparison, Paired, QuestionChanges, number
 _EFFECTS = {
     "broken": "Broken rows",
     "fixed": "Fixed rows",
-    "still wrong": "Changed but still wrong rows",
+    "still wrong": "Rows that are still wrong",
     None: "The largest changes",
 }
 

@@ -50,7 +50,9 @@ def as_markdown(document: Document) -> str:
     blocks = [
         f'<!-- "{FORMAT}" -->',
         f"## {document.headline}: {_prose(document.subject)}",
-        *map(_prose, (document.verdict, document.readable_date, *document.remarks)),
+        _prose(document.verdict),
+        document.readable_date,
+        *map(_prose, document.remarks),
         *map(_markdown_table, document.tables),
         *(_markdown_list(title, items) for title, items in lists.items() if items),
     ]
