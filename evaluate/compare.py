@@ -1,10 +1,12 @@
 """Finds what two models decide differently on the same rows. One is in memory at a time."""
 
+import logging
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import numpy as np
 
@@ -14,14 +16,18 @@ from s1rt.evaluate.intervals import wilson
 from s1rt.evaluate.label_values import LabelledQuestion, questions_of
 from s1rt.evaluate.labels import Label, LabelCounts, LabelledRows
 from s1rt.evaluate.ledger import Ledger, judged_metrics, paired
-from s1rt.evaluate.limits import limit_on
-from s1rt.evaluate.results import Comparison, Limit, Movement, QuestionChanges, Run, Transition
+from s1rt.evaluate.limits import Rule, limit_on
+from s1rt.evaluate.results import Comparison, Effect, Limit, Movement, QuestionChanges, Run, Transition
+from s1rt.runtime.batch.columns import listed
 from s1rt.runtime.batch.model_choice import ModelChoice
 from s1rt.runtime.batch.rows import Row
 from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.loading import open_planner
 from s1rt.scoring.outcomes import Difference, Outcome, difference
 from s1rt.scoring.tallies import tally
+
+_log = logging.getLogger("s1rt")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +44,7 @@ def compare(
     new: ModelChoice,
     input: LabelledRows,
     progress: Callable[[str], AbstractContextManager[Progress]],
-    max_changed: float | None = None,
+    max_changed: Sequence[Rule] = (),
     max_accuracy_loss: float | None = None,
     max_refused: float = 0,
 ) -> Comparison:
@@ -46,8 +52,10 @@ def compare(
     for choice in (old, new):
         open_planner(Bundle.open(choice.bundle), **choice.options)
     counts = LabelCounts.of(input, needs_labels=max_accuracy_loss is not None)
+    _require_asked({rule.place for rule in max_changed if rule.place}, input)
 
     def record(side: str, choice: ModelChoice, answers: TemporaryList[_RowResult]) -> Run:
+        _log.info("%s model: %s.", side, choice.bundle)
         with progress(side) as show:
             return run_rows(
                 choice, input.rows, counts.rows, lambda each: answers.add(_row_result(input, each)), show
@@ -84,6 +92,15 @@ def compare(
     return replace(comparison, limits=tuple(limits))
 
 
+def _require_asked(names: set[str], input: LabelledRows) -> None:
+    asked = {name: None for row in input.rows for name in input.questions(row)} if names else {}
+    if unknown := names.difference(asked):
+        raise S1rtError(
+            f"--max-changed is set for {listed(sorted(unknown))}, which no row asks. "
+            f"The questions: {listed(asked) or 'none'}."
+        )
+
+
 def _row_result(input: LabelledRows, answer: DecidedRow) -> _RowResult:
     decisions = answer.decisions()
     questions, outcomes = questions_of(decisions), {name: outcome_of(d) for name, d in decisions.items()}
@@ -92,19 +109,22 @@ def _row_result(input: LabelledRows, answer: DecidedRow) -> _RowResult:
 
 def _add_row(cards: Mapping[str, "_QuestionTally"], row: Row, was: _RowResult, now: _RowResult) -> bool:
     """Give each question's card its part of a row, and say whether any decision changed."""
-    changed = False
+    changed, labels = False, (was if was.outcomes else now).labels
     for name, question in (was.questions | now.questions).items():
-        changed |= cards[name].add(row, question, was.outcomes.get(name), now.outcomes.get(name))
-    for name, label in (was if was.outcomes else now).labels.items():
+        changed |= cards[name].add(
+            row, question, was.outcomes.get(name), now.outcomes.get(name), labels.get(name)
+        )
+    for name, label in labels.items():
         cards[name].score(label, was.outcomes.get(name), now.outcomes.get(name))
     return changed
 
 
 def _limits(
-    found: Comparison, input: LabelledRows, max_changed: float | None, max_loss: float | None
+    found: Comparison, input: LabelledRows, max_changed: Sequence[Rule], max_loss: float | None
 ) -> Iterator[Limit]:
-    if max_changed is not None:
-        yield limit_on("changed_fraction", "maximum", max_changed, found.changed_fraction)
+    shares = {name: q.metrics["changed_fraction"].value for name, q in found.questions.items()}
+    for rule in max_changed:
+        yield rule.applied(rule.place, shares.get(rule.place) if rule.place else found.changed_fraction)
     for name, question in found.questions.items():
         if max_loss is None or not (pair := question.labelled):
             continue
@@ -114,6 +134,12 @@ def _limits(
                 # The rounding keeps a loss of exactly the limit from exceeding it in the last bit.
                 loss = round(0 - gain, 12) if pair.answered else None
                 yield limit_on(f"{name}.{metric}_loss", "maximum", max_loss, loss)
+
+
+def _effect(label: Label, old: Outcome | None, new: Outcome | None) -> Effect:
+    """Judge a decision that changed, and so is right on one side at most."""
+    was_right, is_right = (tally(label.kind, label.expected, side).right for side in (old, new))
+    return "broken" if was_right else "fixed" if is_right else "still wrong"
 
 
 class _QuestionTally:
@@ -127,10 +153,17 @@ class _QuestionTally:
         self._transitions: Counter[tuple[str, str]] = Counter()
         self._lost: Counter[str] = Counter()
         self._gained: Counter[str] = Counter()
-        self._examples = Examples()
+        self._examples = {effect: Examples() for effect in (*get_args(Effect), None)}
         self._old, self._new = Ledger(), Ledger()
 
-    def add(self, row: Row, question: LabelledQuestion, old: Outcome | None, new: Outcome | None) -> bool:
+    def add(
+        self,
+        row: Row,
+        question: LabelledQuestion,
+        old: Outcome | None,
+        new: Outcome | None,
+        label: Label | None,
+    ) -> bool:
         """Say whether a decision changed. It did if one side refused the row."""
         found = difference(old, new) if old and new else Difference(changed=True, movement=None)
         self._rows += 1
@@ -143,11 +176,13 @@ class _QuestionTally:
             self._gained.update(span.label for span in found.gained)
             if not (found.lost or found.gained):
                 self._transitions[named(old), named(new)] += 1
-            self._examples.offer(
-                found.movement or 0.0,
-                row,
-                lambda: example(row, question.text, described(old), described(new), found.lost, found.gained),
-            )
+            change = example(row, question.text, described(old), described(new), found.lost, found.gained)
+            if label:
+                effect, expected = _effect(label, old, new), label.expected
+                change = replace(
+                    change, expected=named(expected), expected_spans=expected.spans, effect=effect
+                )
+            self._examples[change.effect].offer(found.movement or 0.0, row, lambda: change)
         return found.changed
 
     def score(self, label: Label, old: Outcome | None, new: Outcome | None) -> None:
@@ -169,5 +204,5 @@ class _QuestionTally:
             spans_lost=dict(self._lost.most_common()),
             spans_gained=dict(self._gained.most_common()),
             labelled=paired(self._labelled_kind, self._old, self._new) if len(self._old) else None,
-            changes=self._examples.heaviest(),
+            changes=tuple(each for kept in self._examples.values() for each in kept.heaviest()),
         )

@@ -4,9 +4,9 @@ import heapq
 import json
 from collections.abc import Callable
 
-from s1rt.evaluate.results import Example
+from s1rt.evaluate.results import Example, number
 from s1rt.runtime.batch.rows import Row
-from s1rt.scoring.outcomes import MarkedSpan, Outcome
+from s1rt.scoring.outcomes import Expected, MarkedSpan, Outcome
 
 KEPT = 10
 REFUSED, NOTHING = "(refused)", "(nothing)"
@@ -45,7 +45,7 @@ def example(
     return Example(row.line, json.loads(row.id), text, before, after, lost, gained)
 
 
-def named(outcome: Outcome | None) -> str:
+def named(outcome: Outcome | Expected | None) -> str:
     """Name what was picked, or count the spans."""
     if outcome is None:
         return REFUSED
@@ -56,7 +56,7 @@ def described(outcome: Outcome | None) -> str:
     """Name what was picked, with its probability if it is one option."""
     if outcome is None or len(outcome.picked) != 1:
         return named(outcome)
-    return f"{named(outcome)} ({outcome.probabilities[outcome.names.index(outcome.picked[0])]:.3f})"
+    return f"{named(outcome)} ({number(outcome.probabilities[outcome.names.index(outcome.picked[0])])})"
 
 
 def counted_spans(count: int) -> str:

@@ -1,9 +1,23 @@
 """What `evaluate`, `compare` and `calibrate` found. The reports are made from this alone."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from s1rt.scoring.outcomes import MarkedSpan
+
+
+def number(value: float | None, sign: str = "", digits: int = 3) -> str:
+    """Write a number as every report does: to three significant digits, with an exponent below 0.0001.
+
+    A count is written in full, and a dash stands for an undefined value. A `sign` of "+" marks gains.
+    """
+    if value is None or math.isnan(value):
+        return "\u2013"
+    if isinstance(value, int) or value == 0:
+        return f"{int(value):,}"
+    mantissa, _, exponent = f"{value:{sign}#.{digits}g}".partition("e")
+    return f"{mantissa}e{int(exponent)}" if exponent else mantissa.removesuffix(".")
 
 
 @dataclass(frozen=True)
@@ -16,6 +30,8 @@ class Estimate:
 
 Metrics = dict[str, Estimate]
 Verdict = Literal["better", "worse", "unclear", "same"]
+Effect = Literal["broken", "fixed", "still wrong"]
+"""What a change did to a labelled row."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +70,8 @@ class Run:
     seconds: float
     """From reading the first row to deciding the last."""
     rows_per_second: float
+    date: str
+    """When it began, in ISO 8601."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +86,10 @@ class Example:
     after: str
     lost: tuple[MarkedSpan, ...] = ()
     gained: tuple[MarkedSpan, ...] = ()
+    expected: str | None = None
+    """The label of a row that changed, if it has one."""
+    expected_spans: tuple[MarkedSpan, ...] = ()
+    effect: Effect | None = None
 
 
 @dataclass(frozen=True)
@@ -115,6 +137,8 @@ class QuestionScores:
     confusion: Confusion
     reliability: tuple[Bin, ...]
     sweep: tuple[SweepPoint, ...]
+    thresholds: tuple[float, float] | None
+    """The lowest and the highest that was in use. None if the best option is always the answer."""
     mistakes: tuple[Example, ...]
     """The worst, worst first."""
 
@@ -181,7 +205,7 @@ class QuestionChanges:
     spans_gained: dict[str, int]
     labelled: Paired | None
     changes: tuple[Example, ...]
-    """Those that moved furthest."""
+    """The broken rows that moved furthest, then such fixed ones, and then the others."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from s1rt.evaluate.deciding import outcome_of
 from s1rt.evaluate.intervals import Z, wilson
-from s1rt.evaluate.results import Fit
+from s1rt.evaluate.results import Fit, number
 from s1rt.evaluate.temperatures import FEWEST_ANSWERS
 from s1rt.runtime.plan import Decision, SpanDecision
 from s1rt.scoring.arrays import Array, Doubles
@@ -20,6 +20,11 @@ _CANDIDATES = sigmoid(np.linspace(-10, 10, 201)).round(6)
 _FEWEST_POSITIVES = 10
 _EVEN = 0.5
 """Above this, a noul counts as a yes."""
+
+
+def threshold_of(decision: Decision) -> float | None:
+    """Return the threshold in use. A choice or a score has none."""
+    return _EVEN if decision.threshold is None and decision.kind == "noul" else decision.threshold
 
 
 def sweep(decision: Decision, expected: Expected, thresholds: Doubles) -> Array:
@@ -61,7 +66,8 @@ class ThresholdData:
     """Of the rows to fit on, and of those that are held out."""
 
     def add(self, decision: Decision, expected: Expected, held_out: bool) -> None:
-        current = _EVEN if decision.threshold is None else decision.threshold
+        current = threshold_of(decision)
+        assert current is not None
         self._counts[int(held_out)] += sweep(decision, expected, np.append(_CANDIDATES, current))
         self.questions[decision.question] = None
         self.answers += not held_out
@@ -90,7 +96,7 @@ class ThresholdData:
         merits = found["f1"] if recall is None else found["precision"] * (found["recall"] >= recall)
         if not merits.any():
             return replace(
-                declined, reason=f"The best recall at any threshold is {found['recall'].max():.3f}."
+                declined, reason=f"The best recall at any threshold is {number(found['recall'].max())}."
             )
         ties = np.flatnonzero(merits == merits.max())
         best = ties[len(ties) // 2]  # which has the most room on both sides
@@ -104,12 +110,12 @@ class ThresholdData:
         if best == -1:
             return replace(fit, status="kept", reason="No other does clearly better.")
         held_out = shares(*self._counts[1][:, [-1, best]])
-        figures = ", ".join(f"{name} {old:.3f} to {new:.3f}" for name, (old, new) in held_out.items())
+        figures = ", ".join(f"{name} {number(old)} to {number(new)}" for name, (old, new) in held_out.items())
         return replace(
             fit,
             new=float(_CANDIDATES[best]),
             status="fitted" if self.stored else "advised",
-            reason=f"Held out: {figures.replace('nan', 'undefined')}.",
+            reason=f"Held out: {figures}.",
         )
 
 

@@ -4,16 +4,23 @@ from s1rt.engines.reports.document import Cell, Document, Table
 from s1rt.engines.reports.evaluation import (
     Quotes,
     Section,
+    bundle_name,
     count,
     document_of,
     estimated,
-    figure,
     paired_table,
     run_notes,
     speed_table,
 )
-from s1rt.engines.reports.text import counted, number
-from s1rt.evaluate.results import Comparison, Paired, QuestionChanges
+from s1rt.engines.reports.text import counted
+from s1rt.evaluate.results import Comparison, Paired, QuestionChanges, number
+
+_EFFECTS = {
+    "broken": "Broken rows",
+    "fixed": "Fixed rows",
+    "still wrong": "Rows that are still wrong",
+    None: "The largest changes",
+}
 
 
 def comparison_report(found: Comparison) -> Document:
@@ -41,7 +48,7 @@ def comparison_report(found: Comparison) -> Document:
         command="compare",
         headline="Compared",
         passed=True,
-        subject=f"{found.old.bundle} to {found.new.bundle}",
+        subject=f"{bundle_name(found.old)} to {bundle_name(found.new)}",
         verdict=f"{found.changed:,} of {counted(found.decisions, 'decision')} changed{share}, "
         f"in {found.changed_rows:,} of {counted(found.rows, 'row')} of {found.input}; "
         f"{found.refused:,} refused.",
@@ -63,7 +70,7 @@ def comparison_report(found: Comparison) -> Document:
 
 
 def _moved(name: str, q: QuestionChanges) -> list[Cell]:
-    moves = map(number, (q.movement.mean, q.movement.largest)) if q.movement else [figure(None)] * 2
+    moves = map(number, (q.movement.mean, q.movement.largest) if q.movement else (None, None))
     share = estimated(q.metrics["changed_fraction"])
     return [Cell(name, q.kind), count(q.rows), count(q.changed), share, *map(Cell, moves)]
 
@@ -73,7 +80,7 @@ def _judged(name: str, pair: Paired) -> list[Cell]:
         Cell(name),
         count(pair.fixed),
         count(pair.broken),
-        *(Cell(figure(side["accuracy"].value)) for side in (pair.old, pair.new)),
+        *(Cell(number(side["accuracy"].value)) for side in (pair.old, pair.new)),
         *(estimated(pair.difference[metric], "+") for metric in ("accuracy", "f1")),
         Cell(
             pair.verdict,
@@ -104,5 +111,13 @@ def _section(name: str, q: QuestionChanges) -> Section:
         name,
         f"A {q.kind} question: {q.changed:,} changed, of {counted(q.rows, 'decision')}.{moves}",
         tables=[table for table in tables if table.rows],
-        quotes=Quotes("The largest changes", q.changes, ("old", "new"), ("lost", "gained")),
+        quotes=[
+            Quotes(
+                title,
+                [each for each in q.changes if each.effect == effect],
+                ("old", "new"),
+                ("lost", "gained"),
+            )
+            for effect, title in _EFFECTS.items()
+        ],
     )

@@ -1,27 +1,45 @@
 """What the reports of `eval`, `compare` and `calibrate` share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
 
 import msgspec
 
 from s1rt.engines.reports.document import HEADER, PAGE, Cell, Document, Table, TestCase
 from s1rt.engines.reports.text import counted, duration
-from s1rt.evaluate.results import Confusion, Estimate, Example, Limit, Paired, Run
+from s1rt.evaluate.results import Confusion, Estimate, Example, Limit, Paired, Run, number
 from s1rt.runtime.files.text import Json
 
 _INTERVALS = "Figures beside a value are 95% intervals. A dash marks what is undefined on these rows."
 
 
 @dataclass(frozen=True)
+class Axis:
+    """Runs from its first tick to its last."""
+
+    ticks: Sequence[float] = (0, 0.25, 0.5, 0.75, 1)
+    scale: Callable[[float], float] = float
+
+    def position(self, value: float) -> float:
+        """Place a value, from 0 to 1. One that lies beyond an end stands at that end."""
+        low, high = self.scale(self.ticks[0]), self.scale(self.ticks[-1])
+        return min(max((self.scale(value) - low) / (high - low), 0.0), 1.0)
+
+
+@dataclass(frozen=True)
 class Plot:
-    """Lines on axes that both run from 0 to 1."""
+    """Lines whose heights run from 0 to 1."""
 
     title: str
     x_label: str
     lines: dict[str, list[tuple[float, float]]]
     counts: Sequence[int] = ()
     """The forecasts behind each point, if this is a reliability diagram."""
+    x: Axis = Axis()
+    in_use: tuple[float, float] | None = None
+    """The range of thresholds to mark."""
+    table: Table | None = None
+    """The same figures, to read exactly."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +61,7 @@ class Section:
     tables: Sequence[Table] = ()
     plots: Sequence[Plot] = ()
     confusion: Confusion | None = None
-    quotes: Quotes | None = None
+    quotes: Sequence[Quotes] = ()
 
 
 def document_of(
@@ -71,15 +89,17 @@ def document_of(
         headline, passed = "Failed" if missed else "Passed", not missed
     gates = Table("Limits", ("Metric", "Bound", "Limit", "Value", "Result"), list(map(_limit_row, limits)))
     firsts = (refusal for run in runs.values() for refusal in run.refusals[:1])
+    date = min(run.date for run in runs.values())
     return Document(
         headline,
         passed,
         subject,
         verdict,
+        date,
         sum(run.load_seconds + run.seconds for run in runs.values()),
         template="evaluation",
         details={"command": command, "sections": sections, "limits": limits, "runs": runs},
-        data={**HEADER, "command": command, "passed": passed, **_flattened(result)},
+        data={**HEADER, "command": command, "passed": passed, "date": date, **_flattened(result)},
         remarks=[_INTERVALS],
         tables=[table for table in (gates, *tables) if table.rows],
         notes=notes,
@@ -89,26 +109,24 @@ def document_of(
                 f"{quotes.title} in {section.name}: lines "
                 + ", ".join(str(row.line) for row in quotes.examples)
                 for section in sections
-                if (quotes := section.quotes) and quotes.examples
+                for quotes in section.quotes
+                if quotes.examples
             ]
         },
         tests=[_limit_test(command, limit) for limit in limits],
     )
 
 
-def figure(value: float | None, sign: str = "") -> str:
-    return "\u2013" if value is None else f"{value:{sign}.3f}"
-
-
 def estimated(estimate: Estimate | None, sign: str = "") -> Cell:
     if estimate is None:
         return Cell("")
-    ends = (figure(end, sign=sign) for end in estimate.interval or ())
-    return Cell(figure(estimate.value, sign=sign), " to ".join(ends))
+    return Cell(
+        number(estimate.value, sign), " to ".join(number(end, sign) for end in estimate.interval or ())
+    )
 
 
 def count(value: int) -> Cell:
-    return Cell(f"{value:,}")
+    return Cell(number(value))
 
 
 def title_of(metric: str) -> str:
@@ -121,6 +139,11 @@ def paired_table(title: str, pair: Paired, sides: tuple[str, str]) -> Table:
         for name, change in pair.difference.items()
     ]
     return Table(title, ("Metric", *sides, "Difference"), rows)
+
+
+def bundle_name(run: Run) -> str:
+    """Name what ran. The model's name alone is the same for all its fine-tunes."""
+    return f"{run.bundle} ({run.model}, {run.precision})"
 
 
 def run_notes(run: Run, subject: str = "The model") -> list[str]:
@@ -143,7 +166,7 @@ def speed_table(runs: dict[str, Run]) -> Table:
                 Cell,
                 (side, f"{run.backend}, {run.precision}", duration(run.load_seconds), duration(run.seconds)),
             ),
-            Cell(f"{run.rows_per_second:,.2f}"),
+            Cell(number(round(rate) if (rate := run.rows_per_second) >= 100 else rate)),
             count(run.refused),
             count(run.truncated),
         ]
@@ -153,18 +176,28 @@ def speed_table(runs: dict[str, Run]) -> Table:
     return Table("Speed, from one run of each", header, rows)
 
 
+def _limit_figures(limit: Limit) -> tuple[str, str]:
+    """Write a limit and its value, with more digits if rounding would change the limit or hide a miss."""
+    bound, value = limit.limit, limit.value
+    if isinstance(value, int) and bound == int(bound):
+        bound = int(bound)
+    for digits in range(3, 18):
+        written = number(bound, digits=digits), number(value, digits=digits)
+        if float(f"{bound:.{digits}g}") == bound and (limit.passed or written[0] != written[1]):
+            break
+    return written
+
+
 def _limit_row(limit: Limit) -> list[Cell]:
-    value = figure(None) if limit.value is None else f"{limit.value:g}"
     missed = Cell("missed", "undefined" if limit.value is None else "", "failed")
     result = Cell("met", tone="passed") if limit.passed else missed
-    return [*map(Cell, (limit.name, limit.bound, f"{limit.limit:g}", value)), result]
+    return [*map(Cell, (limit.name, limit.bound, *_limit_figures(limit))), result]
 
 
 def _limit_test(command: str, limit: Limit) -> TestCase:
-    failure = (
-        None if limit.passed else "It is undefined." if limit.value is None else f"It is {limit.value:g}."
-    )
-    return TestCase("limits", f"s1rt.{command}", f"{limit.name}: {limit.bound} {limit.limit:g}", failure)
+    value = "undefined" if limit.value is None else _limit_figures(limit)[1]
+    name = f"{limit.name}: {limit.bound} {limit.limit:g}"
+    return TestCase("limits", f"s1rt.{command}", name, None if limit.passed else f"It is {value}.")
 
 
 def _flattened(result: object) -> Json:

@@ -1,10 +1,18 @@
 """The report of `s1rt eval`."""
 
+from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
+
+from scipy.special import logit
+
 from s1rt.engines.reports.document import Cell, Document, Table
 from s1rt.engines.reports.evaluation import (
+    Axis,
     Plot,
     Quotes,
     Section,
+    bundle_name,
     count,
     document_of,
     estimated,
@@ -12,7 +20,7 @@ from s1rt.engines.reports.evaluation import (
     title_of,
 )
 from s1rt.engines.reports.text import counted
-from s1rt.evaluate.results import Evaluation, QuestionScores
+from s1rt.evaluate.results import Evaluation, QuestionScores, number
 from s1rt.scoring.metrics import LOSSES, OVERLAP_SHARES, SHARES
 
 _MOST_LABELS = 30
@@ -24,7 +32,7 @@ def evaluation_report(found: Evaluation) -> Document:
         command="eval",
         headline="Evaluated",
         passed=True,
-        subject=run.model,
+        subject=bundle_name(run),
         verdict=f"{counted(found.rows, 'row')} of {found.input}: {found.refused:,} refused, "
         f"{found.truncated:,} truncated, {found.unlabelled:,} unlabelled.",
         tables=[
@@ -65,7 +73,7 @@ def _section(name: str, scores: QuestionScores) -> Section:
         tables=[table] if rows and scores.kind != "noul" else [],
         plots=[_reliability(scores), _sweep(scores)],
         confusion=scores.confusion,
-        quotes=Quotes("The worst mistakes", scores.mistakes, ("expected", "answered"), ("missed", "extra")),
+        quotes=[Quotes("The worst mistakes", scores.mistakes, ("expected", "answered"), ("missed", "extra"))],
     )
 
 
@@ -87,5 +95,28 @@ def _sweep(scores: QuestionScores) -> Plot:
     }
     abstains = scores.kind in ("choice", "score")
     return Plot(
-        "Threshold sweep", "answering only above this probability" if abstains else "threshold", lines
+        "Threshold sweep",
+        "answering only above this probability" if abstains else "threshold",
+        lines,
+        x=Axis((0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999), logit),
+        in_use=scores.thresholds,
+        table=_sweep_table(scores),
     )
+
+
+def _sweep_table(scores: QuestionScores) -> Table:
+    """Tabulate the threshold in use, and then the sweep, with one row for thresholds that score the same."""
+
+    def row(low: float, high: float, note: str, values: Iterable[float | None]) -> list[Cell]:
+        thresholds = " to ".join(dict.fromkeys(map(number, (low, high))))
+        return [Cell(thresholds, note), *(Cell(number(value)) for value in values)]
+
+    rows = []
+    if scores.thresholds:
+        rows.append(row(*scores.thresholds, "in use", (scores.metrics[name].value for name in SHARES)))
+    best = max(point.f1 or 0 for point in scores.sweep)
+    for values, group in groupby(scores.sweep, attrgetter(*SHARES)):
+        same = list(group)
+        note = "best F1" if best and same[0].f1 == best else ""
+        rows.append(row(same[0].threshold, same[-1].threshold, note, values))
+    return Table("By threshold", ("Threshold", *map(title_of, SHARES)), rows)

@@ -17,8 +17,9 @@ from s1rt.engines.reports.polygraphy_files import (
     write_notice,
     write_polygraphy_files,
 )
-from s1rt.engines.reports.text import counted, number
+from s1rt.engines.reports.text import counted
 from s1rt.engines.verify.results import Check, Evidence, Measure, Target, Verification
+from s1rt.evaluate.results import number
 from s1rt.runtime.files.text import Json
 
 Status = Literal["passed", "failed", "skipped"]
@@ -118,8 +119,9 @@ def verification_report(
     return Document(
         f"Passed, {standing(verification)}" if verification.passed else "Failed",
         verification.passed,
-        verification.model,
+        f"{verification.bundle} ({verification.model})",
         verdict(verification),
+        verification.date,
         verification.seconds,
         template="verification",
         details={

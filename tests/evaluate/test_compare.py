@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import s1rt
@@ -97,7 +99,7 @@ def test_a_gate_on_labels_that_neither_side_answered_fails(capfd, tmp_path):
     assert (limit["name"], limit["value"]) == ("q.accuracy_loss", None)
 
 
-def test_lost_spans_count_where_no_row_was_wholly_right(capfd, answered, tmp_path):
+def test_lost_spans_count_where_no_row_was_wholly_right(capfd, answered, no_spans, tmp_path):
     lines = [
         {
             "state": line["state"],
@@ -108,8 +110,7 @@ def test_lost_spans_count_where_no_row_was_wholly_right(capfd, answered, tmp_pat
         if response["spans"]["pii"]
     ]
     path = write_lines(tmp_path / "l.jsonl", lines[:10])
-    new = write_recalibrated(Bundle.open(VELA), FittedSettings({}, {"pii": 0.999}), tmp_path / "new").folder
-    result = found(capfd, "compare", VELA, new, path, "--max-accuracy-loss", 0.1, status=1)
+    result = found(capfd, "compare", VELA, no_spans, path, "--max-accuracy-loss", 0.1, status=1)
     pair = result["questions"]["pii"]["labelled"]
     assert (pair["fixed"], pair["broken"], pair["verdict"]) == (0, 0, "worse")
     losses = {limit["name"]: limit["value"] for limit in result["limits"]}
@@ -122,3 +123,68 @@ def test_a_question_of_the_traffic_gives_a_ci_runner_no_command(capfd, tmp_path)
     out = run(capfd, "compare", VELA, VELA, path, "--backend", "cpu").out
     assert r"  \x3a:error::a" in out
     assert r"b \x23#[error]c" in out
+
+
+@pytest.fixture
+def no_spans(tmp_path):
+    return write_recalibrated(Bundle.open(VELA), FittedSettings({}, {"pii": 0.999}), tmp_path / "new").folder
+
+
+def test_a_limit_on_one_question_sees_what_the_pooled_one_misses(capfd, answered, few, no_spans):
+    changed = sum(bool(response["spans"]["pii"]) for _, response in answered[:8])
+    options = [f"--max-changed={limit}" for limit in ("0.1", "pii=0.1", "team=0")]
+    limits = found(capfd, "compare", VELA, no_spans, few, *options, status=1)["limits"]
+    assert [(each["name"], each["value"], each["passed"]) for each in limits] == [
+        ("changed_fraction", changed / 40, True),
+        ("pii.changed_fraction", changed / 8, False),
+        ("team.changed_fraction", 0, True),
+    ]
+
+
+def test_a_limit_on_a_question_that_neither_side_answered_fails(capfd, tmp_path):
+    line = {"state": " ", "questions": {"a.b=c": {"type": "noul", "instructions": "?"}}}
+    path = write_lines(tmp_path / "l.jsonl", [line])
+    limit, _ = found(capfd, "compare", VELA, VELA, path, "--max-changed", "a.b=c=1", status=1)["limits"]
+    assert (limit["name"], limit["value"], limit["passed"]) == ("a.b=c.changed_fraction", None, False)
+
+
+@pytest.mark.parametrize(
+    ("limit", "cause"),
+    [
+        ("taem=0.1", "'taem', which no row asks. The questions: 'team', 'urgent', 'level', 'tags', 'pii'."),
+        ("team.a=0.1", "'team.a', which no row asks"),
+        *((limit, "from 0 to 1") for limit in ("team", "team=", "=0.1", "team=2", "-0.1", "nan", "2%")),
+    ],
+)
+def test_a_bad_limit_on_changes_stops_before_a_model_runs(capfd, few, limit, cause):
+    result = run(capfd, "compare", VELA, VELA, few, f"--max-changed={limit}")
+    assert (result.status, result.out) == (2, "")
+    assert cause in result.err and "Rows" not in result.err
+
+
+def test_the_log_says_which_model_is_running(capfd, few, no_spans):
+    lines = run(capfd, "compare", VELA, no_spans, few, "--backend", "cpu").err.splitlines()
+    assert [line for line in lines if "model:" in line or line.startswith("Rows")] == [
+        f"New model: {no_spans}.",
+        "Rows: 8.",
+        f"Old model: {VELA}.",
+        "Rows: 8.",
+    ]
+
+
+@pytest.mark.parametrize("way", ["lost", "gained"])
+def test_a_changed_row_is_judged_by_its_label(capfd, answered, no_spans, tmp_path, way):
+    line, spans = next((line, spans) for line, response in answered if (spans := response["spans"]["pii"]))
+    labels = [spans, [], [{"start": 1, "end": 2, "label": "GPE"}], None]
+    line = line | {"questions": {"pii": line["questions"]["pii"]}}
+    path = write_lines(tmp_path / "l.jsonl", [line | {"expected": {"pii": label}} for label in labels])
+    sides, broken, fixed = ((VELA, no_spans), 1, 2) if way == "lost" else ((no_spans, VELA), 2, 1)
+    changes = found(capfd, "compare", *sides, path, "--report", tmp_path)["questions"]["pii"]["changes"]
+    effects = [(each["line"], each["effect"]) for each in changes]
+    assert effects == [(broken, "broken"), (fixed, "fixed"), (3, "still wrong"), (4, None)]
+    assert [each["expected"] for each in changes[2:]] == ["1 span", None]
+    marks = re.findall(r'"quote (\w+)"><b>(.*?)</b>', (tmp_path / "report.html").read_text())
+    worse, better = ("worse", f"wrongly {way}"), ("better", f"rightly {way}")
+    assert marks == [worse, better, better if way == "lost" else worse, (way, way)]
+    summary = (tmp_path / "summary.md").read_text()
+    assert f"Broken rows in pii: lines {broken}" in summary and line["state"] not in summary

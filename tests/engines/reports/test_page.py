@@ -28,7 +28,7 @@ class Page(HTMLParser):
 def test_a_pass_starts_with_its_verdict_and_says_what_did_not_run():
     text = Page(passing(notes=("No case has a span.",))).text
     assert text.startswith(
-        "Passed, checked on the CPU vela-tiny: 5 checks passed, on 2 cases in standard mode. "
+        "Passed, checked on the CPU build/vela (vela-tiny): 5 checks passed, on 2 cases in standard mode. "
         "Nothing ran on a GPU"
     )
     assert "not run on a GPU TensorRT enginesSkipped. There is no GPU." in text
@@ -44,7 +44,7 @@ def test_a_failure_names_the_first_failing_stage():
 
 def test_the_page_has_the_cache_hits_the_memory_the_times_and_the_commands():
     text = Page(passing(), ["polygraphy run 'a b'"]).text
-    assert "stage0 states cached 0 / 2.00e-4" in text
+    assert "stage0 states cached 0 / 0.000200" in text
     assert "10.5 GB of an RTX 4090\u2019s 25.8 GB, at 8,192 tokens" in text
     assert "first result after 1.25 s" in text
     assert "run fp32 cached 1.50 s" in text
@@ -86,6 +86,9 @@ def test_users_text_stays_text():
 def test_only_our_own_commands_become_code():
     html = Page(passing(notes=("Use `--mode audit` on `<b>`.",))).html
     assert "<li>Use <code>--mode audit</code> on `&lt;b&gt;`.</li>" in html
+    command = "s1rt compare BUNDLE BUNDLE TRAFFIC --new-precision int8"
+    html = Page(passing(notes=(f"Count: `{command}`, with the `build` extra.",))).html
+    assert f"<li>Count: <code>{command}</code>, with the <code>build</code> extra.</li>" in html
 
 
 def test_the_page_loads_nothing():
