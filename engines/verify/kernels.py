@@ -14,7 +14,7 @@ from s1rt.runtime.bundle.manifest import Manifest, Mixer
 from s1rt.runtime.progress import Timeline
 from s1rt.store.cache import cached, source_digest
 
-_NAME, _TITLE = "kernels", "The kernels' source, in Triton's interpreter"
+_NAME, _TITLE = "kernels", "The GPU kernels' source, interpreted on the CPU"
 _FILE = "errors.npz"
 
 

@@ -19,15 +19,15 @@ from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.plan import Mode
 
-BUNDLE = Target("bundle", "Files, compiled kernels, and the ties between graphs and engines", Evidence.BUILT)
-SCORING = Target("scoring", "Tokens, and scoring on the frozen logits", Evidence.CPU)
-HEADS = Target("heads", "Heads on the frozen hidden states", Evidence.CPU)
-CPU = Target("cpu", "CPU graphs", Evidence.CPU)
-FP32 = Target("fp32", "Engine graphs' FP32 twins, padded", Evidence.CPU)
-STAGES = Target("stages", "The stages' FP32 twins, which the cuda backend runs", Evidence.CPU)
-BF16 = Target("bf16", "BF16 engine graphs, emulated by rounding", Evidence.CPU)
-INT8 = Target("int8", "INT8 CPU graphs", Evidence.CPU)
-CUDA = Target("cuda", "FP32 graphs on ONNX Runtime's CUDA provider", Evidence.GPU)
+BUNDLE = Target("bundle", "The files are intact and belong together", Evidence.BUILT)
+SCORING = Target("scoring", "Reading requests and scoring answers", Evidence.CPU)
+HEADS = Target("heads", "The model's output layers", Evidence.CPU)
+CPU = Target("cpu", "The model on the CPU", Evidence.CPU)
+FP32 = Target("fp32", "The model for TensorRT, in full precision on the CPU", Evidence.CPU)
+STAGES = Target("stages", "The model for the cuda backend, run on the CPU", Evidence.CPU)
+BF16 = Target("bf16", "The model for TensorRT, with BF16 emulated on the CPU", Evidence.CPU)
+INT8 = Target("int8", "The INT8 model on the CPU", Evidence.CPU)
+CUDA = Target("cuda", "The model on the cuda backend", Evidence.GPU)
 ENGINES = Target("tensorrt", "TensorRT engines and kernels", Evidence.GPU)
 
 _STRATEGIES: dict[Specialisation, Target] = {

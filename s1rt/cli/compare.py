@@ -48,6 +48,9 @@ def compare(
     text: row_options.Text = None,
     id: row_options.Id = None,
     encoding: row_options.Encoding = None,
+    sheet: row_options.Sheet = None,
+    map_label: evaluation.MapLabel = None,
+    skip_unknown: evaluation.SkipUnknown = False,
     backend: options.Backend = "auto",
     precision: options.PrecisionOption = None,
     old_backend: _SideBackend = None,
@@ -75,6 +78,8 @@ def compare(
     chosen = options.family_options(overflow=overflow)
     before = ModelChoice(old, old_backend or backend, chosen, device, old_precision or precision, threads)
     after = ModelChoice(new, new_backend or backend, chosen, device, new_precision or precision, threads)
-    with evaluation.labelled_rows(traffic, questions, preset, label, text, id, encoding) as rows:
+    with evaluation.labelled_rows(
+        traffic, questions, preset, label, text, id, encoding, sheet, map_label, skip_unknown
+    ) as rows:
         found = compare(before, after, rows, row_progress, changes, max_accuracy_loss, rule.limit)
     evaluation.show(comparison_report(found), report, as_json)

@@ -62,9 +62,9 @@ def labelled_rows(
     text: Sequence[str] | None,
     id: str | None,
     encoding: str | None,
-    sheet: str | None = None,
-    map_label: Sequence[str] | None = None,
-    skip_unknown: bool = False,
+    sheet: str | None,
+    map_label: Sequence[str] | None,
+    skip_unknown: bool,
 ) -> Iterator["LabelledRows"]:
     from s1rt.evaluate.labels import LabelledRows, label_columns, renames_of
     from s1rt.runtime.batch.columns import require_columns

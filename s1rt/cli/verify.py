@@ -85,7 +85,9 @@ def print_verdict(verification: "Verification", report: Path | None, as_json: bo
 
 
 def _show(check: "Check") -> None:
-    measured = f"{check.worst.error:8.1e} of {check.worst.limit:7.1e}" if check.worst else ""
+    from s1rt.evaluate.results import number
+
+    measured = f"{number(check.worst.error):>8} of {number(check.worst.limit):8}" if check.worst else ""
     line = (
         f"  {check.target:9}{check.place:22} {measured}{' (cached)' if check.cached else ''} {check.detail}"
     )

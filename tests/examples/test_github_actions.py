@@ -50,7 +50,7 @@ def test_the_workflows_commands_parse():
     parsed = [get_command(app).commands[name].make_context(name, rest).params for name, *rest in lines]
     assert parsed[1]["backend"] == parsed[3]["backend"] == parsed[4]["backend"] == "tensorrt"
     assert parsed[2]["require_gpu"]
-    assert parsed[3]["max_changed"] == 0.02
+    assert list(parsed[3]["max_changed"]) == ["0.02"]
 
 
 def test_the_comparison_is_with_the_release_that_the_last_run_kept(tmp_path):

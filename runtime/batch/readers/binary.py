@@ -53,7 +53,7 @@ def _workbook(path: Path) -> Iterator[Any]:
     calamine = require("python_calamine", "tables")
     try:
         with path.open("rb") as file:  # by its path, the suffix would decide the format
-            yield calamine.CalamineWorkbook.from_filelike(file, load_merged_cells=False)
+            yield calamine.CalamineWorkbook.from_filelike(file)
     except calamine.CalamineError as error:
         raise S1rtError(
             f"Cannot read {path} as a workbook: {error}. Save it as .xlsx, with no password."
@@ -62,7 +62,7 @@ def _workbook(path: Path) -> Iterator[Any]:
 
 def _rows(path: Path, name: str) -> Iterator[GridRow]:
     with _workbook(path) as workbook:
-        sheet = workbook.get_sheet_by_name(name)
+        sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
     for line, row in enumerate(sheet.iter_rows() if sheet.height else (), 1):
         # A workbook knows no integers.
         yield (

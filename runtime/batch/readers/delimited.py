@@ -51,8 +51,7 @@ class Delimited:
                 found.append(cls(file, separator, header, bool(later) and all(c[0] == " " for c in later)))
         if not found:
             raise S1rtError(f"{file.path} is empty. Give a table with a header.")
-        table = min(found, key=lambda each: (each.header.rank, -len(each.header.cells), each.header.line))
-        return table._with_its_quoting()
+        return min(found, key=lambda table: table.header.doubt)._with_its_quoting()
 
     @property
     def spelling(self) -> str:

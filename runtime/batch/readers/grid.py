@@ -23,6 +23,11 @@ class Header:
     rank: int
     """0 if it names the text, 1 if it names an id or a label, and 2 if it is only the widest row."""
 
+    @property
+    def doubt(self) -> tuple[int, ...]:
+        """Order the ways to split a file: the earlier header if it has known names, and else the wider."""
+        return self.rank, self.line if self.rank < 2 else 0, -len(self.cells), self.line
+
     def records(self, rows: Iterable[GridRow]) -> Iterator[Record]:
         """Name the cells of the rows below. A row of just its names, as joined files have, is a header."""
         names, words, keys = (

@@ -97,6 +97,7 @@ def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, texts, delimi
     ("content", "options", "id", "state"),
     [
         ("id,label,text\n1,spam,Hi\n", {}, '"1"', "Hi"),
+        ("id;text\n1;Hi, text, you\n", {}, '"1"', "Hi, text, you"),
         ("id,state,text\n1,CA,Hi\n", {}, '"1"', "Hi"),
         ("id,Team,comment\n1,billing,Hi\n", {}, '"1"', "Hi"),
         (",comment\n0,Hi\n", {}, "null", "Hi"),

@@ -189,7 +189,7 @@ def cells_of(path):
     if path.suffix == ".csv":
         return list(csv.DictReader(path.read_text("utf-8-sig").splitlines(), delimiter=";"))
     names, *rows = (
-        python_calamine.load_workbook(path, load_merged_cells=False).get_sheet_by_index(0).to_python()
+        python_calamine.load_workbook(path).get_sheet_by_index(0, load_merged_cells=False).to_python()
     )
     return [dict(zip(names, row, strict=True)) for row in rows]
 
