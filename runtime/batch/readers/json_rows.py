@@ -8,7 +8,7 @@ from s1rt.runtime.api.json_checks import is_unicode
 from s1rt.runtime.batch.readers.records import Record
 from s1rt.runtime.batch.readers.text_file import TextFile
 from s1rt.runtime.errors import S1rtError
-from s1rt.runtime.files.text import Json, read_text
+from s1rt.runtime.files.text import Json
 
 MAX_ARRAY_BYTES = 2**28
 """An array is parsed whole, which takes several times its size."""
@@ -29,7 +29,7 @@ class JsonRows:
             return (record for number, line in lines if line for record in self._of_line(number, line))
         if (path := self.file.path).stat().st_size > MAX_ARRAY_BYTES:
             raise S1rtError(f"{path} is one JSON value of over 256 MiB. Make it JSON Lines: `jq -c '.[]'`.")
-        value = parse_file_json(read_text(path), path)
+        value = parse_file_json("".join(self.file.lines(MAX_ARRAY_BYTES)), path)
         rows: Sequence[object] = value if isinstance(value, list) else _transposed(value) or [value]
         return (_record(number, row) for number, row in enumerate(rows, 1))
 

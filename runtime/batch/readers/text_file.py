@@ -39,16 +39,16 @@ class TextFile:
     newline: str | None = ""
     """As for `open`. By default line ends stay as they are, so that offsets fit the stored text."""
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, longest: int = MAX_LINE) -> Iterator[str]:
         """Yield the lines. A byte that cannot be decoded becomes a lone surrogate, and spoils one row."""
         try:
             with self.path.open(
                 encoding=self.encoding, errors="surrogateescape", newline=self.newline
             ) as file:
-                for number, text in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                    if len(text) > MAX_LINE:
+                for number, text in enumerate(iter(lambda: file.readline(longest + 1), ""), 1):
+                    if len(text) > longest:
                         raise S1rtError(
-                            f"Line {number} of {self.path} has over {MAX_LINE:,} characters. Shorten it."
+                            f"Line {number} of {self.path} has over {longest:,} characters. Shorten it."
                         )
                     yield text.lstrip("\ufeff")  # joined files keep each part's mark
         except (LookupError, UnicodeError) as error:

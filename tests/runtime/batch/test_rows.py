@@ -329,10 +329,10 @@ def test_a_bad_line_of_json_spares_the_others(read, line, message):
     assert message in bad[2]
 
 
-def test_an_endless_line_is_refused(read, monkeypatch):
-    monkeypatch.setattr(text_file, "MAX_LINE", 200)
+def test_an_endless_line_is_refused(tmp_path):
+    (path := tmp_path / "in.csv").write_text(f"text\n{'a' * 999}\n")
     with pytest.raises(S1rtError, match=r"Line 2 of .* has over 200 characters"):
-        read(f"text\n{'a' * 999}\n")
+        list(text_file.TextFile(path, "utf-8").lines(longest=200))
 
 
 def test_a_cell_may_be_longer_than_pythons_default_limit(read):
