@@ -12,11 +12,12 @@ from s1rt.runtime.backends.tensorrt.failures import Failures, engines_digest, re
 from s1rt.runtime.bundle.bundle import MODEL, Bundle
 from s1rt.runtime.bundle.formats import GPU_FAILURES, QUALIFICATION
 from s1rt.runtime.bundle.manifest import Manifest
+from s1rt.runtime.bundle.migrations import upgrade_gpu_record
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.files.paths import write_atomically
-from s1rt.runtime.files.text import read_json
+from s1rt.runtime.files.text import Json, read_json
 from s1rt.runtime.plan import Mode
-from s1rt.store.coverage import Coverage
+from s1rt.store.coverage import BACKBONE, SHARED_PASS, Coverage
 
 _UNKNOWN = "any part that can be named, since the record lists none"
 
@@ -91,8 +92,9 @@ def qualified_files(bundle: Bundle) -> dict[str, str]:
 def read_qualification(bundle: Bundle) -> Qualification | None:
     """Read the record. Returns None if there is no readable one, or if it is of other engines."""
     try:
-        record = read_json(bundle.folder / QUALIFICATION, Qualification, BundleError)
-    except BundleError:
+        fields = read_json(bundle.folder / QUALIFICATION, Json, BundleError)
+        record = msgspec.convert(upgrade_gpu_record(fields, BACKBONE, SHARED_PASS), Qualification)
+    except (BundleError, msgspec.ValidationError):
         return None
     applies = bundle.manifest.build and record.files == qualified_files(bundle)
     return record if applies and record.gpu in record.by_gpu else None

@@ -95,13 +95,13 @@ def test_a_split_pass_multiplies_by_every_weight_and_has_no_loop(vela_bundle):
 
 def test_a_short_pass_is_one_graph_and_a_long_one_makes_only_its_launches(vela_bundle):
     one = read_json(bundles.FIXTURES.parent / "benchmarks/workloads/one.json", Json)
-    requests = {"short": open_planner(vela_bundle).plan(one).trees, "long": [tree_of(600, 9, 20)]}
+    requests = {"short": open_planner(vela_bundle).plan(one).trees, "long": [tree_of(2100, 9, 20)]}
     short, long = host_costs(vela_bundle, requests, runs=1).values()
 
-    always = {"cudaSetDevice": 1, "cudaMemcpyAsync": 2, "cudaStreamSynchronize": 1}
+    always = {"cuCtxPushCurrent": 1, "cuCtxPopCurrent": 1, "cudaMemcpyAsync": 2, "cudaStreamSynchronize": 1}
     assert short.warm_calls == always | {"cudaGraphLaunch": 1, "execute_async_v3": 1}  # the head
     graphs = vela_bundle.manifest.split_graphs
     launches = sum(len(launches_of(graph.mixer)) for graph in graphs if graph.mixer)
     engines = 1 + sum(graph.role == "split" for graph in graphs)
     assert long.warm_calls == always | {"cuLaunchKernel": launches, "execute_async_v3": engines}
-    assert long.rebound_calls["set_input_shape"] < engines  # the bucket has contexts of its own
+    assert short.rebound_calls["set_input_shape"] < engines  # the bucket has contexts of its own

@@ -23,9 +23,8 @@ from s1rt.engines.verify.results import Check, Finding, Note
 from s1rt.engines.verify.run import steps_of
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.bundle.bundle import Bundle
-from s1rt.runtime.bundle.manifest import Graph
+from s1rt.runtime.bundle.manifest import Graph, GraphFile
 from s1rt.runtime.bundle.precision import Precision
-from s1rt.runtime.bundle.shapes import shape_at
 from s1rt.runtime.errors import BackendError
 from s1rt.runtime.execution.passes import Pass
 from s1rt.scoring.arrays import Array, Doubles, Floats
@@ -36,7 +35,7 @@ EMULATION_GATE = 1e-5
 PRODUCT_BUDGET = 0.05
 """On the root mean square of a product's error, as a share of the result's. Normal values lose 0.017."""
 TABLE_BUDGET = 0.03
-"""On each token's embedding, as a share of its length. Normal values lose 0.006."""
+"""On each row of an embedding table, as a share of its length. Normal values lose 0.006."""
 
 _BLOCK, _ROW_LEVELS, _WEIGHT_LEVELS, _ZERO_POINT = 64, 127, 63, 128
 _SLAB = 4096
@@ -63,7 +62,7 @@ def check_int8(setup: Setup, backend: Backend, case: PlannedCase) -> Iterator[Fi
     if setup.bundle.holds("cpu"):
         with setup.timeline.activity("verify int8 products"):
             gate = Gate(EMULATION_GATE * setup.tighten)
-            yield from _check_table(setup.bundle, Gate(TABLE_BUDGET * factor))
+            yield from _check_tables(setup.bundle, Gate(TABLE_BUDGET * factor))
             yield from _check_products(setup.bundle, packed, gate, Gate(PRODUCT_BUDGET * factor))
     else:
         yield Note("The bundle was slimmed, and has no FP32 weights to check its INT8 products against.")
@@ -73,31 +72,30 @@ def check_int8(setup: Setup, backend: Backend, case: PlannedCase) -> Iterator[Fi
     )
 
 
-def _check_table(bundle: Bundle, budget: Gate) -> Iterator[Finding]:
-    """Look every token up in the INT8 input graph, at every position in turn, and compare it with FP32."""
-    backbone, place = bundle.manifest.backbone, "embedding table"
+def _check_tables(bundle: Bundle, budget: Gate) -> Iterator[Finding]:
+    """Compare every row of the input graph's INT8 tables with FP32, since the cases look up only a few."""
     graph = next(graph for graph in bundle.manifest.graphs if graph.role == "input")
-    files, pairs = (graph.variants["cpu"], graph.variants["int8"]), {}
+    place, pairs = "embedding tables", {}
     try:
-        forms = [open_graph(bundle, file) for file in files]
-        for start in range(0, backbone.vocab_size, _SLAB):
-            ids = np.arange(start, min(start + _SLAB, backbone.vocab_size), dtype=np.int32)
-            sizes = {"tokens": len(ids), "features": 1}
-            feed = {spec.name: np.zeros(shape_at(spec, sizes), spec.dtype) for spec in files[0].inputs}
-            feed["token_ids"] = ids
-            if "positions" in feed:
-                feed["positions"] += ids[:, None] % backbone.max_tokens
-            exact, rounded = (
-                form(feed)[files[0].outputs[0].name][:, : backbone.hidden_size] for form in forms
-            )
-            shares = _lengths(rounded - exact) / _lengths(exact).clip(1e-30)
-            pairs[f"the row of token {ids[shares.argmax()]}"] = Pair(
-                np.zeros(1), np.full(1, shares.max(), float)
-            )
+        fp32, int8 = (_weights(bundle, graph.variants[variant]) for variant in ("cpu", "int8"))
+        for name in (name.removesuffix(".codes") for name in int8 if name.endswith(".codes")):
+            table = _values(fp32.get(name), name)
+            codes, scales = (_values(int8.get(f"{name}.{part}"), name) for part in ("codes", "scales"))
+            shares = np.empty(len(table))
+            for rows in (slice(start, start + _SLAB) for start in range(0, len(table), _SLAB)):
+                exact = _rotated(table[rows].astype(np.float32))
+                errors = codes[rows] * scales[rows].repeat(_BLOCK, axis=1) - exact
+                shares[rows] = _lengths(errors) / _lengths(exact).clip(1e-30)
+            pairs[f"row {shares.argmax()} of {name}"] = Pair(np.zeros(1), shares.max(keepdims=True))
     except BackendError as error:
         yield Check.from_faults(targets.INT8.name, "structure", place, [str(error)])
         return
     yield from compare_or_fail(targets.INT8.name, "alone", place, pairs, budget)
+
+
+def _weights(bundle: Bundle, file: GraphFile) -> dict[str, ir.TensorProtocol | None]:
+    initializers = read_graph(bundle.folder / file.path, file.path).graph.initializers
+    return {name: value.const_value for name, value in initializers.items()}
 
 
 def _check_products(bundle: Bundle, packed: Pass, gate: Gate, budget: Gate) -> Iterator[Finding]:
@@ -129,28 +127,31 @@ def emulate(rows: Floats, matrix: Floats, factors: Floats, row_codes: Array, mat
 
 def _rounded(values: Floats, levels: int, given: Array) -> tuple[Doubles, Floats]:
     """Rotate each row in blocks, and return its codes and its scale."""
-    index = np.arange(_BLOCK)
-    hadamard = ((-1.0) ** np.bitwise_count(index[:, None] & index) / np.sqrt(_BLOCK)).astype(np.float32)
-    blocks = np.pad(values, ((0, 0), (0, -values.shape[1] % _BLOCK))).reshape(-1, _BLOCK)
-    rotated = (blocks @ hadamard).reshape(len(values), -1)
+    rotated = _rotated(values)
     scales = np.abs(rotated).max(axis=1, keepdims=True).clip(1e-30) / levels
     exact = rotated / scales
     return np.where(np.abs(exact - given) <= 0.5 + _TIE, given, np.rint(exact)).astype(float), scales
+
+
+def _rotated(values: Floats) -> Floats:
+    index = np.arange(_BLOCK)
+    hadamard = ((-1.0) ** np.bitwise_count(index[:, None] & index) / np.sqrt(_BLOCK)).astype(np.float32)
+    blocks = np.pad(values, ((0, 0), (0, -values.shape[1] % _BLOCK))).reshape(-1, _BLOCK)
+    rotated: Floats = (blocks @ hadamard).reshape(len(values), -1)
+    return rotated
 
 
 def _compared(
     bundle: Bundle, graph: Graph, products: list[_Product], taps: Mapping[str, Array]
 ) -> tuple[dict[str, Pair], dict[str, Pair]]:
     """Pair each product's result with the emulation's, and the emulation's error against FP32 with zero."""
-    path = bundle.folder / graph.variants["cpu"].path
-    fp32, emulated, exact = read_graph(path, path.name).graph.initializers, {}, {}
+    fp32, emulated, exact = _weights(bundle, graph.variants["cpu"]), {}, {}
     for product in products:
         rows, codes, result = (
             taps[f"{product.label}/{name}"].reshape(-1, taps[f"{product.label}/{name}"].shape[-1])
             for name in ("rows", "codes", "result")
         )
-        weight = fp32[product.weight].const_value if product.weight in fp32 else None
-        matrix = _values(weight, product.label)[product.part].astype(np.float32)
+        matrix = _values(fp32.get(product.weight), product.label)[product.part].astype(np.float32)
         factors, matrix_codes = (_values(each, product.label) for each in (product.smoothing, product.codes))
         with np.errstate(all="ignore"):  # values that are not finite fail the comparison
             expected = emulate(rows, matrix, factors, codes - _ZERO_POINT, matrix_codes.T)
@@ -181,10 +182,11 @@ def _tap_products(products: list[_Product], graph: ir.Graph) -> None:
 
 def _values(tensor: ir.TensorProtocol | None, label: str) -> Array:
     """Read a weight. onnx-ir 1.2 refuses a file that has several hard links."""
+    if tensor is None:
+        raise BackendError(f"A weight of {label} is missing.")
     if not isinstance(tensor, ir.ExternalTensor):
-        raise BackendError(f"A weight of the product {label} is missing.")
-    values = np.fromfile(Path(tensor.path), tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
-    return values.reshape(tensor.shape.numpy())
+        return tensor.numpy()
+    return np.memmap(Path(tensor.path), tensor.dtype.numpy(), "r", tensor.offset or 0, tensor.shape.numpy())
 
 
 def _lengths(rows: Array) -> Array:

@@ -58,6 +58,25 @@ def without_folders(source: Source) -> Source:
     return replace(source, checkpoint=checkpoint, adapter=adapter)
 
 
+@dataclass(frozen=True)
+class _Coverage:
+    """As records beside bundles of format 2 have it."""
+
+    graphs: tuple[str, ...] = ()
+    shared_pass: bool = False
+    buckets: tuple[int, ...] = ()
+
+
+def upgrade_gpu_record(record: Json, backbone: str, shared_pass: str) -> Json:
+    """List what ran by graph and axis, under the given names. Format 2 noted no size but that of a pass."""
+    runs = msgspec.convert(record.get("runs", []), list[Json])
+    for run in runs:
+        if (old := msgspec.convert(run.get("coverage") or {}, _Coverage)).buckets:
+            sizes = {backbone: {"tokens": old.buckets}, **{graph: {} for graph in old.graphs}}
+            run["coverage"] = run["coverage"] | {"sizes": sizes, "branches": [shared_pass] * old.shared_pass}
+    return record | {"runs": runs}
+
+
 def as_frozen(frozen: Json | None, response: Json) -> Json:
     """Leave `x_span_inputs` out of a response, if it is to be compared with a frozen one that predates it."""
     return {key: value for key, value in response.items() if key != "x_span_inputs" or key in (frozen or {})}

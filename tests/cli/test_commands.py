@@ -144,7 +144,7 @@ def test_bench_accounts_for_every_graph_on_the_cpu_and_on_a_device(s1rt, vela_bu
     (timing,) = result["timings"]
     assert list(timing["graphs"]) == ["backbone", "candidate"]
     assert timing["launch"] == ("captured" if timing["tokens"] <= 512 else "direct")
-    assert result["details"]["cuda_graph_tokens"] == [64, 128, 192, 256, 384, 512]
+    assert result["details"]["cuda_graph_tokens"] == [64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048]
     assert timing["launch"] in text and f"Execution contexts: {result['details']['contexts']}" in text
     assert timing["floor_ratio"] is None and result["device_bytes"] == vela_bundle.manifest.build.device_bytes
     assert (
@@ -158,7 +158,7 @@ def test_bench_accounts_for_every_graph_on_the_cpu_and_on_a_device(s1rt, vela_bu
         ("compile ./nowhere -o {tmp}/out", "no folder"),
         ("compile {bundle} -o {tmp}/out", "bundle already"),
         ("compile {vela} -o {tmp}", "not an earlier output"),
-        ("compile {vela} -o {tmp}/out --gpu h100", "rtx4090"),
+        ("compile {vela} -o {tmp}/out --gpu b200", "rtx4090"),
         ("compile {vela} -o {tmp}/out --max-tokens 0", "--max-tokens"),
         ("compile {vela} -o {tmp}/out --report {tmp}/out/report", "inside the bundle"),
         ("freeze {vela} -o {tmp}/out --format boundary", "native"),

@@ -153,7 +153,10 @@ def test_tensorrt_answers_image_text_image_with_nothing_stale_and_one_transfer_e
     text = np.arange(cua_image_bundle.manifest.backbone.max_tokens) % 1000  # the longest profile, in full
     with s1rt.load(cua_image_bundle.folder, "cpu") as model:
         text_states = model.hidden_states(text)
-    with stand_in_device(cua_image_bundle) as gpu, s1rt.load(cua_image_bundle.folder, "tensorrt") as model:
+    with (
+        stand_in_device(cua_image_bundle, settled=True) as gpu,
+        s1rt.load(cua_image_bundle.folder, "tensorrt") as model,
+    ):
         assert_same(
             model.system_one_request(large["request"]), recorded_response(large, cua_image_bundle), TOLERANCE
         )

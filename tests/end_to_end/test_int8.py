@@ -203,8 +203,8 @@ def test_one_wrong_row_of_the_table_fails_although_no_case_looks_it_up(bundle, t
     table.flush()
     verification = verify(reseal(copy.folder).folder, VerifyOptions("cpu", "fast"))
     assert (
-        failures(verification) == ["embedding table"]
-        and f"token {token}," in verification.first_failure.detail
+        failures(verification) == ["embedding tables"]
+        and f"row {token} of" in verification.first_failure.detail
     )
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from s1rt.engines.build.gpus import card_named
 from s1rt.engines.build.memory import MemoryBudget
+from s1rt.runtime.backends.tensorrt.buffers import aligned
 from s1rt.runtime.errors import BuildError
 from tests.support.stand_in_toy import HIDDEN, PIXELS, toy_bundle
 
@@ -18,7 +19,7 @@ def manifest(tmp_path_factory):
 
 def test_the_total_is_weights_activations_two_hidden_states_and_the_transfer_blocks(manifest):
     budget = MemoryBudget(manifest, 16 * GB, {2048: GB, 16_384: 8 * GB})
-    image = 100 * (PIXELS + HIDDEN) * 4  # its pixels, and its features
+    image = aligned(100 * PIXELS * 4) + aligned(100 * HIDDEN * 4)  # its pixels, and its features
     assert budget.device_bytes(16_384) == 24 * GB + 2 * 16_384 * HIDDEN * 4 + 16 * MIB + image
     budget.require_fit(CARD)
 

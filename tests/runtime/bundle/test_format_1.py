@@ -10,6 +10,7 @@ import pytest
 
 import s1rt
 from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.manifest import FORMAT_VERSION
 from s1rt.runtime.bundle.precision import Precision
 from tests.support.batches import read_lines
 from tests.support.bundles import FIXTURES
@@ -76,7 +77,10 @@ def assert_frozen_answers(folder, backend, stored):
 def assert_upgraded(folder, stored):
     manifest = read(folder / "manifest.json")
     source = manifest["source"]
-    assert (manifest["version"], source["checkpoint"], source["adapter"]) == (2, *SOURCES[stored])
+    assert (manifest["version"], source["checkpoint"], source["adapter"]) == (
+        FORMAT_VERSION,
+        *SOURCES[stored],
+    )
     assert source["digest"] == read(stored / "manifest.json")["source"]["digest"]
     assert not any(name in json.dumps(manifest) for name in ("checkpoints/", str(folder), str(stored)))
 
@@ -107,14 +111,14 @@ def test_reading_it_changes_no_file(stored, tmp_path, capfd):
 
 
 @BUNDLES
-def test_it_slims_to_format_2(stored, tmp_path, capfd):
+def test_it_slims_to_the_current_format(stored, tmp_path, capfd):
     succeed(capfd, "slim", stored, "-o", tmp_path / "slim", "--backend", "cpu")
     assert_upgraded(tmp_path / "slim", stored)
     assert_frozen_answers(tmp_path / "slim", "cpu", stored)
 
 
 @BUNDLES
-def test_it_builds_to_format_2_and_verifies(stored, tmp_path, capfd):
+def test_it_builds_to_the_current_format_and_verifies(stored, tmp_path, capfd):
     folder = shutil.copytree(stored, tmp_path / "bundle")
     succeed(capfd, "build", folder)
     assert_upgraded(folder, stored)
@@ -155,7 +159,7 @@ def test_building_a_slim_bundle_asks_for_the_full_one(slim, capfd):
     assert contents(slim) == before
 
 
-@pytest.mark.parametrize("upgraded", [False, True], ids=["format 1", "format 2"])
+@pytest.mark.parametrize("upgraded", [False, True], ids=["format 1", "upgraded"])
 def test_a_half_finished_batch_resumes(upgraded, tmp_path, capfd):
     folder, bundle = shutil.copytree(BATCH, tmp_path / "batch"), tmp_path / "bundle" if upgraded else VELA
     if upgraded:

@@ -9,6 +9,7 @@ import pytest
 
 import s1rt
 from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.store.qualification import read_qualification
 from tests.support.bundles import FIXTURES
 from tests.support.commands import run
 from tests.support.stand_in import stand_in_device
@@ -73,3 +74,11 @@ def test_a_half_finished_csv_batch_in_int8_resumes(stored, tmp_path, capfd, monk
     assert [row["text"] for row in resumed] == [row["text"] for row in finished]
     # Another CPU may round one activation the other way.
     assert float(resumed[-1]["refund"]) == pytest.approx(float(finished[-1]["refund"]), abs=0.02)
+
+
+def test_its_gpu_record_names_what_it_did_not_cover(stored):
+    bundle = Bundle.open(stored / "vela")
+    gaps = read_qualification(bundle).gaps(bundle.manifest, "standard")
+    assert "a sequence of the full length" in gaps and not any(
+        gap.endswith(" tokens") and "with 1 to" in gap for gap in gaps
+    )

@@ -176,7 +176,10 @@ def test_the_request_of_a_client_that_left_is_dropped(vela_model):
 
 
 def test_error_700_fails_that_request_and_the_health_check(vela_bundle, vela_model, s1rt_log):
-    with stand_in_device(vela_bundle) as gpu, serving(s1rt.create_app(vela_bundle.folder)) as client:
+    with (
+        stand_in_device(vela_bundle, settled=True) as gpu,
+        serving(s1rt.create_app(vela_bundle.folder)) as client,
+    ):
         gpu.fail("cudaStreamSynchronize", on_call=3, code=700)
         assert [client.post(ROUTE, json=request_for(vela_model)).status_code for _ in range(3)] == [
             200,

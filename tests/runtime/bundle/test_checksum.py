@@ -51,10 +51,10 @@ def test_any_changed_or_lost_byte_is_noticed(bundle):
                 Bundle.open(bundle.folder)
 
 
-@pytest.mark.parametrize("version", "013456789")
+@pytest.mark.parametrize("version", "012456789")
 def test_a_changed_version_is_damage_and_not_another_format(bundle, version):
     path = bundle.folder / MANIFEST
-    path.write_bytes(path.read_bytes().replace(b'"version": 2', f'"version": {version}'.encode()))
+    path.write_bytes(path.read_bytes().replace(b'"version": 3', f'"version": {version}'.encode()))
     with pytest.raises(BundleError, match=r"is damaged.*Copy or compile it again"):
         Bundle.open(bundle.folder)
 
