@@ -57,7 +57,10 @@ def test_screenshots_asked_about_at_once_get_their_serial_answers(cua_image_bund
 
 
 def test_error_700_on_the_third_synchronise_fails_that_request_and_all_later_ones(vela_bundle):
-    with stand_in_device(vela_bundle) as gpu, s1rt.load(vela_bundle.folder, "tensorrt") as model:
+    with (
+        stand_in_device(vela_bundle, settled=True) as gpu,
+        s1rt.load(vela_bundle.folder, "tensorrt") as model,
+    ):
         body = request_for(model)
         gpu.fail("cudaStreamSynchronize", on_call=3, code=700)
         assert model.system_one_request(body) == model.system_one_request(body)
