@@ -13,7 +13,7 @@ install: .venv/installed
 
 # decider-ai is the tests' oracle, and its dependencies need CUDA.
 # pip compiles on one core and compileall on all. A few packages ship files that do not compile.
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt $(wildcard runtime/backends/ort/kernels/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[$(EXTRAS)]'
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt --no-deps decider-ai

@@ -3,13 +3,15 @@
 
 FROM python:3.11-slim-bookworm AS base
 ENV PATH=/opt/s1rt/bin:$PATH \
-    PIP_NO_CACHE_DIR=1 \
     S1RT_CACHE=/cache
 # Anyone may write to the cache, so that `--user` works with any id.
 RUN useradd --no-log-init --uid 10001 s1rt && install -d -m 1777 /cache
 
 
-FROM base AS source
+# This image has a C compiler, for the CPU's kernels. Only the installed packages are taken from it.
+FROM python:3.11-bookworm AS source
+ENV PATH=/opt/s1rt/bin:$PATH \
+    PIP_NO_CACHE_DIR=1
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/s1rt

@@ -11,8 +11,8 @@ from s1rt.export.backbones.contract import Place, TraceableBackbone, shift_layer
 from s1rt.export.checkpoint.graphs import GraphSource
 from s1rt.export.checkpoint.tensors import Weight
 from s1rt.export.graphs import append_weight, write_variant
-from s1rt.export.lowering.cpu import CpuLowering
 from s1rt.export.lowering.engine import EngineLowering
+from s1rt.export.lowering.plain import PlainLowering
 from s1rt.export.tracing.trace import trace
 from s1rt.runtime.bundle.manifest import Graph, Variant
 
@@ -80,7 +80,7 @@ def _write_mixer(
         for own, _ in module.named_parameters()
     }
     variants = {
-        variant: write_variant(name, variant, CpuLowering(dtype), trace(module), module, weights, folder)
+        variant: write_variant(name, variant, PlainLowering(dtype), trace(module), module, weights, folder)
         for variant, dtype in _DTYPES.items()
     }
     sources = {spec.name: f"split{index}.{spec.name}" for spec in module.inputs}

@@ -76,9 +76,8 @@ def tool_versions(*distributions: str) -> dict[str, str]:
 def source_digest(package: ModuleType) -> str:
     """Identifies a package's code for cache keys, since a checkout changes while its version stays."""
     folder = Path(package.__path__[0])
-    return digest_of(
-        records_of(folder, (path.relative_to(folder).as_posix() for path in folder.rglob("*.py")))
-    )
+    sources = (*folder.rglob("*.py"), *folder.rglob("*.[ch]"))
+    return digest_of(records_of(folder, (path.relative_to(folder).as_posix() for path in sources)))
 
 
 def _listed(folder: Path) -> dict[str, FileRecord]:

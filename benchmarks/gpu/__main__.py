@@ -33,7 +33,7 @@ from benchmarks.gpu.whole_pass import SplitModel
 from benchmarks.random_checkpoint import FIXTURES, write_vela
 from s1rt.engines.kernels.forests import Forest
 from s1rt.export.backbones.qwen35.config import BackboneConfig
-from s1rt.export.backbones.qwen35.split import mixer_of
+from s1rt.export.backbones.qwen35.model import mixer_of
 from s1rt.runtime.bundle.manifest import Mixer
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.families.registry import VELA

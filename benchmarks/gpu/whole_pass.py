@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from benchmarks.gpu.runners import Runner
 from s1rt.export.backbones.contract import shift_layer
 from s1rt.export.backbones.qwen35.config import BackboneConfig
-from s1rt.export.backbones.qwen35.model import Input
-from s1rt.export.backbones.qwen35.split import Split, mixer_of
+from s1rt.export.backbones.qwen35.model import Input, mixer_of
+from s1rt.export.backbones.qwen35.split import Split
 from s1rt.export.checkpoint.locate import locate
 from s1rt.export.checkpoint.tensors import model_tensors
 from s1rt.export.families.vela.checkpoint import BACKBONE

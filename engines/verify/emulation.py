@@ -33,6 +33,12 @@ Edit = Callable[[ir.Graph], None]
 Compute = Callable[[Mapping[str, Array]], dict[str, Floats]]
 
 
+class PlainBackend(CpuBackend):
+    """Runs the CPU graphs as a machine without the C kernels does."""
+
+    use_kernels = False
+
+
 class TwinBackend(CpuBackend):
     """Runs the engine graphs' FP32 twins."""
 

@@ -38,6 +38,7 @@ TABLE_BUDGET = 0.03
 """On each row of an embedding table, as a share of its length. Normal values lose 0.006."""
 
 _BLOCK, _ROW_LEVELS, _WEIGHT_LEVELS, _ZERO_POINT = 64, 127, 63, 128
+_TAPS = "rows", "codes", "sums", "scales"
 _SLAB = 4096
 _TIE = 1e-3
 """A value this close to the middle between two codes may round to either."""
@@ -46,7 +47,7 @@ _LABEL = re.compile(r"(?P<label>(?P<weight>.+)\[(?P<first>\d+):(?P<stop>\d+)\])\
 
 @dataclass(frozen=True, eq=False)
 class _Product:
-    """Where one product's weights lie. Its taps are LABEL/rows, LABEL/codes and LABEL/result."""
+    """Where one product's weights lie. Each of its `_TAPS` is the output LABEL/NAME."""
 
     label: str
     weight: str
@@ -147,16 +148,16 @@ def _compared(
     """Pair each product's result with the emulation's, and the emulation's error against FP32 with zero."""
     fp32, emulated, exact = _weights(bundle, graph.variants["cpu"]), {}, {}
     for product in products:
-        rows, codes, result = (
+        rows, codes, sums, scales = (
             taps[f"{product.label}/{name}"].reshape(-1, taps[f"{product.label}/{name}"].shape[-1])
-            for name in ("rows", "codes", "result")
+            for name in _TAPS
         )
         matrix = _values(fp32.get(product.weight), product.label)[product.part].astype(np.float32)
         factors, matrix_codes = (_values(each, product.label) for each in (product.smoothing, product.codes))
         with np.errstate(all="ignore"):  # values that are not finite fail the comparison
             expected = emulate(rows, matrix, factors, codes - _ZERO_POINT, matrix_codes.T)
             largest = np.abs(expected).max(axis=1, keepdims=True).clip(1e-30)
-            emulated[product.label] = Pair(expected / largest, result / largest)
+            emulated[product.label] = Pair(expected / largest, sums * scales / largest)
             unrounded = rows @ matrix.T
             shares = _lengths(expected - unrounded) / _lengths(unrounded).clip(1e-30)
             exact[product.label] = Pair(np.zeros(1), np.sqrt(np.square(shares).mean(keepdims=True)))
@@ -167,16 +168,19 @@ def _tap_products(products: list[_Product], graph: ir.Graph) -> None:
     """Make the graph put out what each INT8 product takes and gives, and add the products to the list."""
     for node in [node for node in graph.all_nodes() if node.op_type == "MatMulIntegerToFloat"]:
         codes, matrix = node.inputs[:2]
-        smoothed = codes and codes.producer()
-        while smoothed and smoothed.op_type != "Mul":
-            smoothed = smoothed.inputs[0] and smoothed.inputs[0].producer()
-        named, scaled = _LABEL.fullmatch(str(matrix and matrix.name)), node.successors()
-        rows, factors = smoothed.inputs if smoothed else (None, None)
-        if not (named and matrix and codes and rows and factors and len(scaled) == 1):
+        quantiser = codes and codes.producer()
+        while quantiser and quantiser.op_type not in ("Quantise", "Mul"):  # format 2 starts with a Mul
+            quantiser = quantiser.inputs[0] and quantiser.inputs[0].producer()
+        named = _LABEL.fullmatch(str(matrix and matrix.name))
+        rows, factors = quantiser.inputs if quantiser else (None, None)
+        # A Mul applies the rows' scales, or else a kernel that takes them right after the sums.
+        uses = [*node.outputs[0].uses()]
+        scales = len(uses) == 1 and next(iter(uses[0].node.inputs[uses[0].idx + 1 :]), None)
+        if not (named and matrix and codes and rows and factors and scales):
             raise BackendError(f"The product {node.name} is not in the form that s1rt exports.")
         label, part = named["label"], slice(int(named["first"]), int(named["stop"]))
         products.append(_Product(label, named["weight"], part, matrix.const_value, factors.const_value))
-        for name, value in {"rows": rows, "codes": codes, "result": scaled[0].outputs[0]}.items():
+        for name, value in zip(_TAPS, (rows, codes, node.outputs[0], scales), strict=True):
             _tap(graph, node, value, f"{label}/{name}")
 
 

@@ -210,7 +210,7 @@ def _through_cache(
         for packed, step in steps
     ]
     code = [source_digest(package) for package in (s1rt.engines.verify, s1rt.runtime.backends)]
-    where = onnx_runtime().__version__, backend.hardware, type(backend).__name__
+    where = onnx_runtime().__version__, backend.hardware, type(backend).__name__, backend.details
     entry = cached(
         "outputs", (code, where, files, [*map(bundle.graph_digest, files)], len(passes), inputs), make
     )

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from s1rt.engines.verify.emulation import Bf16Emulation, PaddedTwin, TwinBackend
+from s1rt.engines.verify.emulation import Bf16Emulation, PaddedTwin, PlainBackend, TwinBackend
 from s1rt.engines.verify.results import Evidence, Target
 from s1rt.engines.verify.run import RunGraphs, run_on_cpu, run_on_device
 from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.ort.cpu import CpuBackend, Int8Backend
 from s1rt.runtime.backends.ort.cuda import CudaBackend, require_cuda
+from s1rt.runtime.backends.ort.kernels import calls_kernels, library_path
 from s1rt.runtime.backends.selection import why_unavailable
 from s1rt.runtime.backends.tensorrt.backend import TensorRtBackend
 from s1rt.runtime.backends.tensorrt.device import Device
@@ -23,6 +24,7 @@ BUNDLE = Target("bundle", "The files are intact and belong together", Evidence.B
 SCORING = Target("scoring", "Reading requests and scoring answers", Evidence.CPU)
 HEADS = Target("heads", "The model's output layers", Evidence.CPU)
 CPU = Target("cpu", "The model on the CPU", Evidence.CPU)
+PLAIN = Target("plain", "The model on the CPU, with ONNX operators in place of the C kernels", Evidence.CPU)
 FP32 = Target("fp32", "The model for TensorRT, in full precision on the CPU", Evidence.CPU)
 STAGES = Target("stages", "The model for the cuda backend, run on the CPU", Evidence.CPU)
 BF16 = Target("bf16", "The model for TensorRT, with BF16 emulated on the CPU", Evidence.CPU)
@@ -63,6 +65,8 @@ def backends_for(bundle: Bundle, choice: BackendChoice, mode: Mode, device: int)
         on_cpu(FP32, partial(PaddedTwin, kind=kind), bundle.graph_files("fp32", kind)),
         on_cpu(BF16, partial(Bf16Emulation, kind=kind), bundle.graph_files("bf16", kind)),
     ]
+    if mode != "fast" and library_path() and calls_kernels(bundle):
+        found.insert(1, on_cpu(PLAIN, PlainBackend, bundle.graph_files("cpu")))
     if kind == "split":
         found.append(on_cpu(STAGES, TwinBackend, bundle.graph_files("fp32")))
     if bundle.graphs("int8"):

@@ -23,7 +23,7 @@ UNSEEN = -1e30
 """The bias of a key that a query must not see."""
 
 _IR_VERSION = 11
-_STORED_WEIGHTS = {"project": 1, "look_up": 1, "delta_rule": 1, "gated_mlp": 3}
+_STORED_WEIGHTS = {"project": 1, "look_up": 1, "delta_mixer": 1, "gated_mlp": 3}
 """How many of an operator's inputs, after the first, are weights that it takes in their stored type."""
 
 
@@ -76,42 +76,10 @@ class Lowering(ABC):
         self.op = self.builder.op
         self._inputs: dict[TensorSpec, Value] = {}
         self._bodies = itertools.count()
+        self.functions: dict[tuple[str, str], ir.Function] = {}
 
     @abstractmethod
-    def project(self, rows: Value, weight: Value) -> Value:
-        """rows [n, in] times the transpose of weight [out, in], which has its stored type."""
-
-    @abstractmethod
-    def gated_mlp(self, rows: Value, gate: Value, up: Value, down: Value) -> Value:
-        """down(SiLU(gate(rows)) * up(rows)), where each weight is applied as in `project`."""
-
-    @abstractmethod
-    def look_up(self, indices: Value, table: Value) -> Value:
-        """Rows of a table that has its stored type."""
-
-    @abstractmethod
-    def delta_rule(
-        self,
-        rows: Value,
-        weight: Value | None,
-        taps: Value,
-        log_decay: Value,
-        beta: Value,
-        *,
-        keep_fp32: int,
-        **sizes: int,
-    ) -> Value:
-        """Projection, causal convolution, SiLU, L2 norms and the gated delta rule, along each token's path.
-
-        With no weight, the rows are projected already.
-        rows and weight are as in `project`, but stay FP32 if `keep_fp32`; taps [channels, 1, width];
-        log_decay and beta [tokens, value heads]; the result is [tokens, value heads, value size].
-        """
-
-    @abstractmethod
-    def tree_attention(
-        self, query: Value, key: Value, value: Value, *, heads: int, key_heads: int, size: int
-    ) -> Value:
+    def tree_attention(self, query: Value, key: Value, value: Value, **sizes: int) -> Value:
         """Each token attends to its own path. All tensors are [tokens, heads or key heads, size]."""
 
     @abstractmethod
@@ -130,6 +98,12 @@ class Lowering(ABC):
         scaling, a pair's score gains query · table[0] at the key's offset from the query, and key · table[1]
         at the query's offset from the key.
         """
+
+    def gated_norm(self, heads: Value, z: Value, norm: Value, epsilon: float, size: DeltaSizes) -> Value:
+        """Norm each of [tokens, value heads, value size], and multiply by SiLU(z), which is flat."""
+        normed = self.op.Reshape(self.op.RMSNormalization(heads, norm, epsilon=epsilon), [-1, size.values])
+        gated: Value = self.op.Mul(normed, self.op.Mul(z, self.op.Sigmoid(z)))
+        return gated
 
     @property
     def input_specs(self) -> tuple[TensorSpec, ...]:
@@ -218,12 +192,51 @@ class Lowering(ABC):
         self.graph.name = "s1rt"
         for domain in {node.domain for node in self.graph.all_nodes()}:
             self.graph.opset_imports.setdefault(domain, 1)
-        model = ir.Model(self.graph, ir_version=_IR_VERSION, producer_name="s1rt")
+        model = ir.Model(
+            self.graph, ir_version=_IR_VERSION, producer_name="s1rt", functions=[*self.functions.values()]
+        )
         RemoveUnusedNodesPass()(model)
         # A node that a loop adds to the outer graph is numbered apart from the body, and may share a name.
         NameFixPass()(model)
         ClearMetadataAndDocStringPass()(model)
         return model
+
+
+class LayerLowering(Lowering):
+    """Also lowers the operators that have large weights, which a mixer's own graph lacks."""
+
+    @abstractmethod
+    def project(self, rows: Value, weight: Value) -> Value:
+        """rows [n, in] times the transpose of weight [out, in], which has its stored type."""
+
+    @abstractmethod
+    def gated_mlp(self, rows: Value, gate: Value, up: Value, down: Value) -> Value:
+        """down(SiLU(gate(rows)) * up(rows)), where each weight is applied as in `project`."""
+
+    @abstractmethod
+    def look_up(self, indices: Value, table: Value) -> Value:
+        """Rows of a table that has its stored type."""
+
+    @abstractmethod
+    def delta_mixer(
+        self,
+        rows: Value,
+        weight: Value,
+        taps: Value,
+        log_decay: Value,
+        beta: Value,
+        z: Value,
+        norm: Value,
+        *,
+        keep_fp32: int,
+        epsilon: float,
+        **sizes: int,
+    ) -> Value:
+        """Projection, causal convolution, SiLU, L2 norms, the gated delta rule, and then `gated_norm`.
+
+        Each token follows its own path. rows and weight are as in `project`, but stay FP32 if `keep_fp32`;
+        taps [channels, 1, width]; log_decay and beta [tokens, value heads]; `sizes` as in `DeltaSizes`.
+        """
 
 
 def stored_weights_of(node: ir.Node) -> list[str]:

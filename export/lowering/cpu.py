@@ -1,278 +1,141 @@
-"""Lowers to ONNX Runtime's fused CPU operators.
+"""Lowers to ONNX Runtime's products, with a few ONNX functions between them.
 
-The convolution, the delta rule and attention loop over the pass, so that no work goes on padding or on pairs
-of tokens that cannot see each other. The widest products loop too, so their results stay in the cache.
+Each function's body says in plain operators what it computes. Where s1rt's C kernels are installed, ONNX
+Runtime runs the kernel of the same name in its place (`runtime/backends/ort/kernels`).
 """
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from functools import cached_property, partial
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 from onnxscript import OpBuilder
 
-from s1rt.export.lowering.base import (
-    BOOL,
-    FLOAT,
-    INT32,
-    INT64,
-    L2_EPSILON,
-    MICROSOFT,
-    UNSEEN,
-    DeltaSizes,
-    Lowering,
-    SegmentSizes,
-)
-from s1rt.export.lowering.cpu_delta_rule import scan_delta_rule
-from s1rt.runtime.execution.tables import QUERY_TILE, TILE, Resume
-from s1rt.scoring.arrays import Floats
-
-_Step = Callable[[OpBuilder, Value, Sequence[Value]], tuple[Value, Sequence[Value]]]
-"""From a loop's index and the carried values, to the result for some tokens and the new carried values."""
+from s1rt.export.lowering.base import FLOAT, DeltaSizes, LayerLowering
+from s1rt.export.lowering.plain import PlainLowering, silu
+from s1rt.runtime.backends.ort.kernels import DOMAIN
+from s1rt.runtime.execution.tables import TILE
 
 
-class CpuLowering(Lowering):
-    def product(self, op: OpBuilder, rows: Value, weight: Value, part: Sequence[int] | None = None) -> Value:
-        """As `project`, in the graph or loop that `op` builds. `part` is a range of the weight's rows."""
-        matrix = self.op.Cast(weight, to=FLOAT)  # outside any loop, so that it is folded on loading
-        matrix = self.op.Slice(matrix, [part[0]], [part[1]]) if part else matrix
-        product: Value = op.Gemm(rows, matrix, transB=1)
-        return product
+class CpuLowering(PlainLowering, LayerLowering):
+    def __init__(self) -> None:
+        super().__init__()
+        self.unscaled: dict[Value, tuple[Value, Value]] = {}
+        """For an INT8 product, its sums and its rows' scales. A kernel multiplies those as it reads them."""
+
+    def product(self, op: OpBuilder, rows: Value, weight: Value) -> Value:
+        """As `project`, in the graph or loop that `op` builds."""
+        return self._fp32_product(op, rows, weight)
 
     def project(self, rows: Value, weight: Value) -> Value:
         return self.product(self.op, rows, weight)
 
     def gated_mlp(self, rows: Value, gate: Value, up: Value, down: Value) -> Value:
-        """In equal slices of at most a tile."""
+        """In equal slices of at most a tile, so that the widest tensors stay in the cache."""
         total = self.op.Shape(rows, end=1)
         count = self.op.Div(self.op.Add(total, TILE - 1), TILE)
 
         def step(op: OpBuilder, index: Value, _: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
             own = op.Slice(rows, *(op.Div(op.Mul(i, total), count) for i in (index, op.Add(index, 1))))
-            inner = op.Mul(silu(op, self.product(op, own, gate)), self.product(op, own, up))
+            inner = self.swiglu(op, self.product(op, own, gate), self.product(op, own, up))
             return self.product(op, inner, down), []
 
-        return self._loop(count, step, [])
+        return self.loop(count, step, [])
+
+    def swiglu(self, op: OpBuilder, gate: Value, up: Value) -> Value:
+        def body(plain: PlainLowering, *factors: Value) -> Value:
+            inner: Value = plain.op.Mul(
+                silu(plain.op, plain.op.Mul(*factors[:2])), plain.op.Mul(*factors[2:])
+            )
+            return inner
+
+        return self.call(op, "Swiglu", body, [*self._factors(gate), *self._factors(up)])[0]
 
     def look_up(self, indices: Value, table: Value) -> Value:
         rows: Value = self.op.Cast(self.op.Gather(table, indices), to=FLOAT)
         return rows
 
-    def delta_rule(
+    def delta_mixer(
         self,
         rows: Value,
-        weight: Value | None,
+        weight: Value,
         taps: Value,
         log_decay: Value,
         beta: Value,
+        z: Value,
+        norm: Value,
         *,
         keep_fp32: int,
+        epsilon: float,
         **sizes: int,
     ) -> Value:
-        size = DeltaSizes(**sizes)
-        previous = self.table("previous", "tokens", size.conv_width - 1)
-        zero = self.zeros(size.value_heads, size.key_size, size.value_size)
-        kernels = {part: self.op.Slice(taps, [part[0]], [part[1]]) for part in pairwise(size.edges)}
-        tiles = self.table("tiles", "tiles", 4)
+        def body(plain: PlainLowering, *inputs: Value) -> Value:
+            op, (by_tap, log_decay, beta, norm) = plain.op, inputs[4:]
+            taps = op.Unsqueeze(op.Transpose(by_tap), [1])
+            heads = plain.delta_rule(op.Mul(*inputs[:2]), taps, log_decay, beta, **sizes)
+            return plain.gated_norm(heads, op.Mul(*inputs[2:4]), norm, epsilon, DeltaSizes(**sizes))
 
-        def step(op: OpBuilder, index: Value, states: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
-            (start, stop, resume, save), (running, saved) = _fields(op, tiles, index), states
-            before = op.Gather(previous, op.Squeeze(start))
-            history = op.Gather(rows, op.Sub(before, 1))
-            history = op.Where(op.Unsqueeze(op.Greater(before, 0), [1]), history, 0.0)
-            window = op.Concat(history, op.Slice(rows, start, stop), axis=0)
-            query, key, value = (
-                _convolve(
-                    op,
-                    self.product(op, window, weight, (first, stop))
-                    if weight
-                    else op.Slice(window, [first], [stop], [1]),
-                    kernel,
-                    stop - first,
-                )
-                for (first, stop), kernel in kernels.items()
-            )
-            resumed = self._either(op, op.Equal(resume, Resume.SAVED.value), saved, zero)
-            output, end = scan_delta_rule(
-                self,
-                op,
-                size,
-                self._either(op, op.Equal(resume, Resume.RUNNING.value), running, resumed),
-                query=_l2_normalise(op, query, size, size.key_size**-0.5),
-                key=_l2_normalise(op, key, size, 1),
-                value=op.Reshape(value, [-1, size.value_heads, size.value_size]),
-                log_decay=op.Slice(log_decay, start, stop),
-                beta=op.Slice(beta, start, stop),
-            )
-            return output, [end, self._either(op, op.Equal(save, 1), end, saved)]
+        qkv = self._fp32_product(self.op, rows, weight) if keep_fp32 else self.project(rows, weight)
+        by_tap = self.op.Transpose(self.op.Squeeze(taps, [1]))
+        inputs = [*self._factors(qkv), *self._factors(z), by_tap, log_decay, beta, norm]
+        return self.call(self.op, "DeltaRule", body, inputs, epsilon=epsilon, **sizes)[0]
 
-        return self._loop(self.op.Shape(tiles, end=1), step, [zero, zero])
-
-    def tree_attention(
-        self, query: Value, key: Value, value: Value, *, heads: int, key_heads: int, size: int
-    ) -> Value:
-        segments = self.table("segments", "segments", 4)
-
-        def step(op: OpBuilder, index: Value, _: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
-            start, stop, past_start, past_stop = _fields(op, segments, index)
-            own = (
-                op.Reshape(op.Slice(x, start, stop), [1, -1, count * size])
-                for x, count in ((query, heads), (key, key_heads), (value, key_heads))
-            )
-            past = (
-                op.Unsqueeze(op.Transpose(op.Slice(x, past_start, past_stop), perm=[1, 0, 2]), [0])
-                for x in (key, value)
-            )
-            total = op.Cast(op.Add(op.Sub(stop, start), op.Sub(past_stop, past_start)), to=INT32)
-            output, _key, _value = op.GroupQueryAttention(
-                *own,
-                *past,
-                op.Sub(total, 1),
-                op.Squeeze(total),
-                num_heads=heads,
-                kv_num_heads=key_heads,
-                _domain=MICROSOFT,
-                _outputs=3,
-            )
-            return op.Reshape(output, [-1, heads, size]), []
-
-        return self._loop(self.op.Shape(segments, end=1), step, [])
-
-    def full_attention(
-        self, query: Value, key: Value, value: Value, valid: Value, *, heads: int, size: int
-    ) -> Value:
-        """Nothing pads the CPU graphs' inputs, so every row is valid."""
-        flat = (self.op.Reshape(x, [1, -1, heads * size]) for x in (query, key, value))
-        attended = self.op.MultiHeadAttention(*flat, num_heads=heads, _domain=MICROSOFT)
-        output: Value = self.op.Reshape(attended, [-1, heads, size])
-        return output
+    def tree_attention(self, query: Value, key: Value, value: Value, **sizes: int) -> Value:
+        body = partial(PlainLowering.tree_attention, **sizes)
+        return self.call(self.op, "TreeAttention", body, [query, key, value], **sizes)[0]
 
     def segment_attention(
         self, query: Value, key: Value, value: Value, table: Value | None = None, **sizes: int
     ) -> Value:
-        size = SegmentSizes(**sizes)
-        tiles = self.op.Cast(self.table("query_tiles", "query_tiles", 4), to=INT64)
-        flat = [self.op.Reshape(x, [1, -1, size.heads * size.size]) for x in (query, key, value)]
+        if table is not None:  # the kernel has no relative bias
+            return super().segment_attention(query, key, value, table, **sizes)
+        body = partial(PlainLowering.segment_attention, table=None, **sizes)
+        return self.call(self.op, "SegmentAttention", body, [query, key, value], **sizes)[0]
 
-        def step(op: OpBuilder, index: Value, _: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
-            start, stop, first, end = op.Split(op.Gather(tiles, index), num_outputs=4, _outputs=4)
-            bias = None
-            if size.window:
-                earliest = op.Sub(start, size.window)
-                first, end = op.Max(first, earliest), op.Min(end, op.Add(stop, size.window))
-                corners = [[0], op.Sub(first, earliest)], [op.Sub(stop, start), op.Sub(end, earliest)]
-                band = self.constant(_band(size.window))
-                bias = op.Slice(band, *(op.Concat(*corner, axis=0) for corner in corners), [2, 3])
-            if table is not None:
-                by_query = self._relative(op, size, table, 0, query, (start, stop), (first, end))
-                by_key = self._relative(op, size, table, 1, key, (first, end), (start, stop))
-                bias = op.Add(by_query, op.Transpose(by_key, perm=[0, 1, 3, 2]))
-            own = op.Slice(flat[0], start, stop, [1]), *(op.Slice(x, first, end, [1]) for x in flat[1:])
-            return op.MultiHeadAttention(*own, None, None, bias, num_heads=size.heads, _domain=MICROSOFT), []
-
-        joined = self._loop(self.op.Shape(tiles, end=1), step, [], axis=1)
-        output: Value = self.op.Reshape(joined, [-1, size.heads, size.size])
-        return output
-
-    def _relative(
+    def call(
         self,
         op: OpBuilder,
-        size: SegmentSizes,
-        table: Value,
-        side: int,
-        rows: Value,
-        own: tuple[Value, Value],
-        other: tuple[Value, Value],
-    ) -> Value:
-        """Multiply some rows by the vectors of the other tokens' offsets, as [1, heads, own, other].
+        name: str,
+        body: Callable[..., Value | Sequence[Value]],
+        inputs: Sequence[Value],
+        **settings: float,
+    ) -> Sequence[Value]:
+        """Call the function `name`, which `body` defines for these settings.
 
-        Only the offsets that occur are multiplied. Each row needs them from one column earlier than the row
-        before, so reading the products as rows that are one shorter lines them up without a gather.
+        The index tables that the body asks for follow the inputs.
         """
-        count, others = op.Sub(own[1], own[0]), op.Sub(other[1], other[0])
-        lowest = op.Add(op.Sub(other[0], own[1]), size.length)
-        vectors = op.Slice(self.op.Gather(table, side), lowest, op.Add(lowest, op.Add(count, others)), [1])
-        heads = op.Transpose(op.Slice(rows, *own), perm=[1, 0, 2])
-        products = op.FusedMatMul(heads, vectors, transB=1, alpha=size.size**-0.5, _domain=MICROSOFT)
-        shifted = op.Slice(op.Reshape(products, [size.heads, -1]), op.Sub(count, 1), [-1], [1])
-        lined_up = op.Reshape(shifted, op.Concat([1, size.heads], count, [-1], axis=0))
-        wanted: Value = op.Slice(lined_up, [0], others, [3])
-        return wanted
-
-    def _either(self, op: OpBuilder, condition: Value, yes: Value, no: Value) -> Value:
-        """One of two whole tensors. `Where` would choose element by element."""
-        then, otherwise = (
-            self.body(lambda op, x=x: [op.Identity(x)], [], [ir.val("chosen", FLOAT)]) for x in (yes, no)
+        plain, overload = PlainLowering(), "_".join(map(str, settings.values()))
+        results = body(plain, *(plain.builder.input(f"input{n}") for n in range(len(inputs))))
+        plain.graph.outputs.extend([results] if isinstance(results, Value) else results)
+        self.functions.setdefault(
+            (name, overload), _as_function(plain.finish().graph, name, overload, settings)
         )
-        chosen: Value = op.If(condition, then_branch=then, else_branch=otherwise)
-        return chosen
+        tables, count = map(self.input, plain.input_specs), len(plain.graph.outputs)
+        made = getattr(op, name)(*inputs, *tables, _domain=DOMAIN, _outputs=count, **settings)
+        outputs: Sequence[Value] = made if count > 1 else [made]
+        outputs[0].producer().overload = overload  # type: ignore[union-attr]
+        return outputs
 
-    def _loop(self, count: Value, step: _Step, carried: Sequence[Value], axis: int = 0) -> Value:
-        """Take `count` steps, and join their results along an axis."""
+    def _fp32_product(self, op: OpBuilder, rows: Value, weight: Value) -> Value:
+        matrix = self.op.Cast(weight, to=FLOAT)  # outside any loop, so that it is folded on loading
+        product: Value = op.Gemm(rows, matrix, transB=1)
+        return product
 
-        def iteration(
-            op: OpBuilder, index: Value, go_on: Value, results: Value, *states: Value
-        ) -> list[Value]:
-            result, new_states = step(op, index, states)
-            return [op.Identity(go_on), op.SequenceInsert(results, result), *new_states]
+    def _factors(self, product: Value) -> tuple[Value, Value]:
+        return self.unscaled.get(product) or (product, self._one)
 
-        def variables(suffix: str) -> list[Value]:
-            return [
-                ir.val(f"go_on{suffix}", BOOL, ()),
-                ir.val(f"results{suffix}", type=ir.SequenceType(ir.TensorType(FLOAT))),
-                *(ir.val(f"state{i}{suffix}", FLOAT) for i in range(len(carried))),
-            ]
-
-        body = self.body(iteration, [ir.val("index", INT64, ()), *variables("")], variables("_after"))
-        finals = self.op.Loop(
-            self.op.Squeeze(count),
-            True,
-            self.op.SequenceEmpty(),
-            *carried,
-            body=body,
-            _outputs=1 + len(carried),
-        )
-        joined: Value = self.op.ConcatFromSequence(finals[0] if carried else finals, axis=axis)
-        return joined
+    @cached_property
+    def _one(self) -> Value:
+        return self.constant(np.ones((1, 1), np.float32))
 
 
-def _fields(op: OpBuilder, table: Value, index: Value) -> Sequence[Value]:
-    """One row of a table of four columns."""
-    fields: Sequence[Value] = op.Split(op.Cast(op.Gather(table, index), to=INT64), num_outputs=4, _outputs=4)
-    return fields
-
-
-def _band(window: int) -> Floats:
-    """Make the bias of a tile of queries, for keys that start `window` tokens before them."""
-    queries, keys = np.indices((QUERY_TILE, QUERY_TILE + 2 * window))
-    return np.where(abs(keys - window - queries) <= window, 0, UNSEEN).astype(np.float32)[None, None]
-
-
-def silu(op: OpBuilder, x: Value) -> Value:
-    activated: Value = op.QuickGelu(x, alpha=1.0, _domain=MICROSOFT)
-    return activated
-
-
-def _l2_normalise(op: OpBuilder, flat: Value, size: DeltaSizes, length: float) -> Value:
-    """Give each head this length, as [tokens, key heads, key size].
-
-    x / sqrt(sum(x²) + ε) is an RMS norm with another scale and ε.
-    """
-    heads: Value = op.RMSNormalization(
-        op.Reshape(flat, [-1, size.key_heads, size.key_size]),
-        [length * size.key_size**-0.5] * size.key_size,
-        epsilon=L2_EPSILON / size.key_size,
-    )
-    return heads
-
-
-def _convolve(op: OpBuilder, window: Value, taps: Value, channels: int) -> Value:
-    """SiLU of a depthwise convolution along the rows.
-
-    As a 2D convolution between two transposes, ONNX Runtime 1.32 runs it in its blocked layout, several
-    times faster than its own CausalConvWithState.
-    """
-    image = op.Transpose(op.Reshape(window, [1, 1, -1, channels]), perm=[0, 3, 1, 2])
-    rows = op.Transpose(op.Conv(image, op.Unsqueeze(taps, [2]), group=channels), perm=[0, 2, 3, 1])
-    return silu(op, rows)
+def _as_function(graph: ir.Graph, name: str, overload: str, settings: dict[str, float]) -> ir.Function:
+    """A function may hold no initializers, so they become nodes."""
+    for value in [*graph.initializers.values()]:
+        constant = ir.node("Constant", [], {"value": value.const_value})  # type: ignore[dict-item]
+        graph.insert_before(graph[0], constant)
+        value.replace_all_uses_with(constant.outputs[0])
+        constant.outputs[0].name = graph.initializers.pop(str(value.name)).name
+    attributes = [ir.Attr(setting, ir.AttributeType.UNDEFINED, None) for setting in settings]
+    return ir.Function(DOMAIN, name, overload, graph=graph, attributes=attributes)

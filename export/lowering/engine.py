@@ -4,12 +4,12 @@ from functools import cached_property
 
 from onnx_ir import Value
 
-from s1rt.export.lowering.base import INT32, L2_EPSILON, UNSEEN, DeltaSizes, Lowering, SegmentSizes
+from s1rt.export.lowering.base import INT32, L2_EPSILON, UNSEEN, DeltaSizes, LayerLowering, SegmentSizes
 from s1rt.export.lowering.chunked import chunked_delta_rule
 from s1rt.runtime.bundle.shapes import CHUNK
 
 
-class EngineLowering(Lowering):
+class EngineLowering(LayerLowering):
     """Computes the large products, and attention, in its `compute_dtype`."""
 
     def project(self, rows: Value, weight: Value) -> Value:
@@ -21,18 +21,20 @@ class EngineLowering(Lowering):
     def look_up(self, indices: Value, table: Value) -> Value:
         return self.to_fp32(self.op.Gather(table, indices))
 
-    def delta_rule(
+    def delta_mixer(
         self,
         rows: Value,
-        weight: Value | None,
+        weight: Value,
         taps: Value,
         log_decay: Value,
         beta: Value,
+        z: Value,
+        norm: Value,
         *,
         keep_fp32: int,
+        epsilon: float,
         **sizes: int,
     ) -> Value:
-        assert weight is not None  # only a mixer has none, and no engine holds a mixer
         op, size = self.op, DeltaSizes(**sizes)
         slots = self.table("chunk_slots", "chunks", CHUNK)
         tokens = op.Max(op.Sub(slots, 1), 0)
@@ -59,12 +61,11 @@ class EngineLowering(Lowering):
             size,
         )
         by_slot = op.Reshape(op.Transpose(output, perm=[0, 2, 1, 3]), [-1, size.value_heads, size.value_size])
-        by_token: Value = op.Gather(by_slot, self.table("token_slots", "tokens"))
-        return by_token
+        return self.gated_norm(
+            op.Gather(by_slot, self.table("token_slots", "tokens")), z, norm, epsilon, size
+        )
 
-    def tree_attention(
-        self, query: Value, key: Value, value: Value, *, heads: int, key_heads: int, size: int
-    ) -> Value:
+    def tree_attention(self, query: Value, key: Value, value: Value, **sizes: int) -> Value:
         return self._attend(query, key, value, self._tree_mask)
 
     def full_attention(

@@ -1,7 +1,7 @@
 """Lowers to the CPU's operators, with the large products in INT8. `quantise` explains the arithmetic."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +9,7 @@ from onnx_ir import Value
 from onnxscript import OpBuilder
 
 from s1rt.export.checkpoint.tensors import Weight
-from s1rt.export.lowering.base import FLOAT, MICROSOFT
+from s1rt.export.lowering.base import FLOAT, MICROSOFT, Lowering
 from s1rt.export.lowering.cpu import CpuLowering
 from s1rt.export.lowering.quantise import (
     BLOCK,
@@ -25,51 +25,44 @@ from s1rt.scoring.arrays import Array, Floats
 Store = Callable[[str, Array], ir.TensorProtocol]
 """Keeps an array under a name, in a file or in memory."""
 
-_ZERO_POINT = 128
+_ZERO_POINT = np.array(128, np.uint8)
 """Rows are coded as u8, since that times s8 is the fastest product on x86."""
-
-
-@dataclass(frozen=True)
-class _Codes:
-    codes: Value
-    """u8 [tokens, padded channels]"""
-    scales: Value
-    """[tokens, 1]. Each token has its own, so no request affects another's rounding."""
 
 
 class Int8Lowering(CpuLowering):
     """Quantises the embedding table, and each matrix that has smoothing factors. All else stays FP32.
 
-    The verifier finds a product's matrix by the name of its codes: WEIGHT[FIRST:STOP].codes.
+    The verifier finds a product's matrix by the name of its codes: WEIGHT[0:ROWS].codes.
     """
 
     def __init__(self, weights: Mapping[str, Weight], smoothing: Mapping[str, Floats], store: Store) -> None:
         """Matrices that multiply the same rows must have the same factors."""
         super().__init__()
         self._weights, self._smoothing, self._store = weights, smoothing, store
-        self._rotation = self.constant(rotation())
-        self._zero_point = self.constant(np.array(_ZERO_POINT, np.uint8))
-        self._coded: dict[Value, _Codes] = {}
+        self._coded: dict[Value, Sequence[Value]] = {}
 
-    def product(self, op: OpBuilder, rows: Value, weight: Value, part: Sequence[int] | None = None) -> Value:
+    def product(self, op: OpBuilder, rows: Value, weight: Value) -> Value:
         name = str(weight.name)
         if name not in self._smoothing:
-            return super().product(op, rows, weight, part)
+            return super().product(op, rows, weight)
+        factors, label = self._smoothing[name], f"{name}[0:{self._weights[name].shape[0]}]"
         if rows not in self._coded:
-            self._coded[rows] = self._quantise_rows(op, rows, name)
-        first, stop = part or (0, self._weights[name].shape[0])
-        factors, label = self._smoothing[name], f"{name}[{first}:{stop}]"
-        matrix = quantise(self._weights[name].read().numpy()[first:stop] / factors, LARGEST_WEIGHT_CODE)
+            inputs = rows, self._stored(f"{name}.smoothing", factors)
+            body = partial(quantise_rows, channels=len(factors))
+            self._coded[rows] = self.call(op, "Quantise", body, inputs, channels=len(factors))
+        codes, scales = self._coded[rows]
+        matrix = quantise(self._weights[name].read().numpy() / factors, LARGEST_WEIGHT_CODE)
         # It would apply the tokens' scales itself, but on one thread.
         sums = op.MatMulIntegerToFloat(
-            self._coded[rows].codes,
+            codes,
             self._stored(f"{label}.codes", matrix.codes.T),
             self.constant(np.ones((), np.float32)),
             self._stored(f"{label}.scales", matrix.scales),
-            self._zero_point,
+            self.constant(_ZERO_POINT),
             _domain=MICROSOFT,
         )
-        product: Value = op.Mul(sums, self._coded[rows].scales)
+        product: Value = op.Mul(sums, scales)
+        self.unscaled[product] = sums, scales
         return product
 
     def look_up(self, indices: Value, table: Value) -> Value:
@@ -82,25 +75,32 @@ class Int8Lowering(CpuLowering):
             for name, parts in (("codes", [s.codes for s in slabs]), ("scales", [s.scales for s in slabs]))
         )
         blocks = op.Mul(op.Reshape(op.Cast(codes, to=FLOAT), [-1, BLOCK]), op.Reshape(scales, [-1, 1]))
-        rows: Value = op.Slice(self._rotate(op, blocks, channels), [0], [channels], [1])
+        rows: Value = op.Slice(_rotate(self, blocks, channels), [0], [channels], [1])
         return rows
-
-    def _quantise_rows(self, op: OpBuilder, rows: Value, name: str) -> _Codes:
-        channels = len(self._smoothing[name])
-        smooth = op.Mul(rows, self._stored(f"{name}.smoothing", self._smoothing[name]))
-        if padding := padded(channels) - channels:
-            smooth = op.Pad(smooth, [0, 0, 0, padding])
-        rotated = self._rotate(op, smooth, channels)
-        # A row of zeros gets any codes, but its scale of zero takes their products back to zero.
-        scales = op.Div(op.ReduceMax(op.Abs(rotated), [1]), float(LARGEST_CODE))
-        flat = op.Reshape(scales, [-1])
-        codes = op.QuantizeLinear(rotated, flat, op.Expand(self._zero_point, op.Shape(flat)), axis=0)
-        return _Codes(codes, scales)
-
-    def _rotate(self, op: OpBuilder, rows: Value, channels: int) -> Value:
-        blocks = op.MatMul(op.Reshape(rows, [-1, BLOCK]), self._rotation)
-        rotated: Value = op.Reshape(blocks, [-1, padded(channels)])
-        return rotated
 
     def _stored(self, name: str, array: Array) -> Value:
         return self.builder.initializer(self._store(name, array), name, qualify=False)
+
+
+def quantise_rows(plain: Lowering, rows: Value, factors: Value, *, channels: int) -> tuple[Value, Value]:
+    """Give u8 codes [tokens, padded channels] and scales [tokens, 1].
+
+    Each token has its own scale, so no request affects another's rounding.
+    """
+    op = plain.op
+    smooth = op.Mul(rows, factors)
+    if padding := padded(channels) - channels:
+        smooth = op.Pad(smooth, [0, 0, 0, padding])
+    rotated = _rotate(plain, smooth, channels)
+    # A row of zeros gets any codes, but its scale of zero takes their products back to zero.
+    scales = op.Div(op.ReduceMax(op.Abs(rotated), [1]), plain.constant(np.array(LARGEST_CODE, np.float32)))
+    flat = op.Reshape(scales, [-1])
+    return op.QuantizeLinear(
+        rotated, flat, op.Expand(plain.constant(_ZERO_POINT), op.Shape(flat)), axis=0
+    ), scales
+
+
+def _rotate(lowering: Lowering, rows: Value, channels: int) -> Value:
+    blocks = lowering.op.MatMul(lowering.op.Reshape(rows, [-1, BLOCK]), lowering.constant(rotation()))
+    rotated: Value = lowering.op.Reshape(blocks, [-1, padded(channels)])
+    return rotated

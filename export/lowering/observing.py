@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from s1rt.export.lowering.base import FLOAT
-from s1rt.export.lowering.cpu import CpuLowering, silu
+from s1rt.export.lowering.cpu import CpuLowering
 
 
 class ObservingLowering(CpuLowering):
@@ -21,24 +21,7 @@ class ObservingLowering(CpuLowering):
 
     def gated_mlp(self, rows: Value, gate: Value, up: Value, down: Value) -> Value:
         """Without the loop, which would hide the inner rows."""
-        return self.project(
-            self.op.Mul(silu(self.op, self.project(rows, gate)), self.project(rows, up)), down
-        )
-
-    def delta_rule(
-        self,
-        rows: Value,
-        weight: Value | None,
-        taps: Value,
-        log_decay: Value,
-        beta: Value,
-        *,
-        keep_fp32: int,
-        **sizes: int,
-    ) -> Value:
-        if weight and not keep_fp32:  # the loop quantises its own copy of the rows
-            self.matrices[self.op.Identity(rows)] = [str(weight.name)]
-        return super().delta_rule(rows, weight, taps, log_decay, beta, keep_fp32=keep_fp32, **sizes)
+        return self.project(self.swiglu(self.op, self.project(rows, gate), self.project(rows, up)), down)
 
     def finish(self) -> ir.Model:
         for number, rows in enumerate(self.matrices):

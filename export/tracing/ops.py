@@ -3,13 +3,13 @@
 They alone know how tokens are packed, and they alone may leave FP32. `lowering.Lowering` defines them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from s1rt.runtime.bundle.manifest import TensorSpec
+from s1rt.runtime.bundle.manifest import Mixer, TensorSpec
 
 DOMAIN = "s1rt"
 
@@ -62,24 +62,29 @@ def look_up(indices: Tensor, table: Tensor) -> Tensor:
     return _node("look_up", (indices, table), (*indices.shape, table.shape[1]))
 
 
-def delta_rule(
+def delta_rule(qkv: Tensor, taps: Tensor, log_decay: Tensor, beta: Tensor, mixer: Mixer) -> Tensor:
+    shape = qkv.shape[0], mixer.heads, mixer.value_size
+    return _node("delta_rule", (qkv, taps, log_decay, beta), shape, _delta_sizes(mixer))
+
+
+def delta_mixer(
     rows: Tensor,
-    weight: Tensor | None,
+    weight: Tensor,
     taps: Tensor,
     log_decay: Tensor,
     beta: Tensor,
-    *,
-    keep_fp32: bool,
-    key_heads: int,
-    key_size: int,
-    value_size: int,
+    z: Tensor,
+    norm: Tensor,
+    epsilon: float,
+    mixer: Mixer,
 ) -> Tensor:
-    heads = beta.shape[1]
-    sizes = {"key_heads": key_heads, "key_size": key_size, "value_heads": heads, "value_size": value_size}
-    sizes |= {"conv_width": taps.shape[-1], "keep_fp32": int(keep_fp32)}
-    return _node(
-        "delta_rule", (rows, weight, taps, log_decay, beta), (rows.shape[0], heads, value_size), sizes
-    )
+    settings = {"keep_fp32": int(mixer.fp32_input), "epsilon": epsilon, **_delta_sizes(mixer)}
+    return _node("delta_mixer", (rows, weight, taps, log_decay, beta, z, norm), z.shape, settings)
+
+
+def _delta_sizes(mixer: Mixer) -> dict[str, int]:
+    names = "key_heads", "key_size", "value_size", "conv_width"
+    return {"value_heads": mixer.heads, **{name: getattr(mixer, name) for name in names}}
 
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -124,7 +129,7 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _node(
-    name: str, inputs: Sequence[Tensor | None], shape: Sequence[int], sizes: dict[str, int] | None = None
+    name: str, inputs: Sequence[Tensor | None], shape: Sequence[int], sizes: Mapping[str, float] | None = None
 ) -> Tensor:
     return torch.onnx.ops.symbolic(
         f"{DOMAIN}::{name}",

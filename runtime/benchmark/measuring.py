@@ -166,6 +166,7 @@ def _timing(model: Model[Planner], name: str, body: Json, runs: int, floor: Floo
 
 
 def _throughput(model: Model[Planner], timing: Timing, body: Json, clients: int, runs: int) -> Throughput:
+    model.scheduler.merges_prefixes = False  # real clients would send different texts
     count, passes = clients * runs, model.counters.passes
     with ThreadPoolExecutor(clients) as pool:
         rate = count / seconds_of(lambda: list(pool.map(model.system_one_request, [body] * count)))

@@ -113,6 +113,21 @@ def split(trees: Sequence[Tree], capacity: Size) -> list[Piece]:
     return pieces
 
 
+def merge_equal_prefixes(pieces: Sequence[Piece]) -> list[Piece]:
+    """Give all the blocks of pieces that have the same prefix to the first, so that it is computed once."""
+    merged: dict[object, Piece] = {}
+    for piece in pieces:
+        tree = piece.tree
+        tables = (tree.prefix, tree.positions, tree.token_types)
+        key = piece if tree.image else tuple(None if each is None else each.tobytes() for each in tables)
+        if first := merged.get(key):
+            piece = Piece(
+                first.tree, first.blocks + piece.blocks, sum((b.size for b in piece.blocks), first.size)
+            )
+        merged[key] = piece
+    return [*merged.values()]
+
+
 def require_whole_texts(trees: Sequence[Tree], context: int) -> None:
     """Refuse trees that an encoder would get wrong in silence."""
     for tree in trees:

@@ -16,7 +16,7 @@ from s1rt.runtime.bundle.manifest import Manifest
 from s1rt.runtime.bundle.shapes import shared_limits
 from s1rt.runtime.errors import BackendError, DeviceLostError, RequestError
 from s1rt.runtime.execution.jobs import Batch, Job, JobQueue
-from s1rt.runtime.execution.packing import Piece, Size, require_whole_texts, split
+from s1rt.runtime.execution.packing import Piece, Size, merge_equal_prefixes, require_whole_texts, split
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.plan import GraphCall, Image, Tree
 from s1rt.scoring.arrays import Floats
@@ -45,6 +45,8 @@ class Scheduler:
         self.manifest = manifest
         self.counters = Counters()
         self.max_queue = max_queue
+        self.merges_prefixes = True
+        """A benchmark that sends one request many times turns this off."""
         self._capacity = Size.capacity(backend.limits)
         self._shared = Size.capacity(shared_limits(manifest, self._capacity.tokens))
         self._refusal: BackendError | None = None
@@ -193,14 +195,16 @@ class Scheduler:
 
     def _run_pass(self, batch: Batch) -> None:
         pieces = [self._with_features(job, piece) for job, piece in batch]
+        pieces = merge_equal_prefixes(pieces) if self.merges_prefixes else pieces
         packed = Pass(pieces, self.manifest, self.backend.graphs)
         outputs = self.backend.run(packed.program)
         with self._changed:
             self.counters += Counters(1, packed.tables.length)
         if not all(np.isfinite(values).all() for values in outputs.values()):
             raise BackendError(f"The {self.backend.name} backend gave values that are not finite.")
-        jobs = [job for job, piece in batch for _ in piece.blocks]
-        for job, (trimmed, logits) in zip(jobs, packed.logits(outputs), strict=True):
+        owners = {trimmed: job for job, piece in batch for trimmed in piece.blocks}
+        for trimmed, logits in packed.logits(outputs):
+            job = owners[trimmed]
             job.logits[trimmed.index] = logits
             job.finish_if_whole()
 

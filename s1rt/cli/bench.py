@@ -14,7 +14,11 @@ from s1rt.runtime.files.text import Json
 if TYPE_CHECKING:
     from s1rt.runtime.benchmark.measuring import Benchmark
 
-_DETAILS = {"contexts": "Execution contexts", "cuda_graph_tokens": "Buckets that replay as a CUDA graph"}
+_DETAILS = {
+    "cpu_mixers": "Mixers",
+    "contexts": "Execution contexts",
+    "cuda_graph_tokens": "Buckets that replay as a CUDA graph",
+}
 
 
 def bench(

@@ -13,6 +13,7 @@ from s1rt.runtime.bundle.precision import Precision
 def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None:
     """Show where a bundle came from, what it holds, and whether its engines have run on a GPU."""
     from s1rt.engines.build.memory import memory_summary
+    from s1rt.runtime.backends.ort.kernels import kernels_in_use
     from s1rt.runtime.bundle.bundle import Bundle, model_digest
     from s1rt.runtime.loading import open_planner
     from s1rt.store.qualification import read_qualification
@@ -26,11 +27,12 @@ def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None
         Precision.INT8: opened.holds("int8"),
     }
     digests = {precision.value: model_digest(manifest, precision) for precision in held if held[precision]}
+    mixers = kernels_in_use(opened) if opened.holds("cpu") or opened.holds("int8") else None
     if as_json:
         shown = ("version", "family", "source", "tools", "backbone", "build")
         facts = {key: getattr(manifest, key) for key in shown}
         graphs = [graph.name for graph in manifest.graphs]
-        facts |= {"graphs": graphs, "bytes": opened.size, "gpu_qualification": record}
+        facts |= {"graphs": graphs, "bytes": opened.size, "cpu_mixers": mixers, "gpu_qualification": record}
         print_json({"model": name, "digests": digests, **facts})
         return
     rows = {
@@ -43,6 +45,7 @@ def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None
         "Graphs": ", ".join(graph.name for graph in manifest.graphs),
         "Files": f"{len(manifest.files)}, {opened.size / 1e6:,.1f} MB, format version {manifest.version}",
         "Exported with": ", ".join(f"{tool} {version}" for tool, version in manifest.tools.items()),
+        "Mixers on this CPU": mixers,
         "Engines": _engines(build) if build else "none",
         "Kernels": _kernels(build.kernels) if build and build.kernels else None,
         "GPU memory": memory_summary(build) if build else None,

@@ -61,7 +61,7 @@ def test_the_cpu_images_own_commands_install_start_and_check_a_server(vela_bundl
             (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     path = os.pathsep.join([str(venv / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "PYTHONPATH": "", "PIP_COMPILE": "no"}
-    for command in instructions("cpu-packages", "RUN")[len(instructions("base", "RUN")) :]:
+    for command in instructions("cpu-packages", "RUN"):
         command = command.replace("/opt/s1rt", str(venv))
         run = subprocess.run(command, shell=True, cwd=source, env=environment, capture_output=True, text=True)
         assert run.returncode == 0, run.stderr

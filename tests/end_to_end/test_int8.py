@@ -174,9 +174,9 @@ def change_one_code(bundle):
 
 def share_one_scale_among_tokens(bundle):
     def change(graph):
-        node = next(node for node in graph.node if node.op_type == "ReduceMax")
-        graph.initializer.append(onnx.numpy_helper.from_array(np.array([0, 1]), "both_axes"))
-        node.input[1] = "both_axes"
+        index, node = next((i, node) for i, node in enumerate(graph.node) if node.op_type == "Quantise")
+        shared, node.output[1] = node.output[1], "own_scales"
+        graph.node.insert(index + 1, onnx.helper.make_node("ReduceMax", ["own_scales"], [shared]))
 
     edit_graph(bundle, "stage0", change, ["int8"])
 

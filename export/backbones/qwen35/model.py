@@ -10,6 +10,22 @@ from torch import Tensor, nn
 from s1rt.export.backbones.qwen35.config import BackboneConfig, LayerType
 from s1rt.export.tracing import ops
 from s1rt.export.tracing.ops import Projection, Traceable, floats, frequencies, ints, kept
+from s1rt.runtime.bundle.manifest import Mixer
+
+
+def mixer_of(config: BackboneConfig, kind: LayerType, first: bool) -> Mixer:
+    if kind == "full_attention":
+        size = config.head_dim
+        return Mixer("attention", config.num_attention_heads, config.num_key_value_heads, size, size)
+    return Mixer(
+        "delta_rule",
+        config.linear_num_value_heads,
+        config.linear_num_key_heads,
+        config.linear_key_head_dim,
+        config.linear_value_head_dim,
+        config.linear_conv_kernel_dim,
+        fp32_input=first,  # every later layer amplifies the first one's errors
+    )
 
 
 class Input(Traceable):
@@ -106,23 +122,24 @@ class DeltaNet(nn.Module):
         self.out_proj = Projection(values, hidden)
 
     def forward(self, h: Tensor, rows: Tensor | None) -> Tensor:
-        output = ops.delta_rule(  # [tokens, heads, value size]
+        gated = ops.delta_mixer(
             h,
             self.in_proj_qkv.weight,
             self.conv1d.weight,
             *self.decay_and_beta(h),
-            keep_fp32=self.first,  # every later layer amplifies the first one's errors
-            key_heads=self.config.linear_num_key_heads,
-            key_size=self.config.linear_key_head_dim,
-            value_size=self.config.linear_value_head_dim,
+            self.in_proj_z(h),
+            self.norm.weight,
+            self.config.rms_norm_eps,
+            mixer_of(self.config, "linear_attention", self.first),
         )
-        return self.project_out(kept(output, rows), self.in_proj_z(kept(h, rows)))
+        return self.out_proj.forward(kept(gated, rows))
 
     def decay_and_beta(self, h: Tensor) -> tuple[Tensor, Tensor]:
         """The decay's logarithm, and how strongly each token is written; both [tokens, heads]."""
         return -self.A_log.exp() * F.softplus(self.in_proj_a(h) + self.dt_bias), self.in_proj_b(h).sigmoid()
 
     def project_out(self, output: Tensor, z: Tensor) -> Tensor:
+        """Finish the layer's mixer from the delta rule's own output, as split graphs do."""
         return self.out_proj.forward(self.norm(output).reshape(-1, self.out_proj.in_features) * F.silu(z))
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from s1rt.export.backbones.contract import Place, matrix_weights, unbound_graphs
 from s1rt.export.backbones.qwen35.config import BackboneConfig
-from s1rt.export.backbones.qwen35.model import Input, Stage
-from s1rt.export.backbones.qwen35.split import MixerModule, Split, mixer_of
+from s1rt.export.backbones.qwen35.model import Input, Stage, mixer_of
+from s1rt.export.backbones.qwen35.split import MixerModule, Split
 from s1rt.export.checkpoint.graphs import UnboundGraph
 from s1rt.export.checkpoint.locate import Location
 from s1rt.export.checkpoint.tokenizer import require_embeddings

@@ -13,26 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from s1rt.export.backbones.contract import Place, TraceableMixer
-from s1rt.export.backbones.qwen35.config import BackboneConfig, LayerType
-from s1rt.export.backbones.qwen35.model import Layer, RmsNorm
+from s1rt.export.backbones.qwen35.config import BackboneConfig
+from s1rt.export.backbones.qwen35.model import Layer, RmsNorm, mixer_of
 from s1rt.export.tracing import ops
 from s1rt.export.tracing.ops import Traceable, bfloats, floats, ints, kept
 from s1rt.runtime.bundle.manifest import Mixer, TensorSpec
-
-
-def mixer_of(config: BackboneConfig, kind: LayerType, first: bool) -> Mixer:
-    if kind == "full_attention":
-        size = config.head_dim
-        return Mixer("attention", config.num_attention_heads, config.num_key_value_heads, size, size)
-    return Mixer(
-        "delta_rule",
-        config.linear_num_value_heads,
-        config.linear_num_key_heads,
-        config.linear_key_head_dim,
-        config.linear_value_head_dim,
-        config.linear_conv_kernel_dim,
-        fp32_input=first,
-    )
 
 
 class Split(Traceable):
@@ -97,17 +82,7 @@ class MixerModule(TraceableMixer):
             query, key, value, gate = inputs
             return ops.tree_attention(query, key, value) * gate.sigmoid()
         qkv, log_decay, beta = inputs
-        return ops.delta_rule(
-            qkv,
-            None,
-            self.taps,
-            log_decay,
-            beta,
-            keep_fp32=True,
-            key_heads=self.mixer.key_heads,
-            key_size=self.mixer.key_size,
-            value_size=self.mixer.value_size,
-        )
+        return ops.delta_rule(qkv, self.taps, log_decay, beta, self.mixer)
 
 
 def _mixer_inputs(mixer: Mixer) -> tuple[TensorSpec, ...]:

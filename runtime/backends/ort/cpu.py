@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from s1rt.runtime.backends.contract import Backend, Program
 from s1rt.runtime.backends.host import processor_name, release_freed_memory, thread_count
+from s1rt.runtime.backends.ort.kernels import kernels_in_use, library_path
 from s1rt.runtime.backends.ort.session import failing_as_backend_error, onnx_runtime, open_session
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.manifest import Variant
@@ -25,13 +26,14 @@ class CpuBackend(Backend):
     precision = Precision.FP32
     variant: Variant = "cpu"
     reentrant = True
+    use_kernels = True
 
     def __init__(self, bundle: Bundle, device: int = 0, threads: int | None = None) -> None:
         self._threads = threads or thread_count()
         self.graphs = bundle.graphs(self.variant)
         self.limits = axis_limits(bundle.manifest, pass_tokens(bundle.manifest.backbone))
         self.hardware = f"{processor_name()}, {self._threads} threads"
-        self._folder = bundle.folder
+        self._folder, self._mixers_by = bundle.folder, kernels_in_use(bundle)
         self._sessions: dict[str, InferenceSession] = {}
 
     @classmethod
@@ -42,6 +44,10 @@ class CpuBackend(Backend):
     def check_available(cls, bundle: Bundle, device: int = 0) -> None:
         bundle.require_variant(cls.variant)
         onnx_runtime()
+
+    @property
+    def details(self) -> dict[str, object]:
+        return {"cpu_mixers": self._mixers_by}
 
     def warm_up(self) -> None:
         for graph in self.graphs:
@@ -74,7 +80,9 @@ class CpuBackend(Backend):
 
     def _open(self, graph: str) -> "InferenceSession":
         path = self._folder / self.graphs[graph].path
-        return cpu_session(path, weights=self._weights(graph), threads=self._threads)
+        return cpu_session(
+            path, weights=self._weights(graph), threads=self._threads, kernels=self.use_kernels
+        )
 
     def _weights(self, graph: str) -> list[Path]:
         return [self._folder / name for name in self.graphs[graph].weights]
@@ -93,9 +101,16 @@ class Int8Backend(CpuBackend):
 
 
 def cpu_session(
-    path: Path, rewritten: bytes | None = None, weights: Sequence[Path] = (), threads: int | None = None
+    path: Path,
+    rewritten: bytes | None = None,
+    weights: Sequence[Path] = (),
+    threads: int | None = None,
+    kernels: bool = True,
 ) -> "InferenceSession":
-    """A session for the graph at `path`, or for a rewritten form of it that reads the same weights."""
+    """A session for the graph at `path`, or for a rewritten form of it that reads the same weights.
+
+    Without `kernels`, the graph's functions run as they are written.
+    """
     ort = _with_shared_arena()
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or thread_count()
@@ -106,6 +121,9 @@ def cpu_session(
     # Sessions run one after another, so a pool that stops spinning at once costs no more than a shared one.
     # ONNX Runtime's global pool would break every other session in a process that embeds us.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if kernels and (library := library_path()):
+        with failing_as_backend_error(f"load {library}"):
+            options.register_custom_ops_library(library)
     return open_session(path, weights, options, "CPUExecutionProvider", rewritten)
 
 

@@ -16,6 +16,7 @@ from s1rt.runtime.execution.scheduler import Scheduler
 from s1rt.runtime.loading import open_planner
 from tests.support.servers import PATIENCE
 from tests.support.traffic import CHOICE, held_passes, request_for
+from tests.support.trees import tree_of
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,17 @@ def busy(scheduler, trees):
 
 def assert_same_logits(actual, expected):
     np.testing.assert_allclose(np.concatenate(actual), np.concatenate(expected), atol=1e-4, rtol=0)
+
+
+def test_an_equal_prefix_is_computed_once_and_each_block_gets_its_own_logits(scheduler):
+    first, other = tree_of(70, 5, 9), tree_of(70, 3, seed=1)
+    second = replace(tree_of(70, 66, seed=2), prefix=first.prefix.copy())
+    moved = replace(first, positions=np.tile(2 * np.arange(70, dtype=np.int32), (3, 1)))
+    together = first, other, second, moved
+    alone = [logits for tree in together for logits in scheduler.run([tree])]
+    before = scheduler.counters.tokens
+    assert_same_logits(scheduler.run(together), alone)
+    assert scheduler.counters.tokens - before == 3 * 70 + 14 + 3 + 66 + 14
 
 
 def test_requests_that_wait_share_one_pass_and_get_their_own_logits(scheduler, trees):
