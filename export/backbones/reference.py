@@ -70,7 +70,14 @@ def to_bf16_and_back(value: Tensor) -> Tensor:
 class _Autocast(TorchFunctionMode):
     """What BF16 autocast does, by rounding, since many CPUs have no BF16 arithmetic."""
 
-    _ROUNDED = (F.linear, F.conv1d, F.conv3d, F.scaled_dot_product_attention, torch.bmm)
+    _ROUNDED = (
+        F.linear,
+        F.conv1d,
+        F.conv3d,
+        F.scaled_dot_product_attention,
+        F.multi_head_attention_forward,
+        torch.bmm,
+    )
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Json | None = None
@@ -80,7 +87,12 @@ class _Autocast(TorchFunctionMode):
         narrowed = (
             to_bf16_and_back(a) if isinstance(a, Tensor) and a.is_floating_point() else a for a in args
         )
-        return to_bf16_and_back(func(*narrowed, **(kwargs or {})))
+        result = func(*narrowed, **(kwargs or {}))
+        return (
+            (to_bf16_and_back(result[0]), *result[1:])
+            if isinstance(result, tuple)
+            else to_bf16_and_back(result)
+        )
 
 
 def precision(bf16: bool) -> contextlib.AbstractContextManager[object]:

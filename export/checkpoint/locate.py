@@ -19,7 +19,8 @@ _HUB_ID = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<subfolder>\w[\w./-]*?))?/?(?:@(?P<revision>\S+))?"
 )
 ADAPTER_CONFIG = "adapter_config.json"
-_CONFIGS = ("config.json", ADAPTER_CONFIG)
+LAYA_CONFIG = "rl_agent_config.json"
+_CONFIGS = ("config.json", ADAPTER_CONFIG, LAYA_CONFIG)
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
@@ -61,6 +62,11 @@ class Location:
         """Fetch one file and return its path, which does not exist if the checkpoint lacks it."""
         self.fetch(name)
         return self.folder / name
+
+    def within(self, name: str) -> "Location":
+        return Location(
+            f"{self.name}/{name}", self.folder / name, self.revision, self.repo, self.subfolder / name
+        )
 
     def download(self, patterns: Iterable[str]) -> None:
         if self.repo:

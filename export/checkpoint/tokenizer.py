@@ -1,5 +1,6 @@
 """Loads a checkpoint's tokenizer as transformers does, and holds a tokenizer to the model's embeddings."""
 
+import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer
 from s1rt.export.checkpoint.locate import Location
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.files.text import as_utf8
+from s1rt.runtime.tokenizer import TOKENIZER, read_tokenizer
 
 REMEDY = "Save the model's own tokenizer beside it, with save_pretrained."
 
@@ -58,3 +60,30 @@ def require_embeddings(tokenizer: Tokenizer, vocab_size: int, source: str) -> No
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:200].rstrip(".")
+
+
+def tokenizer_without_specials(location: Location, auto: Any, vocab_size: int) -> bytes:
+    """Make a tokenizer.json in which no text spells a special token.
+
+    The checkpoint's own file is the authority, since transformers 5 rebuilds some normalisers differently.
+    A Unigram model finds special tokens among its own pieces, whatever the tokenizer is told. So their
+    spellings get a space, which no pre-tokenizer passes on. Their ids stay.
+    """
+    path = location.folder / TOKENIZER
+    tokenizer: Tokenizer = read_tokenizer(path, CheckpointError) if path.exists() else auto.backend_tokenizer
+    require_embeddings(tokenizer, vocab_size, f"The tokenizer of {location.name}")
+    fields = json.loads(tokenizer.to_str())
+    added, model = fields["added_tokens"], fields["model"]
+    special = {*auto.all_special_tokens, *(token["content"] for token in added if token["special"])}
+
+    def hidden(piece: str) -> str:
+        return f"{piece} " if piece in special else piece
+
+    for token in (token for token in added if token["content"] in special):
+        token |= {"content": hidden(token["content"]), "special": True}
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {hidden(piece): id for piece, id in model["vocab"].items()}
+        model["unk_token"] = hidden(model["unk_token"])
+    else:
+        model["vocab"] = [(hidden(piece), score) for piece, score in model["vocab"]]
+    return json.dumps(fields, ensure_ascii=False).encode()

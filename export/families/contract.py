@@ -7,6 +7,7 @@ from s1rt.export.backbones.contract import TraceableBackbone
 from s1rt.export.backbones.reference import Reference
 from s1rt.export.checkpoint.graphs import GraphSource
 from s1rt.export.checkpoint.locate import Location
+from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.families.cua.config import Modality
 
 
@@ -17,6 +18,17 @@ class CheckpointOptions:
     adapter: Location | None = None
     max_pixels: int | None = None
     modality: Modality | None = None
+
+    def require_none(self) -> None:
+        """Refuse them all, as an encoder's family does."""
+        if self.adapter:
+            raise CheckpointError(
+                "s1rt applies no adapter to an encoder. Merge it first, with PEFT's merge_and_unload."
+            )
+        if self.max_pixels is not None or self.modality:
+            raise CheckpointError(
+                "--max-pixels and --modality are for Cua-S1, not for an encoder. Leave them out."
+            )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from os import PathLike, fspath
 from pathlib import Path
 
 from s1rt.export.checkpoint.graphs import weights_digest
-from s1rt.export.checkpoint.locate import ADAPTER_CONFIG, Location, locate
+from s1rt.export.checkpoint.locate import ADAPTER_CONFIG, LAYA_CONFIG, Location, locate
 from s1rt.export.families.adapter_files import require_base_files
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.export.families.registry import CUA, choose_reader
@@ -84,6 +84,8 @@ def _temporary_model_folder(model: ExportableModel) -> Iterator[Path]:
 
 
 def _model_type(location: Location) -> str:
+    if (location.folder / LAYA_CONFIG).is_file():  # a fine-tune has no config.json
+        return "laya"
     path = location.file("config.json")
     if not path.is_file():
         location.refuse_gguf()

@@ -9,6 +9,7 @@ from s1rt.export.families.classifier import checkpoint as classifier
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.export.families.cua import checkpoint as cua
 from s1rt.export.families.decider import checkpoint as decider
+from s1rt.export.families.laya import checkpoint as laya
 from s1rt.export.families.vela import checkpoint as vela
 from s1rt.runtime.errors import CheckpointError
 
@@ -18,16 +19,17 @@ class Reader:
     family: str
     model_types: tuple[str, ...]
     """Those in config.json that it can read. Several families may share one."""
-    recognises: Callable[[Location, CheckpointOptions], bool]
-    """Whether the files themselves show that a checkpoint of such a type is of this family."""
     read: Callable[[Location, CheckpointOptions], ExportableModel]
+    recognises: Callable[[Location, CheckpointOptions], bool] = lambda location, options: True
+    """Whether the files themselves show that a checkpoint of a shared type is of this family."""
 
 
-VELA = Reader("vela", ("vela2-decoder",), vela.recognises, vela.read)
-CUA = Reader("cua-s1", ("qwen3_5", "qwen3_5_text"), cua.recognises, cua.read)
-DECIDER = Reader("decider", ("qwen3_5", "qwen3_5_text"), decider.recognises, decider.read)
-CLASSIFIER = Reader("classifier", tuple(NAMES), classifier.recognises, classifier.read)
-READERS = (VELA, CUA, DECIDER, CLASSIFIER)
+VELA = Reader("vela", ("vela2-decoder",), vela.read)
+CUA = Reader("cua-s1", ("qwen3_5", "qwen3_5_text"), cua.read, cua.recognises)
+DECIDER = Reader("decider", ("qwen3_5", "qwen3_5_text"), decider.read, decider.recognises)
+CLASSIFIER = Reader("classifier", tuple(NAMES), classifier.read)
+LAYA = Reader("laya", ("laya",), laya.read)
+READERS = (VELA, CUA, DECIDER, CLASSIFIER, LAYA)
 
 
 def choose_reader(

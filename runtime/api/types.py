@@ -55,6 +55,12 @@ class Question(TypedDict, total=False):
     isolated: Annotated[bool | None, _field(_FLAG, "Decider: judge each level of a score apart.")]
     x_hypothesis: Annotated[str | None, _field("a string", "NLI: a template, with {} for the option.")]
     x_split_words: Annotated[bool | None, _field(_FLAG, "Taggers: end words at punctuation too.")]
+    labels: Annotated[
+        Mapping[str, str] | None, _field("an object of strings", "Laya: a noul's words for false and true.")
+    ]
+    option_order: Annotated[
+        Sequence[int], _field("a list of whole numbers", "Laya: the option in each place.")
+    ]
 
 
 if TYPE_CHECKING:
@@ -89,7 +95,7 @@ _Coverage: TypeAlias = Annotated[Literal["complete"], Meta(description="If `requ
 
 
 class Answer(TypedDict):
-    """An answer. Its `type` says which of the other keys it has. The last four are Decider's."""
+    """An answer. Its `type` says which of the other keys it has. `x_p_max` to `fit_mass` are Decider's."""
 
     type: Literal["noul", "choice", "score"]
     noul: NotRequired[Probability]
@@ -103,6 +109,8 @@ class Answer(TypedDict):
     certainty: NotRequired[Probability]
     level_fit: NotRequired[Annotated[dict[str, Probability], Meta(description="Of each isolated level.")]]
     fit_mass: NotRequired[Annotated[float, Meta(description="Their sum: near 1 if exactly one level fits.")]]
+    answer_confidence: NotRequired[Annotated[Probability, Meta(description="Laya: the highest probability.")]]
+    action: NotRequired[Annotated[dict[str, Probability], Meta(description="Laya: its `act_probability`.")]]
 
 
 class Span(TypedDict):
@@ -132,8 +140,17 @@ class SpanInputs(TypedDict):
 
 
 class Usage(TypedDict):
+    """All but the first two are Laya's."""
+
     input_tokens: int
     output_tokens: int
+    state_tokens: NotRequired[int]
+    state_tokens_dropped: NotRequired[int]
+    truncated: NotRequired[bool]
+    truncated_questions: NotRequired[list[str]]
+    options: NotRequired[
+        Annotated[dict[str, dict[str, int | None]], Meta(description="If cuts made some equal.")]
+    ]
 
 
 class Response(TypedDict):

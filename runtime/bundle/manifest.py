@@ -68,11 +68,15 @@ class Mixer:
     """How many tokens a token sees on each side in `segment_attention`; 0 for all."""
     table_length: int = 0
     """The longest segment that its `position_table` serves; 0 if it has no relative bias."""
+    suffix: str = ""
+    """Tells it from another mixer of the model that would have the same name, but has other sizes."""
 
     @property
     def name(self) -> str:
         """Mixers of one model that have the same name share their kernels."""
-        return self.kind + "_fp32" * self.fp32_input + f"_window{self.window}" * bool(self.window)
+        return (
+            self.kind + "_fp32" * self.fp32_input + f"_window{self.window}" * bool(self.window) + self.suffix
+        )
 
     @property
     def weights(self) -> dict[str, tuple[int, ...]]:

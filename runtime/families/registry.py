@@ -17,6 +17,9 @@ from s1rt.runtime.families.decider.config import write_settings as write_decider
 from s1rt.runtime.families.decider.model import DeciderApi, DeciderModel
 from s1rt.runtime.families.decider.planner import DeciderPlanner
 from s1rt.runtime.families.decider.samples import samples as decider_samples
+from s1rt.runtime.families.laya.config import write_settings as write_laya_settings
+from s1rt.runtime.families.laya.planner import LayaPlanner
+from s1rt.runtime.families.laya.planner import samples as laya_samples
 from s1rt.runtime.families.vela.model import VelaModel
 from s1rt.runtime.families.vela.planner import VelaApi, VelaOptions, VelaPlanner
 from s1rt.runtime.families.vela.samples import samples as vela_samples
@@ -61,7 +64,8 @@ CLASSIFIER = Family(
     make_model=ClassifierModel,
     write_settings=write_classifier_settings,
 )
-FAMILIES: tuple[Family[Any], ...] = (VELA, CUA, DECIDER, CLASSIFIER)
+LAYA = Family(name="laya", planner=LayaPlanner, samples=laya_samples, write_settings=write_laya_settings)
+FAMILIES: tuple[Family[Any], ...] = (VELA, CUA, DECIDER, CLASSIFIER, LAYA)
 
 
 def family_named(name: str) -> Family[Any]:

@@ -67,6 +67,7 @@ def ask(
     from s1rt.runtime.execution.scheduler import MAX_QUEUE
     from s1rt.runtime.families.classifier.config import LABELS
     from s1rt.runtime.families.decider.planner import DeciderPlanner
+    from s1rt.runtime.families.laya.planner import LayaPlanner
     from s1rt.runtime.loading import open_planner, start_model
 
     entries = {"choice": choice, "score": score, "set": labels, "span": span}
@@ -96,8 +97,10 @@ def ask(
     else:
         if own and question is None and isinstance(planner, DeciderPlanner):  # it would be asked "null"
             raise S1rtError("A Decider model needs the question in words. Give it with --question.")
-        if not (own or named) and LABELS in getattr(planner, "presets", ()):
-            named = {LABELS: {"preset": LABELS}}
+        if not (own or named):  # a model that has its own questions is asked those
+            presets = getattr(planner, "presets", ())
+            trained = presets if isinstance(planner, LayaPlanner) else {LABELS}.intersection(presets)
+            named = {name: {"preset": name} for name in trained}
         body = with_model(
             text_request(text, context, own, named, threshold, may_cut=overflow == "truncate"), planner.name
         )

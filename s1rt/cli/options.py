@@ -29,7 +29,7 @@ Output = Annotated[
 Adapter = Annotated[str | None, Option(help="A LoRA adapter: a folder, or owner/repo/subfolder[@revision].")]
 Family = Annotated[
     str | None,
-    Option(help="vela, cua-s1, decider or classifier: how it was trained.", show_default="recognised"),
+    Option(help="vela, cua-s1, decider, classifier or laya: how it was trained.", show_default="recognised"),
 ]
 Modality = Annotated[
     Literal["text", "multimodal"] | None,

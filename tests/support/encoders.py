@@ -74,7 +74,7 @@ def write_tiny(name, folder, **changes):
     import transformers
 
     model_type, kind, labels, settings = TINY[name]
-    tokenizer = _for_transformers(kind)
+    tokenizer = for_transformers(kind)
     tokenizer.save_pretrained(folder)
     fields = {"vocab_size": len(tokenizer), "max_position_embeddings": CONTEXT, **settings, **changes}
     config = transformers.AutoConfig.for_model(model_type, **{**_labelled(labels), **fields})
@@ -157,7 +157,7 @@ def _tokenizer(kind):
     return tokenizer
 
 
-def _for_transformers(kind):
+def for_transformers(kind):
     from transformers import PreTrainedTokenizerFast
 
     roles = dict(

@@ -34,7 +34,8 @@ ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
 
 _STAGE_LAYERS = 3
 """ModernBERT's layers repeat in threes, so its stages share one trace."""
-_POSITIONS, _READ_ROWS = ints("positions", "tokens", 3), ints("read_rows", "reads")
+_POSITIONS, _TOKEN_TYPES = ints("positions", "tokens", 3), ints("token_types", "tokens")
+_READ_ROWS = ints("read_rows", "reads")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class LayerConfig:
     """Whether a pre-norm layer takes its input as it is, as ModernBERT's first one does."""
     conv_width: Count = 0
     """Of the convolution that DeBERTa-v2 runs beside its first layer."""
+    added_types: Count = 0
+    """If not 0, the encoder proper ends here, and one of so many embeddings is added, by `token_types`."""
+    on_top: bool = False
+    """Whether it follows the encoder proper, and is shaped as Laya makes PyTorch's own layer."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class EncoderConfig:
     mlp_bias: bool = True
     norm_bias: bool = True
     conv_activation: Activation = "tanh"
+    final_norm: bool = False
 
     def __post_init__(self) -> None:
         if self.hidden_size % self.heads:
@@ -76,10 +82,27 @@ class EncoderConfig:
     def norm(self) -> nn.LayerNorm:
         return nn.LayerNorm(self.hidden_size, self.norm_eps, bias=self.norm_bias)
 
+    def of(self, layer: LayerConfig) -> "EncoderConfig":
+        """Return the switches that hold in one layer."""
+        if not layer.on_top:
+            return self
+        width = self.hidden_size
+        sizes = self.vocab_size, width, max(1, width // 64), 4 * width, self.max_tokens
+        return EncoderConfig(*sizes, self.layers, "relu", 1e-5, pre_norm=True)
+
     def mixer(self, layer: LayerConfig) -> Mixer:
-        size, length = self.hidden_size // self.heads, self.max_tokens * self.relative_positions
+        own = self.of(layer)
+        heads, size, length = own.heads, own.hidden_size // own.heads, own.max_tokens * own.relative_positions
+        suffix = "_top" * ((heads, own.relative_positions) != (self.heads, self.relative_positions))
         return Mixer(
-            "segment_attention", self.heads, self.heads, size, size, window=layer.window, table_length=length
+            "segment_attention",
+            heads,
+            heads,
+            size,
+            size,
+            window=layer.window,
+            table_length=length,
+            suffix=suffix,
         )
 
 
@@ -91,7 +114,7 @@ class Input(Traceable):
         # Each further table has the name of the index table that picks its rows.
         sizes = {"token_types": config.token_types, "positions": config.max_tokens * config.learned_positions}
         self.tables = nn.ModuleDict({name: nn.Embedding(size, width) for name, size in sizes.items() if size})
-        indices = (_POSITIONS if name == "positions" else ints(name, "tokens") for name in self.tables)
+        indices = (_POSITIONS if name == "positions" else _TOKEN_TYPES for name in self.tables)
         self.inputs = (ints("token_ids", "tokens"), *indices)
         self.outputs = (floats("output", "tokens", width),)
 
@@ -105,7 +128,8 @@ class Input(Traceable):
 class Layer(nn.Module):
     def __init__(self, config: EncoderConfig, own: LayerConfig) -> None:
         super().__init__()
-        self.config, self.own, self.mixer = config, own, config.mixer(own)
+        self.mixer, config = config.mixer(own), config.of(own)
+        self.config, self.own = config, own
         width, inner = config.hidden_size, config.intermediate_size
         self.frequencies = ops.frequencies(own.rope_theta, self.mixer.key_size) if own.rope_theta else None
         self.attention_norm = nn.Identity() if own.input_normed else config.norm()
@@ -117,33 +141,41 @@ class Layer(nn.Module):
         self.down = Projection(inner, width, config.mlp_bias)
         if own.conv_width:
             self.conv, self.conv_norm = Projection(width * own.conv_width, width, bias=True), config.norm()
+        if own.added_types:
+            self.norm = config.norm() if config.pre_norm else nn.Identity()
+            self.types = nn.Embedding(own.added_types, width)
 
-    def forward(self, x: Tensor, positions: Tensor | None, rows: Tensor | None) -> Tensor:
-        query, key, value = self.project_in(x, positions)
+    def forward(self, x: Tensor, tables: Mapping[str, Tensor], rows: Tensor | None) -> Tensor:
+        query, key, value = self.project_in(x, tables)
         mixed = ops.segment_attention(query, key, value, self.position_table, self.own.window)
-        return self.finish(x, mixed, positions, rows)
+        return self.finish(x, mixed, tables, rows)
 
-    def project_in(self, x: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def project_in(self, x: Tensor, tables: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Return the queries, keys and values, each [tokens, heads, size]."""
         h = self.attention_norm(x) if self.config.pre_norm else x
         parts = self.qkv(h).split(self.config.hidden_size, -1)
         query, key, value = (part.reshape(-1, self.mixer.heads, self.mixer.key_size) for part in parts)
-        if self.frequencies and positions is not None:
-            angles = positions[:, :1].float() * torch.tensor(self.frequencies)
+        if self.frequencies:
+            angles = tables["positions"][:, :1].float() * torch.tensor(self.frequencies)
             cos, sin = angles.cos(), angles.sin()
             query, key = ops.rotate(query, cos, sin), ops.rotate(key, cos, sin)
         return query, key, value
 
-    def finish(self, given: Tensor, mixed: Tensor, positions: Tensor | None, rows: Tensor | None) -> Tensor:
+    def finish(
+        self, given: Tensor, mixed: Tensor, tables: Mapping[str, Tensor], rows: Tensor | None
+    ) -> Tensor:
         """Add attention's output to the layer's input, and then the MLP's. With `rows`, only for those."""
         x = kept(given, rows) + self.out.forward(kept(mixed, rows).reshape(-1, self.config.hidden_size))
         if self.config.pre_norm:
-            return x + self.mlp(self.mlp_norm(x))
-        x = self.attention_norm(x)
-        x = self.mlp_norm.forward(x + self.mlp(x))
-        if self.own.conv_width and positions is not None:
-            convolved = self.conv(kept(_neighbours(given, positions, self.own.conv_width), rows))
-            x = self.conv_norm.forward(x + ACTIVATIONS[self.config.conv_activation](convolved))
+            x = x + self.mlp(self.mlp_norm(x))
+        else:
+            x = self.attention_norm(x)
+            x = self.mlp_norm(x + self.mlp(x))
+        if self.own.conv_width:
+            convolved = self.conv(kept(_neighbours(given, tables["positions"], self.own.conv_width), rows))
+            x = self.conv_norm(x + ACTIVATIONS[self.config.conv_activation](convolved))
+        if self.own.added_types:
+            x = self.norm(x) + self.types(kept(tables["token_types"], rows))
         return x
 
     def mlp(self, h: Tensor) -> Tensor:
@@ -158,7 +190,7 @@ class _Layers(Traceable):
     def __init__(self, config: EncoderConfig, last: bool, *settings: object) -> None:
         super().__init__(config, last, *settings)
         self.layers = nn.ModuleList(Layer(config, own) for own in config.layers)
-        self.norm = config.norm() if last and config.pre_norm else nn.Identity()
+        self.norm = config.norm() if last and config.final_norm else nn.Identity()
         self.inputs = (_READ_ROWS,) * last
         self.outputs = (floats("output", "reads" if last else "tokens", config.hidden_size),)
 
@@ -171,12 +203,13 @@ class Stage(_Layers):
         super().__init__(config, last)
         placed = any(own.rope_theta or own.conv_width for own in config.layers)
         self.inputs = (floats("hidden", "tokens", config.hidden_size), *self.inputs, *[_POSITIONS] * placed)
+        self.inputs += (_TOKEN_TYPES,) * any(own.added_types for own in config.layers)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         given = self.by_name(inputs)
         x = given["hidden"]
         for layer in self.layers:
-            x = layer(x, given.get("positions"), given.get("read_rows") if layer is self.layers[-1] else None)
+            x = layer(x, given, given.get("read_rows") if layer is self.layers[-1] else None)
         return cast(Tensor, self.norm(x))
 
 
@@ -188,7 +221,9 @@ class Split(_Layers):
         self.place = place
         before, after, width = config.layers[0], config.layers[-1], config.hidden_size
         placed = (place != "first" and before.conv_width) or (place != "last" and after.rope_theta)
-        self.inputs += (_POSITIONS,) * bool(placed)
+        self.inputs += (_POSITIONS,) * bool(placed) + (_TOKEN_TYPES,) * bool(
+            place != "first" and before.added_types
+        )
         if place == "first":
             self.inputs += (floats("embedded", "tokens", width),)
         else:
@@ -199,12 +234,11 @@ class Split(_Layers):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = self.by_name(inputs)
         before, after = cast(Layer, self.layers[0]), cast(Layer, self.layers[-1])
-        positions = given.get("positions")
         if self.place == "first":
             x = given["embedded"]
         else:
-            x = before.finish(given["hidden"], given["mixed"], positions, given.get("read_rows"))
-        return (self.norm(x),) if self.place == "last" else (x, *after.project_in(x, positions))
+            x = before.finish(given["hidden"], given["mixed"], given, given.get("read_rows"))
+        return (self.norm(x),) if self.place == "last" else (x, *after.project_in(x, given))
 
 
 class Attention(TraceableMixer):

@@ -18,8 +18,8 @@ from s1rt.export.checkpoint.tensors import (
     Computed,
     SelectedRows,
     Shape,
+    Stored,
     Weight,
-    model_tensors,
     require_exactly,
 )
 from s1rt.export.checkpoint.tokenizer import first_line
@@ -27,7 +27,9 @@ from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.files.text import Json, read_settings
 
 Names = Mapping[str, str]
-"""The checkpoint's name for each of our modules. `#` is a layer's number, and `a|b` stacks two modules."""
+"""The checkpoint's name for each of our modules. `#` is a layer's number, and `a|b` stacks two modules.
+
+A key `layers.N.MODULE` holds for that layer alone."""
 
 
 def _bert(model: str, suffix: str = "") -> dict[str, str]:
@@ -115,13 +117,15 @@ class SavedEncoder:
                 "Check that setting."
             ) from cause
 
-    def weights(self, graphs: Sequence[UnboundGraph], heads: Names) -> dict[str, Weight]:
-        """Download and check the tensors of these graphs, and return them under the graphs' names."""
+    def weights(
+        self, graphs: Sequence[UnboundGraph], heads: Names, tensors: Mapping[str, Stored]
+    ) -> dict[str, Weight]:
+        """Check that these graphs take all of the tensors, and return them under the graphs' names."""
         names = {**NAMES[self.stock.model_type], **heads}
         shapes = {name: shape for graph in graphs for name, shape in graph.shapes().items()}
         sources = {name: self._sources(name, shape, names) for name, shape in shapes.items()}
         expected = {stored: shape for own in sources.values() for stored, shape in own.items()}
-        tensors = {_renamed(name): tensor for name, tensor in model_tensors(self.location).items()}
+        tensors = {_renamed(name): tensor for name, tensor in tensors.items()}
         tensors = {name: t for name, t in tensors.items() if name in expected or not _UNUSED.fullmatch(name)}
         require_exactly(tensors, expected, self.location.name)
         return {
@@ -140,13 +144,19 @@ class SavedEncoder:
             shape = self.stock.max_position_embeddings, shape[1]
         elif module == "conv" and kind == "weight":
             shape = shape[0], shape[0], shape[1] // shape[0]
-        parts = names[module].replace("#", layer).split("|")
+        parts = (names.get(f"layers.{layer}.{module}") or names[module]).replace("#", layer).split("|")
+        if module == "tables.token_types":
+            shape = self.stock.type_vocab_size, shape[1]
         return {f"{part}.{kind}": (shape[0] // len(parts), *shape[1:]) for part in parts}
 
     def _weight(self, name: str, shape: Shape, parts: Mapping[str, Weight]) -> Weight:
         first, *others = parts.values()
         if name == "tables.positions.weight":
             return SelectedRows(first, tuple(range(_first_position(self.stock), first.shape[0]))[: shape[0]])
+        if name == "tables.token_types.weight" and any(layer.added_types for layer in self.config.layers):
+            return SelectedRows(
+                first, (0,) * shape[0]
+            )  # the types are for that layer, and not for this table
         if name.endswith("position_table"):
             settings = _relative_span(self.stock), self.stock.pos_att_type, self.stock.layer_norm_eps
             return Computed(parts, shape, partial(self._position_table, name.split(".")[1]), settings)
@@ -239,6 +249,7 @@ def _modernbert_switches(stock: Any) -> Json:
         "token_types": 0,
         "learned_positions": False,
         "pre_norm": True,
+        "final_norm": True,
         "gated_mlp": True,
     } | {
         name: getattr(stock, name)

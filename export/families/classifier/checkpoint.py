@@ -1,12 +1,10 @@
 """Reads an encoder with a head for sequence or token classification."""
 
-import json
 from collections import Counter
 from typing import Any
 
 import msgspec
 import torch
-from tokenizers import Tokenizer
 
 from s1rt.export.backbones.contract import unbound_graphs
 from s1rt.export.backbones.encoder.model import Encoder
@@ -14,31 +12,22 @@ from s1rt.export.backbones.encoder.saved_model import SavedEncoder, stock_config
 from s1rt.export.backbones.reference import Reference
 from s1rt.export.checkpoint.graphs import UnboundGraph
 from s1rt.export.checkpoint.locate import Location
-from s1rt.export.checkpoint.tokenizer import REMEDY, auto_tokenizer, require_embeddings
+from s1rt.export.checkpoint.tensors import model_tensors
+from s1rt.export.checkpoint.tokenizer import REMEDY, auto_tokenizer, tokenizer_without_specials
 from s1rt.export.families.classifier.head import Head, head_of
 from s1rt.export.families.contract import CheckpointOptions, ExportableModel
 from s1rt.runtime.errors import CheckpointError
 from s1rt.runtime.families.classifier.config import CONFIG, HEAD, ClassifierConfig, Task, entailment_of
-from s1rt.runtime.tokenizer import TOKENIZER, read_tokenizer
-
-
-def recognises(location: Location, options: CheckpointOptions) -> bool:
-    """`read` says why an encoder is no classifier."""
-    return True
+from s1rt.runtime.tokenizer import TOKENIZER
 
 
 def read(location: Location, options: CheckpointOptions) -> ExportableModel:
-    if options.adapter:
-        raise CheckpointError(
-            "s1rt applies no adapter to an encoder. Merge it first, with PEFT's merge_and_unload."
-        )
-    if options.max_pixels is not None or options.modality:
-        raise CheckpointError(
-            "--max-pixels and --modality are for Cua-S1, not for an encoder. Leave them out."
-        )
+    options.require_none()
     stock = stock_config(location)
     task, labels = _task(location, stock)
     auto = auto_tokenizer(location)
+    if not auto.backend_tokenizer.num_special_tokens_to_add(False):
+        raise CheckpointError(f"The tokenizer of {location.name} adds no special tokens to a text. {REMEDY}")
     saved = SavedEncoder.open(location, stock, int(auto.model_max_length))
     try:
         head, head_names = head_of(stock, task == "tokens")
@@ -53,7 +42,10 @@ def read(location: Location, options: CheckpointOptions) -> ExportableModel:
         token_types="token_type_ids" in auto.model_input_names and saved.config.token_types > 1,
         unknown_id=auto.unk_token_id,
     )
-    files = {CONFIG: config.encode(), TOKENIZER: _tokenizer_file(location, auto, saved.config.vocab_size)}
+    files = {
+        CONFIG: config.encode(),
+        TOKENIZER: tokenizer_without_specials(location, auto, saved.config.vocab_size),
+    }
 
     encoder = Encoder(saved.config)
     with torch.device("meta"):
@@ -61,7 +53,7 @@ def read(location: Location, options: CheckpointOptions) -> ExportableModel:
             *unbound_graphs(encoder),
             UnboundGraph(HEAD, "head", Head(saved.config, head), "head.".__add__),
         ]
-    weights = saved.weights(parts, head_names)
+    weights = saved.weights(parts, head_names, model_tensors(location))
 
     def reference() -> Reference:
         from s1rt.export.families.classifier.reference import ClassifierReference
@@ -94,32 +86,3 @@ def _task(location: Location, stock: Any) -> tuple[Task, tuple[str, ...]]:
             'it was trained with a sigmoid, set "problem_type": "multi_label_classification" in its config.'
         )
     return "single_label" if entailment_of(labels) is None else "nli", labels
-
-
-def _tokenizer_file(location: Location, auto: Any, vocab_size: int) -> bytes:
-    """Make a tokenizer.json in which no text spells a special token.
-
-    The checkpoint's own file is the authority, since transformers 5 rebuilds some normalisers differently.
-    A Unigram model finds special tokens among its own pieces, whatever the tokenizer is told. So their
-    spellings get a space, which no pre-tokenizer passes on. Their ids stay.
-    """
-    path = location.folder / TOKENIZER
-    tokenizer: Tokenizer = read_tokenizer(path, CheckpointError) if path.exists() else auto.backend_tokenizer
-    require_embeddings(tokenizer, vocab_size, f"The tokenizer of {location.name}")
-    if not tokenizer.num_special_tokens_to_add(False):
-        raise CheckpointError(f"The tokenizer of {location.name} adds no special tokens to a text. {REMEDY}")
-    fields = json.loads(tokenizer.to_str())
-    added, model = fields["added_tokens"], fields["model"]
-    special = {*auto.all_special_tokens, *(token["content"] for token in added if token["special"])}
-
-    def hidden(piece: str) -> str:
-        return f"{piece} " if piece in special else piece
-
-    for token in (token for token in added if token["content"] in special):
-        token |= {"content": hidden(token["content"]), "special": True}
-    if isinstance(model["vocab"], dict):
-        model["vocab"] = {hidden(piece): id for piece, id in model["vocab"].items()}
-        model["unk_token"] = hidden(model["unk_token"])
-    else:
-        model["vocab"] = [(hidden(piece), score) for piece, score in model["vocab"]]
-    return json.dumps(fields, ensure_ascii=False).encode()

@@ -1,38 +1,23 @@
-"""A classifier as transformers loads and runs it.
+"""A classifier as transformers loads and runs it."""
 
-Each part runs in the model's own `forward`, which makes its masks and positions. A hook puts the given states
-in the embeddings' place, and the model holds only the layers that are wanted.
-"""
-
-import contextlib
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
+from s1rt.export.backbones.encoder.reference import EncoderReference, quiet_loading
 from s1rt.export.backbones.encoder.saved_model import SavedEncoder
-from s1rt.export.backbones.reference import Reference, Step, Tokens, to_bf16_and_back
 from s1rt.runtime.families.classifier.readouts import TokenReadout
 from s1rt.runtime.plan import Readout
 
-_LAYERS = {"modernbert": "layers", "distilbert": "transformer.layer"}
 
-
-class _Skipped(nn.Module):
-    """Stands for a DeBERTa layer, since its encoder needs at least one."""
-
-    def forward(self, hidden: Tensor, *_: object, **__: object) -> tuple[Tensor, None]:
-        return hidden, None
-
-
-class ClassifierReference(Reference):
+class ClassifierReference(EncoderReference):
     def __init__(self, saved: SavedEncoder, tags_tokens: bool) -> None:
         auto: Any = getattr(
             transformers, f"AutoModelFor{'Token' if tags_tokens else 'Sequence'}Classification"
         )
-        with _quiet():
+        with quiet_loading():
             self._model = auto.from_pretrained(
                 saved.location.folder,
                 config=saved.stock,
@@ -41,58 +26,9 @@ class ClassifierReference(Reference):
                 use_safetensors=True,
                 trust_remote_code=False,
             ).eval()
-        self._base, self._type = self._model.base_model, saved.stock.model_type
-        self._path = _LAYERS.get(self._type, "encoder.layer")
-        self._layers = self._base.get_submodule(self._path)
-
-    def embed(self, sequences: Sequence[Tokens], bf16: bool) -> Sequence[Tensor]:
-        def embedded(sequence: Tokens) -> Tensor:
-            words = self._base.get_input_embeddings()(sequence.token_ids[None])
-            given = {"input_ids": None, "inputs_embeds": to_bf16_and_back(words) if bf16 else words}
-            if self._type not in ("distilbert", "modernbert"):
-                given["token_type_ids"] = sequence.token_types[None]
-            states: Tensor = self._base.embeddings(**given)[0]
-            return states
-
-        return [embedded(sequence) for sequence in sequences]
-
-    def steps(self, layers: range) -> Iterator[Step]:
-        yield lambda hidden, _: self._run(self._base, hidden, layers).last_hidden_state[0]
+        super().__init__(self._model.base_model)
 
     def logits(self, readout: Readout, states: Tensor, bf16: bool) -> Tensor:
         """The head stays in FP32, as the engines' does."""
         logits: Tensor = self._run(self._model, states, range(0)).logits[0]
         return logits[readout.rows.tolist()] if isinstance(readout, TokenReadout) else logits
-
-    def _run(self, model: nn.Module, hidden: Tensor, layers: range) -> Any:
-        """Run a model from these states on, with only some of its layers."""
-        own = list(self._layers[layers.start : layers.stop])
-        changes: dict[str, nn.Module | None] = {self._path: nn.ModuleList(own)}
-        if self._type == "modernbert" and layers.stop != len(self._layers):
-            changes["final_norm"] = nn.Identity()
-        if self._type == "deberta-v2":
-            changes[self._path] = nn.ModuleList(own or [_Skipped()])
-            changes |= {} if 0 in layers else {"encoder.conv": None}
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(self._base.embeddings.register_forward_hook(lambda *_: hidden[None]))
-            for path, module in changes.items():
-                parent, _, name = path.rpartition(".")
-                owner = self._base.get_submodule(parent)
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, module)
-            return model(inputs_embeds=hidden[None])
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Loading draws a progress bar, and reports the unused tensors that the export has already judged."""
-    logging: Any = transformers.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()

@@ -44,11 +44,6 @@ class _Config:
     backbone_config: Json
 
 
-def recognises(location: Location, options: CheckpointOptions) -> bool:
-    """No other model has Vela's model type."""
-    return True
-
-
 def read(location: Location, options: CheckpointOptions) -> ExportableModel:
     if options.max_pixels is not None or options.modality:
         raise CheckpointError("--max-pixels and --modality are for Cua-S1, not for Vela. Leave them out.")

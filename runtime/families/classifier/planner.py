@@ -21,8 +21,6 @@ from s1rt.runtime.api.types import Overflow
 from s1rt.runtime.families.classifier.config import LABELS, ClassifierConfig, entailment_of
 from s1rt.runtime.families.classifier.readouts import SpanScorer, TextReadout, TokenReadout
 from s1rt.runtime.families.classifier.request import (
-    MAX_CHARACTERS,
-    checked_state,
     dialect_of,
     hypotheses_of,
     joined_text,
@@ -30,14 +28,12 @@ from s1rt.runtime.families.classifier.request import (
 )
 from s1rt.runtime.families.classifier.tokens import ClassifierTokenizer
 from s1rt.runtime.families.contract import Options
+from s1rt.runtime.families.encoders import MAX_CHARACTERS, MAX_TOKENS, checked_state
 from s1rt.runtime.plan import Block, ModelCard, Readout, Tree
 from s1rt.runtime.tokenizer import open_tokenizer
 from s1rt.scoring.arrays import Doubles, Ints
 from s1rt.scoring.probabilities import HighestYes, sigmoid, softmax
 from s1rt.scoring.tags import Tags
-
-MAX_TOKENS = 2**20
-"""Of one request, with each question's texts, windows and pairs counted."""
 
 _NO_TOKENS = np.empty(0, np.int32)
 _DESCRIPTIONS = {

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from s1rt.runtime.api.json_checks import quoted
 from s1rt.runtime.api.refusals import Location, invalid, too_long
 from s1rt.runtime.api.request import MAX_OPTIONS, Dialect, ParsedQuestion, is_blank, text_of
-from s1rt.runtime.api.types import Question, is_text, unmarked
+from s1rt.runtime.api.types import Question, is_text
 from s1rt.runtime.families.classifier.config import LABELS, ClassifierConfig
+from s1rt.runtime.families.encoders import MAX_CHARACTERS, keys_read
 from s1rt.runtime.files.text import Json
 
-MAX_CHARACTERS = 2**20
-"""Of a state. A tokenizer takes hundreds of bytes for each token."""
 MAX_NAME = 256
 """Characters in a question's id or the name of a text, which a response repeats."""
 HYPOTHESIS = "This text is about {}."
@@ -58,23 +57,11 @@ def _normalised(question: Json, location: Location) -> Json:
     return question | {"criteria": dict.fromkeys(names)}
 
 
-def checked_state(state: object) -> object:
-    if not isinstance(state, str | dict | list | tuple):
-        raise invalid(("state",), "state must be a string, an object or an array")
-    return state
-
-
 def texts_of(state: object, question: ParsedQuestion) -> dict[str, str]:
     """Return the texts that a question reads, by name: a string has the name "", and a value of JSON its
     path."""
-    state = unmarked(state)
-    if (over := question.fields.get("over")) is not None:
-        keys = [over] if isinstance(over, str) else over
-        if not (isinstance(state, dict) and keys and state.keys() >= set(keys)):
-            raise question.invalid("over", "over must name keys of the state")
-        state = {key: state[key] for key in keys}
     texts, size = {}, 0
-    for name, text in _leaves(state, ()):
+    for name, text in _leaves(keys_read(state, question), ()):
         if name in texts:
             raise invalid(("state",), f"two values have the path {quoted(name)}; rename one's key")
         texts[name], size = text, size + len(name) + len(text)

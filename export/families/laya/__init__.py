@@ -1,0 +1,1 @@
+"""Reads Laya's checkpoints."""
