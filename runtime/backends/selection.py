@@ -109,11 +109,11 @@ def _names_for(precision: str | None) -> list[str]:
 
 
 def _start(chosen: BackendClass, bundle: Bundle, device: int, threads: int | None, eager: bool) -> Backend:
-    bundle.check(chosen.files(bundle))
     if isinstance(chosen, type) and issubclass(chosen, CpuBackend):
         if device:
             _log.warning("The cpu backend uses no GPU, so device %d has no effect.", device)
-        return chosen(bundle, threads=threads)
+        return chosen(bundle, threads=threads)  # which checks its files as it warms up
+    bundle.check(chosen.files(bundle))
     if threads:
         _log.warning("The %s backend runs on the GPU, so the number of threads has no effect.", chosen.name)
     if eager and chosen is TensorRtBackend:

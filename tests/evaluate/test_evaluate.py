@@ -110,7 +110,7 @@ def test_a_limit_is_met_only_by_a_value_that_is_there(capfd, answered, tmp_path)
 @pytest.mark.parametrize(
     ("content", "options", "cause"),
     [
-        ("", (), "is empty"),
+        ("", (), "has no rows"),
         (json.dumps({"state": "x", "questions": NOUL}), (), "has no labels"),
         (None, ("--min", "acuracy=0.9"), "no metric 'acuracy'"),
         (None, ("--min", "teem.accuracy=0.9"), "no such question"),

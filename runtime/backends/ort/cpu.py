@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -20,6 +21,8 @@ from s1rt.scoring.arrays import Array, Floats
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
+_OPENED_AT_ONCE = 2
+
 
 class CpuBackend(Backend):
     name = "cpu"
@@ -33,7 +36,7 @@ class CpuBackend(Backend):
         self.graphs = bundle.graphs(self.variant)
         self.limits = axis_limits(bundle.manifest, pass_tokens(bundle.manifest.backbone))
         self.hardware = f"{processor_name()}, {self._threads} threads"
-        self._folder, self._mixers_by = bundle.folder, kernels_in_use(bundle)
+        self._bundle, self._folder, self._mixers_by = bundle, bundle.folder, kernels_in_use(bundle)
         self._sessions: dict[str, InferenceSession] = {}
 
     @classmethod
@@ -50,8 +53,23 @@ class CpuBackend(Backend):
         return {"cpu_mixers": self._mixers_by}
 
     def warm_up(self) -> None:
+        """Check each graph's files and open it, several at a time.
+
+        Opening a stage takes more memory than it keeps. So the last ones, which set the peak, go one by one.
+        """
+
+        def prepare(graph: str) -> None:
+            if graph not in self._sessions:
+                self._bundle.check((self.graphs[graph].path, *self.graphs[graph].weights))
+                self._session(graph)
+
+        last = [graph.name for graph in self._bundle.manifest.graphs if graph.role == "stage"][
+            -_OPENED_AT_ONCE:
+        ]
+        with ThreadPoolExecutor(min(self._threads, _OPENED_AT_ONCE)) as pool:
+            list(pool.map(prepare, (graph for graph in self.graphs if graph not in last)))
         for graph in self.graphs:
-            self._session(graph)
+            prepare(graph)
 
     def unload(self) -> None:
         self._sessions.clear()

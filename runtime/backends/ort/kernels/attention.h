@@ -10,13 +10,13 @@ INLINE void multiply_rows(
     const Pair *pairs, ptrdiff_t count
 ) {
     Pair held[ROWS];
-    _Pragma("GCC unroll 8") EACH(row, rows) EACH(half, 2) held[row][half] = kept ? sums[row][half] * kept[half] : splat(0);
+    UNROLLED EACH(row, rows) EACH(half, 2) held[row][half] = kept ? sums[row][half] * kept[half] : splat(0);
     EACH(i, count) {
-        _Pragma("GCC unroll 8") EACH(row, rows) {
+        UNROLLED EACH(row, rows) {
             EACH(half, 2) held[row][half] += matrix[row * row_stride + i * stride] * pairs[i][half];
         }
     }
-    _Pragma("GCC unroll 8") EACH(row, rows) EACH(half, 2) sums[row][half] = held[row][half];
+    UNROLLED EACH(row, rows) EACH(half, 2) sums[row][half] = held[row][half];
 }
 
 // The same for any number of rows. ROWS of them fit the registers.
@@ -34,10 +34,8 @@ INLINE void multiply(
 // Hides the keys, from `start`, that are too far from a query.
 INLINE void hide_far_keys(const Attention *job, Range queries, Pair *scores, ptrdiff_t start, ptrdiff_t count) {
     if (start + count - 1 - queries.start <= job->after && queries.stop - 1 - start <= job->before) return;
-    Mask lanes;
-    EACH(lane, LANES) lanes[lane] = lane;
     EACH(j, count) EACH(half, 2) {
-        Mask ahead = (int32_t)(start + j - queries.start - half * LANES) - lanes;
+        Mask ahead = (int32_t)(start + j - queries.start - half * LANES) - lanes();
         Mask far = (ahead > (int32_t)job->after) | (-ahead > (int32_t)job->before);
         scores[j][half] = choose(far, splat(-INFINITY), scores[j][half]);
     }
@@ -47,7 +45,7 @@ static TARGET bool attention(const void *argument, ptrdiff_t unit) {
     const Attention own = *(const Attention *)argument, *job = &own;
     const ptrdiff_t size = job->size, head = unit / job->group_count;
     const Queries group = job->groups[unit % job->group_count];
-    const ptrdiff_t lanes = group.queries.stop - group.queries.start;
+    const ptrdiff_t used = group.queries.stop - group.queries.start;
     const ptrdiff_t query_stride = job->heads * size, query_at = group.queries.start * query_stride + head * size;
     const ptrdiff_t key_stride = job->key_heads * size, key_at = head / (job->heads / job->key_heads) * size;
 
@@ -56,7 +54,7 @@ static TARGET bool attention(const void *argument, ptrdiff_t unit) {
     Pair *outputs = queries + size, *scores = outputs + size;
     memset(queries, 0, 2 * size * sizeof(Pair));
     const float scale = 1 / sqrtf(size);
-    EACH(lane, lanes) EACH(c, size) ((float *)queries)[c * PAIR + lane] = job->query[query_at + lane * query_stride + c] * scale;
+    EACH(lane, used) EACH(c, size) ((float *)queries)[c * PAIR + lane] = job->query[query_at + lane * query_stride + c] * scale;
 
     Pair largest = {splat(-1e30f), splat(-1e30f)}, weight = {0};
     EACH(part, 2) {
@@ -77,7 +75,7 @@ static TARGET bool attention(const void *argument, ptrdiff_t unit) {
         }
     }
     EACH(half, 2) EACH(c, size) outputs[c][half] /= weight[half];
-    EACH(lane, lanes) EACH(c, size) job->output[query_at + lane * query_stride + c] = ((float *)outputs)[c * PAIR + lane];
+    EACH(lane, used) EACH(c, size) job->output[query_at + lane * query_stride + c] = ((float *)outputs)[c * PAIR + lane];
     free(queries);
     return true;
 }

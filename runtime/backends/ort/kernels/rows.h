@@ -5,13 +5,12 @@
 
 // Multiplies a block by Sylvester's Hadamard matrix, which leaves it 8 times as long.
 INLINE void rotate(Floats block[BLOCK / LANES]) {
-    _Pragma("GCC unroll 4") for (int bit = 1; bit < LANES; bit *= 2) {
-        Floats signs;
-        _Pragma("GCC unroll 16") EACH(lane, LANES) signs[lane] = lane & bit ? -1 : 1;
-        _Pragma("GCC unroll 16") EACH(v, BLOCK / LANES) block[v] = block[v] * signs + exchanged(block[v], bit);
+    UNROLLED for (int bit = 1; bit < LANES; bit *= 2) {
+        const Floats signs = choose((lanes() & bit) != 0, splat(-1), splat(1));
+        UNROLLED EACH(v, BLOCK / LANES) block[v] = block[v] * signs + exchanged(block[v], bit);
     }
-    _Pragma("GCC unroll 4") for (int bit = 1; bit < BLOCK / LANES; bit *= 2) {
-        _Pragma("GCC unroll 16") EACH(v, BLOCK / LANES) {
+    UNROLLED for (int bit = 1; bit < BLOCK / LANES; bit *= 2) {
+        UNROLLED EACH(v, BLOCK / LANES) {
             if (v & bit) continue;
             Floats first = block[v], second = block[v + bit];
             block[v] = first + second, block[v + bit] = first - second;
@@ -28,25 +27,22 @@ static TARGET bool quantise(const void *argument, ptrdiff_t unit) {
         Floats largest = {0}, poison = {0};  // which is NaN after any value that is not finite
         for (ptrdiff_t start = 0; start < job.padded; start += BLOCK) {
             Floats block[BLOCK / LANES];
-            _Pragma("GCC unroll 16") EACH(v, BLOCK / LANES) {
+            UNROLLED EACH(v, BLOCK / LANES) {
                 ptrdiff_t c = least(start + v * LANES, job.width), left = job.width - c;
                 block[v] = load(job.rows + row * job.width + c, left) * load(job.factors + c, left);
             }
             rotate(block);
             poison += block[0] * 0.0f;
-            _Pragma("GCC unroll 16") EACH(v, BLOCK / LANES) {
+            UNROLLED EACH(v, BLOCK / LANES) {
                 largest = larger(largest, (Floats)((Bits)block[v] & 0x7fffffff));
                 rotated[start / LANES + v] = block[v];
             }
         }
-        _Pragma("GCC unroll 4") for (int bit = 1; bit < LANES; bit *= 2) largest = larger(largest, exchanged(largest, bit));
+        UNROLLED for (int bit = 1; bit < LANES; bit *= 2) largest = larger(largest, exchanged(largest, bit));
         // A row of zeros gets any codes, but its scale of zero takes their products back to zero.
         job.scales[row] = largest[0] / (8 * 127) + total(poison);
         Floats inverse = 127.0f / largest;
-        EACH_VECTOR(c, job.padded) {
-            Bytes codes = __builtin_convertvector((Bits)(rotated[c / LANES] * inverse + (ROUNDER + 128)), Bytes);
-            memcpy(job.codes + row * job.padded + c, &codes, LANES);
-        }
+        EACH_VECTOR(c, job.padded) store_bytes(job.codes + row * job.padded + c, (Bits)(rotated[c / LANES] * inverse + (ROUNDER + 128)));
     }
     free(rotated);
     return true;
