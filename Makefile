@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := cpu,rtx,ray,export,verify,eval,tables,serve,dev
+EXTRAS := cpu,rtx,ray,export,verify,eval,tables,s3,http,serve,dev
 SOURCES := scoring runtime store evaluate export engines
 DEMO := build/demo
 

@@ -7,6 +7,7 @@ from s1rt.runtime.backends.names import BackendName
 from s1rt.runtime.backends.selection import backend_class, precision_for
 from s1rt.runtime.bundle.bundle import FROZEN, MODEL, Bundle
 from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.bundle.verdict import read_verdict, write_verdict
 from s1rt.runtime.errors import BundleError
 from s1rt.store.bundles import rewritten, write_manifest
 from s1rt.store.qualification import carry_records
@@ -31,5 +32,7 @@ def slim(bundle: Bundle, output: Path, backend: BackendName, precision: str | No
     manifest = replace(bundle.manifest, files=files, build=build if has_engines else None)
     with rewritten(bundle, output, names) as staging:
         carry_records(source, Bundle(staging, manifest))
+        if verdict := read_verdict(bundle):
+            write_verdict(Bundle(staging, manifest), verdict)
         manifest = write_manifest(staging, manifest)
     return Bundle(output, manifest)

@@ -24,6 +24,7 @@ from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.packing import trimmed_blocks
 from s1rt.runtime.files.digests import FileRecord, records_of
 from s1rt.runtime.files.paths import cache_folder
+from s1rt.runtime.files.staging import require_disk, same_disk
 from s1rt.runtime.files.text import Json, write_json
 from s1rt.runtime.known_answer import KnownAnswer
 from s1rt.runtime.plan import Mode
@@ -34,7 +35,6 @@ from s1rt.store.frozen.format import FrozenCase
 from s1rt.store.frozen.gates import Gates
 from s1rt.store.frozen.read import read_frozen
 from s1rt.store.outputs import staged_output
-from s1rt.store.staging import require_disk, same_disk
 
 _SPLIT_LISTING = "split"
 

@@ -7,6 +7,7 @@ from os import PathLike
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.selection import start_backend
 from s1rt.runtime.bundle.bundle import MODEL, Bundle
+from s1rt.runtime.bundle.verdict import read_verdict
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.scheduler import MAX_QUEUE, Scheduler
 from s1rt.runtime.families.contract import Family
@@ -38,6 +39,7 @@ def load(
 ) -> Model[Planner]:
     """Check a bundle's hashes, start a backend, and replay a known answer on it.
 
+    `bundle` is a folder, or a reference that `s1rt push` printed, which is first pulled into the cache.
     `backend` is "tensorrt", "cuda", "cpu", or "auto" for the first of those that the machine has.
     `precision` insists on "bf16", "fp32" or "int8"; by default it is the backend's own, which on the CPU is
     FP32 unless the bundle was slimmed to INT8. `device` is the GPU's number, and `threads` the CPU backend's.
@@ -77,5 +79,6 @@ def start_model(
         check_known_answer(bundle, planner, scheduler)
         on_failure.pop_all()
     model = family_named(bundle.manifest.family).make_model(planner, scheduler)
+    model.verdict = read_verdict(bundle)
     weakref.finalize(model, scheduler.close)
     return model

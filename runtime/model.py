@@ -8,12 +8,14 @@ from typing import Generic, Self, TypeAlias, TypeVar, cast
 from numpy.typing import ArrayLike
 
 from s1rt.runtime.api import guard
-from s1rt.runtime.api.redaction import Redaction
+from s1rt.runtime.api.guard import TextOrMessages
 from s1rt.runtime.api.refusals import invalid
 from s1rt.runtime.api.request import DEFAULT_WINDOW
+from s1rt.runtime.api.results import Redaction, Screening
 from s1rt.runtime.api.types import Questions, Request, Response, Span, Untyped
 from s1rt.runtime.bundle.bundle import model_digest
 from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.bundle.verdict import Verdict
 from s1rt.runtime.execution.scheduler import Counters, Scheduler
 from s1rt.runtime.execution.steps import Steps, awaitable, blocking
 from s1rt.runtime.files.digests import digest_of
@@ -37,6 +39,8 @@ class Model(Generic[P]):
     def __init__(self, planner: P, scheduler: Scheduler) -> None:
         self.planner = planner
         self._scheduler = scheduler
+        self.verdict: Verdict | None = None
+        """What the last `s1rt verify` of its bundle concluded, if that was recorded."""
 
     @property
     def name(self) -> str:
@@ -108,32 +112,36 @@ class Model(Generic[P]):
     @blocking
     def redact(
         self,
-        text: str,
+        text: TextOrMessages,
         threshold: float | None = None,
         labels: Labels | None = None,
         placeholder: str | Callable[[Span], str] = "[{label}]",
+        numbered: bool = False,
     ) -> Steps[Redaction]:
-        """Replace the values that the model finds in a text of any length. Reads all of it, or raises.
+        """Replace the values that the model finds in a text or a conversation. Reads all of it, or raises.
 
+        `text` is a string, or a list of chat messages as the OpenAI and Anthropic APIs spell them.
         `labels` are names, or for Vela names with descriptions; by default, Vela's PII types or all of a
         tagger's entities. A word is removed if its probability is above `threshold`, by default the model's
         own. `placeholder` is a string, in which "{label}" stands for the span's label, or a function of the
-        span.
+        span. With `numbered`, each value has its own placeholder wherever it occurs, such as "[PERSON_1]",
+        and the result can `restore` a reply.
         """
         name, question = self._redaction_question(labels)
         asked = question | {"threshold": threshold}
-        return (yield from guard.redact(self.planner, text, name, asked, placeholder))
+        return (yield from guard.redact(self.planner, text, name, asked, placeholder, numbered))
 
     @blocking
     def screen(
         self,
-        text: str,
+        text: TextOrMessages,
         question: str,
         criteria: Mapping[str, str] | None = None,
         window: int = DEFAULT_WINDOW,
-    ) -> Steps[float]:
+    ) -> Steps[Screening]:
         """Put a yes/no question to each `window` tokens of a text, and return the highest probability of yes.
 
+        `text` is a string or a list of chat messages. The result is a float that also says where that was.
         For a classifier, `question` is one of its labels, and for an NLI model a statement. `criteria` may
         describe "true" and "false". Windows overlap by a quarter. A blank text gives 0.
         """

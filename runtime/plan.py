@@ -6,7 +6,7 @@ Packing, the backends and the verifier know requests only through these types.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self, runtime_checkable
 
 import numpy as np
 
@@ -110,6 +110,8 @@ class OptionDecision:
     """None if the model has no temperature for this question."""
     threshold_setting: str | None = None
     """The threshold's name in the family's `FittedSettings`. None unless the model itself supplied it."""
+    window: range | None = None
+    """If a noul read in windows, the state's tokens in the one that gave the answer."""
 
     @property
     def scores(self) -> Doubles:
@@ -228,3 +230,11 @@ class Planner(Protocol):
 
     def plan(self, body: object) -> Plan:
         """Check and tokenise a System One body, or raise `RequestError`."""
+
+
+@runtime_checkable
+class WindowPlanner(Planner, Protocol):
+    """A planner that can put a noul to windows of a text, and say where one lies."""
+
+    def characters(self, state: str, tokens: range) -> tuple[int, int]:
+        """Find where the tokens of an `OptionDecision.window` start and end."""

@@ -72,6 +72,12 @@ def disable_control_tokens(tokenizer: Tokenizer) -> None:
     tokenizer.encode_special_tokens = True
 
 
+def characters_of(tokenizer: Tokenizer, text: str, tokens: range) -> tuple[int, int]:
+    """Find where some of a text's tokens start and end in it."""
+    offsets = tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets[tokens.start : tokens.stop]
+    return (offsets[0][0], offsets[-1][1]) if offsets else (0, len(text))
+
+
 MAX_UNBROKEN_BYTES = 2**18
 """The longest slice, for text with no place where a token surely starts."""
 
@@ -102,7 +108,7 @@ class TextEncoder:
     """Turns text into ids, without holding the GIL. It adds no special tokens."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._knows_breaks = _starts_tokens_at_breaks(tokenizer)
 
     def encode(self, text: str) -> Ints:
@@ -132,7 +138,7 @@ class TextEncoder:
                 if count + len(self._ids(piece.text)) > limit:
                     return None
                 raise UnbrokenTextError
-            encoding: Encoding = self._tokenizer.encode_batch([piece.text], add_special_tokens=False)[0]
+            encoding: Encoding = self.tokenizer.encode_batch([piece.text], add_special_tokens=False)[0]
             if (count := count + len(encoding)) > limit:
                 return None
             ids.append(np.array(encoding.ids, np.int32))
@@ -141,7 +147,7 @@ class TextEncoder:
 
     def _ids(self, text: str) -> Ints:
         # The batch calls release the GIL, and the fast one skips the offsets.
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        (encoding,) = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)
         return np.array(encoding.ids, np.int32)
 
     def _surely_exceeds(self, text: str, limit: int) -> bool:

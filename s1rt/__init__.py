@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from s1rt.compiler import compile
     from s1rt.runtime import loading
-    from s1rt.runtime.api.redaction import Redaction
+    from s1rt.runtime.api.results import Redaction, Screening
     from s1rt.runtime.api.types import Answer, Question, Request, Response, Span, as_text
     from s1rt.runtime.families.classifier.model import ClassifierModel
     from s1rt.runtime.families.decider.model import DeciderModel
@@ -57,6 +57,7 @@ __all__ = [
     "RequestError",
     "Response",
     "S1rtError",
+    "Screening",
     "Span",
     "VelaModel",
     "as_text",
@@ -67,7 +68,7 @@ __all__ = [
 
 _LAZY = {
     **dict.fromkeys(("Answer", "Question", "Request", "Response", "Span"), "s1rt.runtime.api.types"),
-    "Redaction": "s1rt.runtime.api.redaction",
+    **dict.fromkeys(("Redaction", "Screening"), "s1rt.runtime.api.results"),
     "as_text": "s1rt.runtime.api.types",
     "Model": "s1rt.runtime.model",
     "ClassifierModel": "s1rt.runtime.families.classifier.model",

@@ -73,6 +73,12 @@ def whole_words(text: str, spans: Iterable[Found[Label]]) -> list[Found[Label]]:
     return _widened(spans, ranges)
 
 
+def is_whole(text: str, start: int, end: int) -> bool:
+    """Tell whether a range cuts no word."""
+    word = _values()[0]
+    return not any(0 < at < len(text) and word.fullmatch(text, at - 1, at + 1) for at in (start, end))
+
+
 def whole_values(text: str, spans: Iterable[Found[Label]]) -> list[Found[Label]]:
     """Widen spans over all the words that apostrophes, hyphens, dots and the like join to them."""
     return _widened(spans, [found.span() for found in _values()[1].finditer(text)])

@@ -12,8 +12,8 @@ from s1rt.runtime.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest
 from s1rt.runtime.bundle.manifest_file import with_checksum
 from s1rt.runtime.bundle.migrations import without_folders
 from s1rt.runtime.errors import StorageError
+from s1rt.runtime.files.staging import carry_over, clone_or_copy, require_disk
 from s1rt.store.outputs import staged_output, unlisted_files
-from s1rt.store.staging import carry_over, clone_or_copy, require_disk
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:

@@ -14,8 +14,8 @@ from types import ModuleType
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.files.digests import FileRecord, damaged_files, digest_of, records_of
 from s1rt.runtime.files.paths import cache_folder
+from s1rt.runtime.files.staging import clone_or_copy, staged_folder
 from s1rt.runtime.files.text import read_json, write_json
-from s1rt.store.staging import clone_or_copy, staged_folder
 
 _INDEX = "entry.json"
 _temporary: ContextVar[Mapping[str, Path]] = ContextVar("temporary")

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from s1rt.runtime.bundle.formats import GPU_FAILURES, MANIFEST, QUALIFICATION, format_of
+from s1rt.runtime.bundle.formats import MANIFEST, RECORDS, format_of
 from s1rt.runtime.errors import BundleError
+from s1rt.runtime.files.staging import staged_folder
 from s1rt.runtime.files.text import read_json
-from s1rt.store.staging import staged_folder
 
 
 @contextlib.contextmanager
@@ -33,8 +33,7 @@ def unlisted_files(folder: Path) -> set[str]:
     """The files in an output that s1rt did not write."""
     listed = {
         MANIFEST,
-        QUALIFICATION,
-        GPU_FAILURES,
+        *RECORDS,
         *read_json(folder / MANIFEST, _Listing, BundleError).files,
     }
     files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())

@@ -35,11 +35,11 @@ from s1rt.runtime.bundle.shapes import CHUNK, SHORT_TOKENS, axis_limits, pass_to
 from s1rt.runtime.errors import BackendError, BuildError, BundleError
 from s1rt.runtime.files.digests import digest_of
 from s1rt.runtime.files.paths import cache_folder
+from s1rt.runtime.files.staging import clone_or_copy, require_disk
 from s1rt.runtime.files.text import read_json, write_json
 from s1rt.runtime.progress import Timeline
 from s1rt.store.bundles import require_writable, rewritten, write_manifest
 from s1rt.store.cache import CacheEntry, cached, is_cached
-from s1rt.store.staging import clone_or_copy, require_disk
 
 ENGINES = "engines"
 """The folder of a bundle, and of the cache, that holds them."""

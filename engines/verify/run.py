@@ -17,9 +17,9 @@ from s1rt.runtime.bundle.manifest import Graph, GraphFile, Manifest
 from s1rt.runtime.errors import BackendError, BundleError, StorageError
 from s1rt.runtime.execution.passes import Pass
 from s1rt.runtime.files.digests import array_digest
+from s1rt.runtime.files.staging import require_disk
 from s1rt.scoring.arrays import Array, Floats
 from s1rt.store.cache import cached, source_digest
-from s1rt.store.staging import require_disk
 
 _CACHED_SPLIT_TOKENS = 4096
 """A split graph hands on about ten times a stage's bytes, which for more tokens would flood the cache."""

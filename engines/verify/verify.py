@@ -42,6 +42,7 @@ from s1rt.runtime.backends.contract import Backend
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.runtime.bundle.bundle import FROZEN, Bundle
+from s1rt.runtime.bundle.verdict import Verdict, write_verdict
 from s1rt.runtime.errors import BackendError, BundleError, UnavailableError
 from s1rt.runtime.plan import Mode
 from s1rt.runtime.progress import Timeline
@@ -67,6 +68,13 @@ class VerifyOptions:
     device: int = 0
     tighten_int8: float = 1.0
     """Multiplies INT8's budgets alone."""
+
+    @property
+    def unusual(self) -> tuple[str, ...]:
+        """Name the options that change what a bundle is held to."""
+        flags = {"--frozen": self.frozen, "--require-gpu": self.require_gpu}
+        factors = {"--tighten": self.tighten, "--tighten-int8": self.tighten_int8}
+        return *filter(flags.get, flags), *(f"{flag} {x:g}" for flag, x in factors.items() if x < 1)
 
 
 def verify(
@@ -116,7 +124,7 @@ def verify(
         listener(qualified)
 
     (scope,) = _only(Scope, findings) or [Scope(bundle.manifest.family, cases=())]
-    return Verification(
+    verification = Verification(
         bundle=str(folder),
         model=scope.model,
         source=bundle.manifest.source,
@@ -139,6 +147,12 @@ def verify(
         qualified=qualified.passed,
         quotes_traffic=options.frozen is not None,
     )
+    if verification.cases or not verification.passed:  # a check of the files alone adds nothing to a pass
+        with contextlib.suppress(OSError):  # a bundle that is read-only keeps the verdict that it has
+            write_verdict(
+                bundle, Verdict(verification.passed, date, options.mode, qualified.passed, options.unusual)
+            )
+    return verification
 
 
 def _record(

@@ -5,7 +5,7 @@ Runtime runs the kernel of the same name in its place (`runtime/backends/ort/ker
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -82,7 +82,9 @@ class CpuLowering(PlainLowering, LayerLowering):
         return self.call(self.op, "DeltaRule", body, inputs, epsilon=epsilon, **sizes)[0]
 
     def tree_attention(self, query: Value, key: Value, value: Value, **sizes: int) -> Value:
-        body = partial(PlainLowering.tree_attention, **sizes)
+        def body(plain: PlainLowering, *inputs: Value) -> Value:
+            return plain.tree_attention(*inputs, **sizes)
+
         return self.call(self.op, "TreeAttention", body, [query, key, value], **sizes)[0]
 
     def segment_attention(
@@ -90,7 +92,10 @@ class CpuLowering(PlainLowering, LayerLowering):
     ) -> Value:
         if table is not None:  # the kernel has no relative bias
             return super().segment_attention(query, key, value, table, **sizes)
-        body = partial(PlainLowering.segment_attention, table=None, **sizes)
+
+        def body(plain: PlainLowering, *inputs: Value) -> Value:
+            return plain.segment_attention(*inputs, **sizes)
+
         return self.call(self.op, "SegmentAttention", body, [query, key, value], **sizes)[0]
 
     def call(
@@ -133,7 +138,7 @@ class CpuLowering(PlainLowering, LayerLowering):
 def _as_function(graph: ir.Graph, name: str, overload: str, settings: dict[str, float]) -> ir.Function:
     """A function may hold no initializers, so they become nodes."""
     for value in [*graph.initializers.values()]:
-        constant = ir.node("Constant", [], {"value": value.const_value})  # type: ignore[dict-item]
+        constant = ir.node("Constant", [], {"value": value.const_value})
         graph.insert_before(graph[0], constant)
         value.replace_all_uses_with(constant.outputs[0])
         constant.outputs[0].name = graph.initializers.pop(str(value.name)).name

@@ -22,10 +22,10 @@ from s1rt.export.families.contract import ExportableModel
 from s1rt.runtime.backends.host import thread_count
 from s1rt.runtime.execution.packing import TrimmedBlock, trimmed_blocks
 from s1rt.runtime.files.digests import array_digest, digest_of
+from s1rt.runtime.files.staging import require_disk
 from s1rt.runtime.plan import GraphCall, Tree
 from s1rt.runtime.progress import Timeline
 from s1rt.store.cache import cached
-from s1rt.store.staging import require_disk
 
 _FILE = "states.safetensors"
 

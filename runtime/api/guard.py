@@ -1,17 +1,30 @@
-"""Redacts and screens a text of any length. Both read all of it, or raise."""
+"""Redacts and screens a text or a conversation of any length. Both read all of it, or raise."""
 
 import re
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeAlias
 
-from s1rt.runtime.api.redaction import CanonicalText, Redaction
+from s1rt.runtime.api.messages import MessageText, checked_messages, put_text, texts_in
+from s1rt.runtime.api.placeholders import NumberedPlaceholders, with_repeats
+from s1rt.runtime.api.redaction import CanonicalText, Removal
 from s1rt.runtime.api.refusals import invalid
 from s1rt.runtime.api.request import text_of
-from s1rt.runtime.api.types import Response, Span
+from s1rt.runtime.api.results import Redaction, Screening
+from s1rt.runtime.api.types import Span
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.execution.steps import Steps
 from s1rt.runtime.files.text import Json
-from s1rt.runtime.plan import Planner
+from s1rt.runtime.plan import (
+    Decision,
+    OptionDecision,
+    Plan,
+    Planner,
+    SpanDecision,
+    WindowPlanner,
+    require_finite,
+)
 from s1rt.scoring.values import Found
 
 _LONGEST_PIECE = 2**17
@@ -20,64 +33,150 @@ _SHORTEST_PIECE = 64
 _MOST_OVERLAP = 2048
 """On each side of the middle."""
 _SPACE = re.compile(r"\s")
+_TOKENS_AT_ONCE = 2**13
+"""Pieces are run together until they have this many, so that short messages share passes."""
+
+TextOrMessages: TypeAlias = str | Sequence[object]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A range of one of the texts."""
+
+    owner: int
+    start: int
+    end: int
 
 
 def redact(
-    planner: Planner, text: str, name: str, question: Json, placeholder: str | Callable[[Span], str]
+    planner: Planner,
+    given: TextOrMessages,
+    name: str,
+    question: Json,
+    placeholder: str | Callable[[Span], str],
+    numbered: bool,
 ) -> Steps[Redaction]:
     """Replace every value that a question finds any part of."""
     if not isinstance(placeholder, str) and not callable(placeholder):
         raise invalid(("placeholder",), "placeholder must be a string, or a function of the span")
-    canonical = CanonicalText(_checked(text))
-    found = [
-        Found(origin + span["start"], origin + span["end"], span["label"], span["probability"])
-        for origin, response in (
-            yield from _ask_of_all(planner, canonical.text, canonical.parts, name, question)
+    messages, places = _read(given)
+    numbers = NumberedPlaceholders(placeholder, [place.text for place in places]) if numbered else None
+    texts, found = [CanonicalText(place.text) for place in places], [list[Found[str]]() for _ in places]
+
+    def collect(piece: _Piece, decision: Decision) -> None:
+        assert isinstance(decision, SpanDecision)
+        found[piece.owner] += (
+            each._replace(start=piece.start + each.start, end=piece.start + each.end)
+            for each in decision.reported
         )
-        for span in response["spans"][name]
-    ]
-    if callable(placeholder):
-        return canonical.redacted(found, placeholder)
-    return canonical.redacted(found, lambda span: placeholder.replace("{label}", span["label"]))
+
+    def plain(removal: Removal) -> str:
+        return (
+            placeholder(removal.span)
+            if callable(placeholder)
+            else placeholder.replace("{label}", removal.span["label"])
+        )
+
+    pieces = [_Piece(owner, *part) for owner, text in enumerate(texts) for part in text.parts]
+    yield from _ask_of_all(planner, [text.text for text in texts], pieces, {name: question}, collect)
+    redacted, spans = [], list[Span]()
+    for place, text, own in zip(
+        places, texts, with_repeats(texts, found) if numbered else found, strict=True
+    ):
+        removals = text.removals(own)
+        for span in (removal.span for removal in removals if place.path):
+            span["message"], span["path"] = int(place.path[0]), [*place.path]
+        spans += (removal.span for removal in removals)
+        redacted.append(text.replaced(removals, numbers or plain))
+        if messages and removals:
+            put_text(messages, place, redacted[-1])
+    return Redaction("\n".join(redacted), spans, messages, numbers)
 
 
-def screen(planner: Planner, text: str, question: Json) -> Steps[float]:
-    """Return the highest probability of yes that a noul gives in any window of the text; 0 if it is blank."""
-    text = _checked(text)
-    responses = yield from _ask_of_all(planner, text, [(0, len(text))], "screen", question)
-    return max((response["answers"]["screen"]["noul"] for _, response in responses), default=0.0)
+def screen(planner: Planner, given: TextOrMessages, question: Json) -> Steps[Screening]:
+    """Find the window of any text in which a noul says yes the most. With no text, the probability is 0."""
+    _, places = _read(given)
+    answers: list[tuple[float, _Piece, range | None]] = []
+
+    def collect(piece: _Piece, decision: Decision) -> None:
+        assert isinstance(decision, OptionDecision)
+        answers.append((float(decision.probabilities[1]), piece, decision.window))
+
+    pieces = [_Piece(owner, 0, len(place.text)) for owner, place in enumerate(places)]
+    yield from _ask_of_all(planner, [place.text for place in places], pieces, {"screen": question}, collect)
+    if not answers:
+        return Screening(0)
+    probability, piece, window = max(answers, key=lambda answer: answer[0])
+    place, start, end = places[piece.owner], 0, piece.end - piece.start
+    if window and isinstance(planner, WindowPlanner):
+        start, end = planner.characters(place.text[piece.start : piece.end], window)
+    result = Screening(probability)
+    result.start, result.end, result.path = piece.start + start, piece.start + end, place.path
+    return result
 
 
-def _checked(text: object) -> str:
-    if not isinstance(text, str):
-        raise invalid(("text",), "text must be a string")
-    return text_of(text)
+def _read(given: object) -> tuple[list[Json] | None, list[MessageText]]:
+    """Return a copy of the conversation, if it is one, and the texts."""
+    if isinstance(given, str):
+        return None, [MessageText((), text_of(given))]
+    if not isinstance(given, list | tuple):
+        raise invalid(("text",), "text must be a string, or a list of chat messages")
+    messages = checked_messages(given)
+    return messages, list(texts_in(messages, ("messages",)))
 
 
 def _ask_of_all(
-    planner: Planner, text: str, parts: list[tuple[int, int]], name: str, question: Json
-) -> Steps[list[tuple[int, Response]]]:
-    """Answer a question on pieces that cover these ranges of a text. Returns where each piece starts."""
-    body = {"model": planner.name, "questions": {name: question | {"require_full_input": True}}}
-    if not text.strip():
+    planner: Planner,
+    texts: Sequence[str],
+    pieces: list[_Piece],
+    asked: Json,
+    collect: Callable[[_Piece, Decision], None],
+) -> Steps[None]:
+    """Put one question to all of these ranges of the texts, and hand over each decision."""
+    body = {
+        "model": planner.name,
+        "questions": {n: each | {"require_full_input": True} for n, each in asked.items()},
+    }
+    if not any(map(str.strip, texts)):
         planner.plan(body | {"state": "a"})  # so that a bad question fails on every text
-    responses, pending = [], [*parts]
+    for group in _grouped(_planned(planner, texts, pieces, body)):
+        logits = iter((yield [tree for _, plan in group for tree in plan.trees]))
+        for piece, plan in group:
+            require_finite(own := list(islice(logits, sum(len(tree.blocks) for tree in plan.trees))))
+            collect(piece, *plan.decisions(own))
+
+
+def _planned(
+    planner: Planner, texts: Sequence[str], pieces: list[_Piece], body: Json
+) -> Iterator[tuple[_Piece, Plan]]:
+    """Plan each piece that is not blank, or its halves if it is too long."""
+    pending = pieces[::-1]
     while pending:
-        start, end = pending.pop()
-        if end - start > _LONGEST_PIECE:
-            pending += _halves(text, start, end)
-            continue
-        if not (piece := text[start:end]).strip():
-            continue
-        try:
-            plan = planner.plan(body | {"state": piece})
-        except RequestError as error:
-            if error.status != 413 or len(piece) <= _SHORTEST_PIECE:
-                raise
-            pending += _halves(text, start, end)
-        else:
-            responses.append((start, cast(Response, plan.respond((yield plan.trees)))))
-    return responses
+        piece = pending.pop()
+        text, size = texts[piece.owner], piece.end - piece.start
+        if size <= _LONGEST_PIECE:
+            if not (state := text[piece.start : piece.end]).strip():
+                continue
+            try:
+                plan = planner.plan(body | {"state": state})
+            except RequestError as error:
+                if error.status != 413 or size <= _SHORTEST_PIECE:
+                    raise
+            else:
+                yield piece, plan
+                continue
+        pending += (_Piece(piece.owner, *half) for half in _halves(text, piece.start, piece.end))
+
+
+def _grouped(planned: Iterator[tuple[_Piece, Plan]]) -> Iterator[list[tuple[_Piece, Plan]]]:
+    group, tokens = [], 0
+    for piece, plan in planned:
+        group.append((piece, plan))
+        if (tokens := tokens + sum(len(tree.prefix) for tree in plan.trees)) >= _TOKENS_AT_ONCE:
+            yield group
+            group, tokens = [], 0
+    if group:
+        yield group
 
 
 def _halves(text: str, start: int, end: int) -> list[tuple[int, int]]:

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
 from typing import Literal
@@ -32,11 +32,21 @@ _CELL = re.compile(r"\S(?:[^\t-\r\x1c-\x1e\x85\u2028\u2029]*\S)?")
 
 
 @dataclass(frozen=True)
-class Redaction:
-    text: str
-    """The text, with a placeholder for each span."""
-    spans: list[Span] = field(repr=False)
-    """What was replaced, in order and apart. Their offsets count in the original text."""
+class Removal:
+    """A value to take out of a text."""
+
+    span: Span
+    value: str
+    """Its text, without JSON's escapes."""
+    depth: int
+    """How many JSON strings its placeholder will lie in."""
+    is_number: bool
+    """A number of JSON, whose placeholder is a string of its own."""
+
+    def written(self, placeholder: str) -> str:
+        """Spell a placeholder so that JSON stays JSON."""
+        quote = escaped('"', self.depth - 1) if self.is_number else ""
+        return quote + escaped(placeholder, self.depth) + quote
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,25 +88,42 @@ class CanonicalText:
         origins = np.arange(len(original), dtype=np.int32)[:, None] + np.array([0, 1], np.int32)
         pieces, gap = list(_pieces(_Piece(original, origins))), _Piece("\n\n", origins[:0], kind="syntax")
         prose = [each for piece in pieces if piece.is_prose for each in (piece, gap)]
-        self._original, self._pieces = original, prose + [piece for piece in pieces if not piece.is_prose]
+        self.original, self._pieces = original, prose + [piece for piece in pieces if not piece.is_prose]
         self._starts = [0, *accumulate(len(piece.text) for piece in self._pieces)]
         self.text, rest = "".join(piece.text for piece in self._pieces), self._starts[len(prose)]
         self.parts = [(0, max(0, rest - len(gap.text))), (rest, len(self.text))]
 
-    def redacted(self, found: Iterable[Found[str]], placeholder: Callable[[Span], str]) -> Redaction:
-        """Replace the values that these spans of `text` touch. Line ends, tabs and JSON's syntax stay."""
+    def removals(self, found: Iterable[Found[str]]) -> list[Removal]:
+        """List the values that these spans of `text` touch. Line ends, tabs and JSON's syntax are in none."""
         cells = [(cell, value) for value in whole_values(self.text, found) for cell in self._cells(value)]
-        spans, texts, done = list[Span](), list[str](), 0
+        removals, done = [], 0
         for cell, (_, _, label, probability) in sorted(cells, key=lambda pair: pair[0].origins[0, 0]):
             start, end = max(done, int(cell.origins[0, 0])), int(cell.origins[-1, 1])
             if start < end:  # or else an earlier span has taken this number
-                text = self._original[start:end]
-                spans.append(Span(label=label, start=start, end=end, text=text, probability=probability))
-                shown = placeholder(spans[-1])
-                shown = f'"{_escaped(shown, 1)}"' if cell.kind == "number" else shown
-                texts += self._original[done:start], _escaped(shown, cell.depth)
+                value = text = self.original[start:end]
+                for _ in range(cell.depth):
+                    value = _ESCAPE.sub(lambda escape: _decoded(escape[0]), value)
+                span, is_number = (
+                    Span(label=label, start=start, end=end, text=text, probability=probability),
+                    cell.kind == "number",
+                )
+                removals.append(Removal(span, value, cell.depth + is_number, is_number))
                 done = end
-        return Redaction("".join([*texts, self._original[done:]]), spans)
+        return removals
+
+    def replaced(self, removals: Iterable[Removal], placeholder: Callable[[Removal], str]) -> str:
+        texts, done = list[str](), 0
+        for removal in removals:
+            texts += self.original[done : removal.span["start"]], removal.written(placeholder(removal))
+            done = removal.span["end"]
+        return "".join([*texts, self.original[done:]])
+
+    def depths(self) -> Ints:
+        """Say how many JSON strings each character of the original lies in."""
+        depths = np.zeros(len(self.original), np.int32)
+        for piece in (piece for piece in self._pieces if len(piece.origins)):
+            depths[piece.origins[0, 0] : piece.origins[-1, 1]] = piece.depth
+        return depths
 
     def _cells(self, value: Found[str]) -> Iterator[_Piece]:
         start, end = value.start, value.end
@@ -161,5 +188,6 @@ def _decoded(escape: str) -> str:
     return character.encode(errors="replace").decode()  # JSON allows half of a surrogate pair
 
 
-def _escaped(text: str, depth: int) -> str:
-    return _escaped(json.dumps(text, ensure_ascii=False)[1:-1], depth - 1) if depth else text
+def escaped(text: str, depth: int) -> str:
+    """Spell a text for a place inside so many JSON strings."""
+    return escaped(json.dumps(text, ensure_ascii=False)[1:-1], depth - 1) if depth else text

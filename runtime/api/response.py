@@ -29,9 +29,12 @@ class OptionScorer:
     link: Callable[[Doubles], Doubles] = softmax
     threshold: float | None = None
     threshold_setting: str | None = None
+    windows: Sequence[range] = ()
+    """The state's tokens in each block, if a noul reads in windows."""
 
     def __call__(self, logits: Sequence[Floats]) -> OptionDecision:
         own = self.select(np.array([logits[index] for index in self.blocks], np.float64))
+        best = self.link(own[:, None] / self.temperature)[:, 1].argmax() if len(self.windows) > 1 else 0
         return OptionDecision(
             self.question.id,
             self.question.kind,
@@ -40,6 +43,7 @@ class OptionScorer:
             self.threshold,
             Scaling(self.setting, self.temperature, own, self.link) if self.setting else None,
             self.threshold_setting,
+            self.windows[int(best)] if self.windows else None,
         )
 
 

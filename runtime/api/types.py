@@ -122,6 +122,10 @@ class Span(TypedDict):
     text: str
     probability: Probability
     input: NotRequired[str]
+    message: NotRequired[Annotated[int, Meta(description="From `redact`: the index of its message.")]]
+    path: NotRequired[
+        Annotated[list[str | int], Meta(description="The keys and indices that lead to its text.")]
+    ]
 
 
 class Selection(TypedDict):

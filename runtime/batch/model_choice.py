@@ -28,7 +28,8 @@ class ModelIdentity:
 
 @dataclass(frozen=True)
 class ModelChoice:
-    bundle: Path
+    bundle: str | Path
+    """A folder or a reference."""
     backend: BackendChoice = "auto"
     options: dict[str, object] = field(default_factory=dict)
     """Options of the model's family, as for `s1rt.load`."""

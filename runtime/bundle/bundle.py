@@ -9,6 +9,7 @@ from s1rt.runtime.bundle.formats import FAILED, MANIFEST
 from s1rt.runtime.bundle.manifest import EngineKind, GraphFile, Manifest, Variant
 from s1rt.runtime.bundle.manifest_file import read_manifest
 from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.bundle.reference import Reference
 from s1rt.runtime.errors import BackendError, BundleError
 from s1rt.runtime.files.digests import damaged_files, digest_of, refuse_escaping_paths
 
@@ -25,8 +26,8 @@ class Bundle:
 
     @classmethod
     def open(cls, path: str | PathLike[str]) -> "Bundle":
-        """Read the manifest. `check` tests the other files."""
-        folder = Path(path)
+        """Read the manifest of a folder, or pull a reference and read its. `check` tests the other files."""
+        folder = reference.cached() if (reference := Reference.parse(path)) else Path(path)
         if not (folder / MANIFEST).is_file():
             reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
             raise BundleError(

@@ -11,6 +11,9 @@ QUALIFICATION = "gpu-qualification.json"
 """Written by `verify` on a GPU. It names the engines by digest, and no manifest lists it."""
 GPU_FAILURES = "gpu-failures.json"
 """The same, for engines that were wrong there."""
+VERDICT = "verdict.json"
+"""What the last `verify` concluded."""
+RECORDS = (QUALIFICATION, GPU_FAILURES, VERDICT)
 FAILED = "failed-verification.txt"
 """Marks what `compile` kept for inspection, which must not load."""
 

@@ -28,6 +28,7 @@ from s1rt.runtime.batch.rows import InputRows
 from s1rt.runtime.batch.run import Results
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.bundle.reference import absolute
 from s1rt.runtime.cluster.actors import Actors, Node
 from s1rt.runtime.errors import BackendError, BundleError, S1rtError
 
@@ -78,7 +79,7 @@ class RayCluster:
         """Answer the rows. When an actor is lost, start again at the next row, on the nodes that are left."""
         int8 = precision_for(Bundle.open(choice.bundle), choice.precision) == Precision.INT8
         backend = "cpu" if choice.backend == "auto" and int8 else choice.backend  # so that no GPU is reserved
-        choice = replace(choice, bundle=choice.bundle.absolute())
+        choice = replace(choice, bundle=absolute(choice.bundle))
         losses: Counter[int] = Counter()  # by the rows that were done, so that progress starts a new count
         with _connected(self.address):
             while True:

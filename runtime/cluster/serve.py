@@ -4,7 +4,6 @@ serve run s1rt.runtime.cluster.serve:build bundle=BUNDLE backend=tensorrt replic
 """
 
 import socket
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -13,6 +12,7 @@ from ray import serve
 
 from s1rt.runtime.backends.names import BackendName
 from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.bundle.reference import absolute
 from s1rt.runtime.cluster.actors import Actors
 from s1rt.runtime.errors import BackendError, S1rtError
 from s1rt.runtime.execution.scheduler import MAX_QUEUE
@@ -49,7 +49,7 @@ _Arguments = msgspec.defstruct(
 
 
 class Replica:
-    def __init__(self, bundle: Path, settings: DeploymentSettings, **options: object) -> None:
+    def __init__(self, bundle: str, settings: DeploymentSettings, **options: object) -> None:
         try:
             self._model = load(
                 bundle,
@@ -104,5 +104,5 @@ def build(arguments: dict[str, object]) -> serve.Application:
         max_queued_requests=settings.max_queue,
         health_check_period_s=_HEALTH_SECONDS,
     )
-    application: serve.Application = deployment.bind(Path(settings.bundle).absolute(), settings, **options)
+    application: serve.Application = deployment.bind(absolute(settings.bundle), settings, **options)
     return application

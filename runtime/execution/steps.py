@@ -30,7 +30,7 @@ CALLER_LEVEL = 4
 
 
 @dataclass(frozen=True)
-class _Done(Generic[T]):
+class Done(Generic[T]):
     result: T
 
 
@@ -40,9 +40,9 @@ def blocking(method: Callable[Concatenate[M, A], Steps[T]]) -> Callable[Concaten
     @wraps(method)
     def call(model: M, /, *args: A.args, **kwargs: A.kwargs) -> T:
         steps = method(model, *args, **kwargs)
-        step = _advance(steps, None)
-        while not isinstance(step, _Done):
-            step = _advance(steps, model.scheduler.run(step))
+        step = advance(steps, None)
+        while not isinstance(step, Done):
+            step = advance(steps, model.scheduler.run(step))
         return step.result
 
     _show_result_type(call)
@@ -58,10 +58,10 @@ def awaitable(
     @wraps(generator)
     async def call(model: M, /, *args: A.args, **kwargs: A.kwargs) -> T:
         steps: Steps[T] = generator(model, *args, **kwargs)
-        step = await asyncio.to_thread(_advance, steps, None)
-        while not isinstance(step, _Done):
+        step = await asyncio.to_thread(advance, steps, None)
+        while not isinstance(step, Done):
             logits = await asyncio.wrap_future(model.scheduler.submit(step))
-            step = await asyncio.to_thread(_advance, steps, logits)
+            step = await asyncio.to_thread(advance, steps, logits)
         return step.result
 
     call.__name__ += "_async"
@@ -78,8 +78,9 @@ def _show_result_type(call: Callable[..., object]) -> None:
     call.__annotations__ = call.__annotations__ | {"return": result}
 
 
-def _advance(steps: Steps[T], logits: list[Floats] | None) -> Sequence[Tree] | _Done[T]:
+def advance(steps: Steps[T], logits: list[Floats] | None) -> Sequence[Tree] | Done[T]:
+    """Start the steps, or send them the logits of their last trees."""
     try:
         return next(steps) if logits is None else steps.send(logits)
     except StopIteration as stop:  # which a future cannot carry
-        return _Done(stop.value)
+        return Done(stop.value)

@@ -52,10 +52,10 @@ def damaged_files(folder: Path, records: Mapping[str, FileRecord]) -> list[str]:
     ]
 
 
-def refuse_escaping_paths(folder: Path, names: Iterable[str]) -> None:
+def refuse_escaping_paths(folder: Path | str, names: Iterable[str]) -> None:
     for name in names:
         path = PurePosixPath(name)
-        if path.is_absolute() or ".." in path.parts or "\\" in name:
+        if path.is_absolute() or ".." in path.parts or not path.parts or "\\" in name or "\0" in name:
             raise BundleError(f"The manifest in {folder} lists {name!r}, which lies outside the folder.")
 
 
@@ -67,7 +67,7 @@ def refusing_changes(folder: Path, names: Iterable[str]) -> Iterator[None]:
     for name, stamp in before.items():
         if _stamp(folder / name) != stamp:
             raise BundleError(
-                f"{folder / name} changed while the bundle was loading. Load it again once it is complete."
+                f"{folder / name} changed while the bundle was being read. Try again once it is complete."
             )
 
 

@@ -20,7 +20,9 @@ def write_atomically(path: Path, content: bytes) -> None:
 def local_path(output: Path) -> Path:
     """Refuse a URL as an output, which would become a local folder named like its scheme."""
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:(/|$)", str(output)):
-        raise S1rtError("An output must be a local path, not a URL. Write it locally, and then upload it.")
+        raise S1rtError(
+            "An output must be a local path, not a URL. Write it locally, and then push or upload it."
+        )
     return output
 
 

@@ -32,7 +32,11 @@ class RequestRecord:
     body_bytes: int | None = None
     served: Served | None = None
     job: Job | None = None
+    """The first, if it needs several."""
+    tokens: int | None = None
     truncated: bool = False
+    outcome: str | None = None
+    """What `redact` or `screen` found, in one word."""
 
     @classmethod
     def of(cls, request: Request, route: str) -> "RequestRecord":
@@ -69,7 +73,7 @@ def log_access(record: RequestRecord, status: int) -> None:
         "model": served.name if served else None,
         "digest": served.model.digest if served else None,
         "body_bytes": record.body_bytes,
-        "tokens": record.job.tokens if record.job else None,
+        "tokens": record.tokens,
         "truncated": record.truncated,
         "queue_seconds": None if waited is None else round(waited, 6),
         "seconds": round(record.seconds, 6),

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import traceback
 from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from typing import TypeAlias
 
@@ -23,6 +24,7 @@ from s1rt.runtime.files.text import Json, valid_unicode
 from s1rt.runtime.http.access_log import REQUEST_ID_HEADERS, RequestRecord, log_access, open_access_log
 from s1rt.runtime.http.metrics import Metrics
 from s1rt.runtime.http.openapi import ListedModel, Models, describe
+from s1rt.runtime.http.routes import ROUTES
 from s1rt.runtime.http.service import Service
 from s1rt.runtime.http.settings import BODY_TIMEOUT, ServerSettings
 from s1rt.runtime.loading import load
@@ -31,7 +33,7 @@ from s1rt.runtime.plan import Planner
 
 ModelOrBundle: TypeAlias = Model[Planner] | str | PathLike[str]
 
-_ANSWER, _MODELS = "/v1/systemone", "/v1/models"
+_MODELS = "/v1/models"
 _CLIENT_LEFT = 499
 _ADVICE = {
     401: {"www-authenticate": "Bearer"},
@@ -103,7 +105,8 @@ class SystemOneApp(FastAPI):
         self._metrics = Metrics(service)
         if service.settings.access_log:
             open_access_log()
-        self.add_api_route(_ANSWER, self._system_one, methods=["POST"])
+        for path in ROUTES:
+            self.add_route(path, partial(self._answer, path), methods=["POST"], name=path)
         self.add_api_route(_MODELS, self._models)
         for path, probe in (
             ("/health", self._health),
@@ -115,8 +118,8 @@ class SystemOneApp(FastAPI):
     def openapi(self) -> Json:
         return describe(self._service)
 
-    async def _system_one(self, request: Request) -> Response:
-        record = RequestRecord.of(request, _ANSWER)
+    async def _answer(self, path: str, request: Request) -> Response:
+        record = RequestRecord.of(request, path)
         try:
             response = await self._service.answer(request, record)
         except RequestError as error:
@@ -140,13 +143,14 @@ class SystemOneApp(FastAPI):
             record.key = self._service.keys.check(request.headers)
         except RequestError as error:
             return self._finish(self._refusal(error, record), record)
-        digests = {each.name: each.model.digest for each in self._served_models.served}
+        loaded = {each.name: (each.model.digest, each.model.verdict) for each in self._served_models.served}
         cards = [
-            ListedModel(api.name, card.release_date, card.description, digests.get(api.name, ""))
+            ListedModel(api.name, card.release_date, card.description, *loaded.get(api.name, ("", None)))
             for api in self._served_models.apis
             for card in [api.planner.card]
         ]
-        return self._finish(JSONResponse(msgspec.to_builtins(Models(cards))), record)
+        listing = Models(cards, self._served_models.last_reload)
+        return self._finish(JSONResponse(msgspec.to_builtins(listing)), record)
 
     async def _health(self) -> Response:
         """Answer in the first model's form, for all the models."""

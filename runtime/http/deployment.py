@@ -14,6 +14,7 @@ from s1rt.runtime.backends.selection import backend_class, precision_for
 from s1rt.runtime.backends.tensorrt.sharing import working_bytes
 from s1rt.runtime.backends.tensorrt.warm_up import CONTEXT_HOST_BYTES, context_count
 from s1rt.runtime.bundle.bundle import MODEL, Bundle
+from s1rt.runtime.bundle.reference import Reference
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.execution.scheduler import MAX_QUEUE
 from s1rt.runtime.families.api import Api
@@ -38,8 +39,8 @@ class Opened:
 class Deployment:
     """The bundles to serve, and how to run them."""
 
-    paths: Sequence[Path]
-    """Looked up afresh at each load, so a link may be switched and a folder replaced."""
+    paths: Sequence[str | Path]
+    """Looked up at each load: a link may be switched, a folder replaced, or a file's reference changed."""
     names: Sequence[str] = ()
     """One for each bundle, or none."""
     backend: BackendChoice = "auto"
@@ -89,15 +90,16 @@ class Deployment:
 
     def reload(self, served_models: ServedModels) -> None:
         """Load every bundle again and swap the models. If any fails, the old ones all keep serving."""
+        served_models.note_reload("running")
         try:
             models = self._load_beside([each.model for each in served_models.served])
         except Exception as error:
-            served_models.reloads["failed"] += 1
             expected = isinstance(error, S1rtError | OSError)
+            served_models.note_reload("failed", str(error) if expected else "The server's log says why.")
             _log.error("The reload failed, and the old models keep serving: %s", error, exc_info=not expected)
         else:
             served_models.replace(models)
-            served_models.reloads["done"] += 1
+            served_models.note_reload("done")
             _log.info("Reloaded.")
         release_freed_memory()
 
@@ -115,7 +117,7 @@ class Deployment:
 
     def _bundles(self) -> list[Bundle]:
         # Links are followed once, so that a model keeps to its own files when one is switched.
-        return [Bundle.open(os.path.realpath(path)) for path in self.paths]
+        return [Bundle.open(path if Reference.parse(path) else os.path.realpath(path)) for path in self.paths]
 
     def _with_planners(self, bundles: Sequence[Bundle]) -> list[Opened]:
         known = [family_named(bundle.manifest.family).options.types() for bundle in bundles]

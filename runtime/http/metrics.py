@@ -7,8 +7,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from s1rt.runtime.http.access_log import RequestRecord
+from s1rt.runtime.http.routes import OUTCOMES
 from s1rt.runtime.http.service import Service
 
+_UNCHECKED = "unchecked"
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
@@ -20,7 +22,7 @@ class Metrics(Collector):
         self._registry = CollectorRegistry()
         self._seconds = self._histogram(
             "s1rt_request_seconds",
-            "The time to answer POST /v1/systemone. Status 499 means that the client left first.",
+            "The time to answer a POST. Status 499 means that the client left first.",
             "status",
         )
         self._model_seconds = self._histogram(
@@ -32,9 +34,18 @@ class Metrics(Collector):
         self._truncations = Counter(
             "s1rt_model_truncations", "Answers whose text was cut to fit.", ["model"], registry=self._registry
         )
+        self._outcomes = Counter(
+            "s1rt_guard_outcomes",
+            "What redact and screen found.",
+            ["model", "route", "outcome"],
+            registry=self._registry,
+        )
         for name in service.models.names:  # so that they start at 0, and the first event shows in a rate
             self._waits.labels(name)
             self._truncations.labels(name)
+            for route, outcomes in OUTCOMES.items():
+                for outcome in (*outcomes, _UNCHECKED):
+                    self._outcomes.labels(name, route, outcome)
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
 
@@ -43,6 +54,10 @@ class Metrics(Collector):
         if record.served:
             self._model_seconds.labels(record.served.name, status).observe(seconds)
             self._truncations.labels(record.served.name).inc(record.truncated)
+            if record.route in OUTCOMES:
+                self._outcomes.labels(
+                    record.served.name, record.route, record.outcome if status == 200 else _UNCHECKED
+                ).inc()
             if (waited := record.queue_seconds) is not None:
                 self._waits.labels(record.served.name).observe(waited)
 

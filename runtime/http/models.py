@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Literal
 
 from s1rt.runtime.api.refusals import parse_body
@@ -15,7 +16,7 @@ from s1rt.runtime.errors import RequestError, S1rtError
 from s1rt.runtime.execution.scheduler import Counters
 from s1rt.runtime.families.api import ALIAS, Api
 from s1rt.runtime.families.registry import family_named
-from s1rt.runtime.files.text import Json
+from s1rt.runtime.files.text import Json, valid_unicode
 from s1rt.runtime.model import Model
 from s1rt.runtime.plan import Planner
 
@@ -32,6 +33,17 @@ class Served:
         return self.api.name
 
 
+@dataclass(frozen=True)
+class Reload:
+    """The latest reload. After one that failed, the old models still serve."""
+
+    number: int
+    """From 1, since the server started."""
+    outcome: Literal["running", "done", "failed"]
+    date: str
+    reason: str = ""
+
+
 class ServedModels:
     """It exists before its models have loaded, and their names stay the same when they are replaced."""
 
@@ -41,6 +53,7 @@ class ServedModels:
         _check_names(self.names)
         self.served: tuple[Served, ...] = ()
         self.reloads: Counter[str] = Counter(done=0, failed=0)
+        self.last_reload: Reload | None = None
         self._max_tokens = max_tokens
         self._leases: Counter[tuple[Served, ...]] = Counter()
         self._retiring: tuple[Served, ...] = ()
@@ -75,6 +88,12 @@ class ServedModels:
             self._retiring = ()
             for each in old:
                 self._retired_work[each.name] += each.model.counters
+
+    def note_reload(self, outcome: Literal["running", "done", "failed"], reason: str = "") -> None:
+        date = datetime.now(UTC).isoformat(timespec="seconds")
+        self.last_reload = Reload(self.reloads.total() + 1, outcome, date, valid_unicode(reason))
+        if outcome != "running":
+            self.reloads[outcome] += 1
 
     async def wait_until_loaded(self) -> None:
         if not self._loaded.done():

@@ -12,14 +12,17 @@ from starlette.responses import Response
 from s1rt.runtime.api.json_checks import MAX_BODY_VALUES, holds_too_many_values
 from s1rt.runtime.errors import RequestError
 from s1rt.runtime.execution.jobs import Job
+from s1rt.runtime.execution.steps import Done, Steps, advance
 from s1rt.runtime.families.api import Api
+from s1rt.runtime.files.text import Json
 from s1rt.runtime.http import bodies, replies
 from s1rt.runtime.http.access_log import RequestRecord
 from s1rt.runtime.http.admission import ByteBudget, Lane, Reservation, Slots, make_lanes
 from s1rt.runtime.http.keys import ApiKeys
 from s1rt.runtime.http.models import Served, ServedModels, not_running, route
+from s1rt.runtime.http.routes import ROUTES
 from s1rt.runtime.http.settings import ServerSettings
-from s1rt.runtime.plan import Plan, Planner
+from s1rt.runtime.plan import Planner
 from s1rt.scoring.arrays import Floats
 
 BUDGET_BYTES = 96 * 2**20
@@ -37,8 +40,9 @@ class _Upload:
 @dataclass(frozen=True, eq=False)
 class _Planned:
     served: Served
-    plan: Plan
-    job: Job
+    steps: Steps[Json]
+    first: Job | bytes
+    """The first job to run, or the reply if there is none."""
 
 
 class Service:
@@ -102,14 +106,18 @@ class Service:
             ):
                 break
         assert planned
-        if planned.job.long and lane is small:
-            held.enter_context(self._large_slots.take())
-            lane = medium
-        model = planned.served.model
-        if not model.healthy:
-            raise not_running()
-        logits = await asyncio.wrap_future(model.scheduler.enqueue(planned.job, overlap=True))
-        return await lane.run(partial(_respond, planned, logits, record, large=lane is not small))
+        model, step = planned.served.model, planned.first
+        while isinstance(step, Job):
+            if step.long and lane is small:
+                held.enter_context(self._large_slots.take())
+                lane = medium
+            if not model.healthy:
+                raise not_running()
+            logits = await asyncio.wrap_future(model.scheduler.enqueue(step, overlap=True))
+            step = await lane.run(
+                partial(self._advance, planned.steps, logits, record, large=lane is not small)
+            )
+        return step
 
     def _plan(
         self, upload: _Upload, lane: Lane, models: Sequence[Served], record: RequestRecord
@@ -135,19 +143,25 @@ class Service:
         if upload.reservation.size > served.api.max_body_bytes:
             raise bodies.too_large(served.api.max_body_bytes)
         served.api.check_headers(upload.headers)
-        plan = served.api.plan(body)
-        job = record.job = served.model.scheduler.prepare(plan.trees)
-        if (cap := self.settings.max_request_tokens) and job.tokens > cap:
+        steps = ROUTES[record.route](served, body, record)
+        del body
+        return _Planned(served, steps, self._advance(steps, None, record, large=lane is not self._lanes[0]))
+
+    def _advance(
+        self, steps: Steps[Json], logits: list[Floats] | None, record: RequestRecord, *, large: bool
+    ) -> Job | bytes:
+        """Take a request to its next job, or to its reply."""
+        assert record.served
+        step = advance(steps, logits)
+        if isinstance(step, Done):
+            return replies.encode(step.result, large=large)
+        job = record.served.model.scheduler.prepare(step)
+        record.job, record.tokens = record.job or job, (record.tokens or 0) + job.tokens
+        if (cap := self.settings.max_request_tokens) and record.tokens > cap:
             raise RequestError(
-                413, f"The request needs {job.tokens:,} tokens, and this server allows {cap:,}. Send less."
+                413, f"The request needs {record.tokens:,} tokens, and this server allows {cap:,}. Send less."
             )
-        return _Planned(served, plan, job)
-
-
-def _respond(planned: _Planned, logits: list[Floats], record: RequestRecord, *, large: bool) -> bytes:
-    response = planned.plan.respond(logits)
-    record.truncated = planned.plan.truncated
-    return replies.encode(response, large=large)
+        return job
 
 
 async def _while_wanted(work: asyncio.Task[bytes], request: Request, deadline: float | None) -> bytes:

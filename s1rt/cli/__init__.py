@@ -18,6 +18,7 @@ from s1rt.cli import (
     eval,
     inspect,
     serve,
+    ship,
     slim,
     verify,
 )
@@ -50,7 +51,7 @@ for _command in (
     *(compile.compile, compile.export, compile.freeze, compile.build, verify.verify),
     *(eval.eval, compare.compare, calibrate.calibrate),
     *(ask.ask, batch.batch, serve.serve),
-    *(slim.slim, inspect.inspect, bench.bench),
+    *(slim.slim, ship.push, ship.pull, inspect.inspect, bench.bench),
 ):
     app.command(cls=_Command)(_command)
 

@@ -26,7 +26,7 @@ def _about_text(*names: str, help: str, **settings: Any) -> Any:
 
 
 def ask(
-    bundle: options.BundlePath,
+    bundle: options.BundleSource,
     file: Annotated[str, Argument(help="Requests, as JSON or JSON Lines; - is standard input.")] = "-",
     backend: options.Backend = "auto",
     device: options.Device = 0,

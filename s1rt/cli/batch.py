@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def batch(
-    bundle: options.BundlePath,
+    bundle: options.BundleSource,
     input: Annotated[
         Path,
         Argument(
@@ -76,7 +76,9 @@ def batch(
     elif actors:
         raise S1rtError("--actors needs --ray. Without it, one model uses the whole machine.")
     opened = Bundle.open(bundle)
-    _protect([input, questions, *(bundle / name for name in (MANIFEST, *opened.manifest.files))], output)
+    _protect(
+        [input, questions, *(opened.folder / name for name in (MANIFEST, *opened.manifest.files))], output
+    )
     asked = row_options.questions_of(questions, preset)
     earlier = None if overwrite else unfinished_run(output)
     legacy = bool(earlier and earlier.legacy)

@@ -22,7 +22,7 @@ _DETAILS = {
 
 
 def bench(
-    bundle: options.BundlePath,
+    bundle: options.BundleSource,
     requests: Annotated[
         list[Path] | None,
         Argument(

@@ -9,7 +9,7 @@ from s1rt.cli.console import row_progress
 
 
 def calibrate(
-    bundle: options.BundlePath,
+    bundle: options.BundleSource,
     labelled: evaluation.Labelled,
     output: options.Output,
     recall: Annotated[

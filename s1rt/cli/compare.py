@@ -16,8 +16,8 @@ _SidePrecision = Annotated[Precision | None, Option(help="For that side alone.",
 
 
 def compare(
-    old: Annotated[Path, Argument(help="The bundle that you serve.", show_default=False)],
-    new: Annotated[Path, Argument(help="The one to replace it. It may be the same.", show_default=False)],
+    old: Annotated[str, Argument(help="The bundle that you serve.", show_default=False)],
+    new: Annotated[str, Argument(help="The one to replace it. It may be the same.", show_default=False)],
     traffic: Annotated[
         Path,
         Argument(help="What `s1rt batch` reads, with or without labels. - reads stdin.", show_default=False),

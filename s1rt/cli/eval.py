@@ -11,7 +11,7 @@ _LIMIT = "[QUESTION.[LABEL.]]METRIC=X"
 
 
 def eval(
-    bundle: options.BundlePath,
+    bundle: options.BundleSource,
     labelled: evaluation.Labelled,
     minimums: Annotated[
         list[str] | None, Option("--min", metavar=_LIMIT, help="Fail below this, as in accuracy=0.9.")

@@ -43,14 +43,14 @@ Report = Annotated[
 ]
 
 
-def prepare(report: Path | None, *bundles: Path) -> None:
+def prepare(report: Path | None, *bundles: str | Path) -> None:
     """Check that the [eval] extra is there, and clear the report's folder."""
     for module in ("jinja2", "scipy", "sklearn"):
         require(module, "eval")
     from s1rt.engines.reports.folder import clear_folder
 
     if report:
-        clear_folder(report, bundles)
+        clear_folder(report, [*map(Path, bundles)])
 
 
 @contextlib.contextmanager

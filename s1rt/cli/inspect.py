@@ -10,17 +10,18 @@ from s1rt.runtime.bundle.manifest import Build, Kernel
 from s1rt.runtime.bundle.precision import Precision
 
 
-def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None:
+def inspect(bundle: options.BundleSource, as_json: options.AsJson = False) -> None:
     """Show where a bundle came from, what it holds, and whether its engines have run on a GPU."""
     from s1rt.engines.build.memory import memory_summary
     from s1rt.runtime.backends.ort.kernels import kernels_in_use
     from s1rt.runtime.bundle.bundle import Bundle, model_digest
+    from s1rt.runtime.bundle.verdict import read_verdict
     from s1rt.runtime.loading import open_planner
     from s1rt.store.qualification import read_qualification
 
     opened = Bundle.open(bundle)
     manifest, record, name = opened.manifest, read_qualification(opened), open_planner(opened).name
-    source, build = manifest.source, manifest.build
+    source, build, verdict = manifest.source, manifest.build, read_verdict(opened)
     held = {
         Precision.FP32: opened.holds("cpu") or opened.holds("fp32"),
         Precision.BF16: any(file.endswith(".engine") for file in manifest.files),
@@ -32,7 +33,13 @@ def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None
         shown = ("version", "family", "source", "tools", "backbone", "build")
         facts = {key: getattr(manifest, key) for key in shown}
         graphs = [graph.name for graph in manifest.graphs]
-        facts |= {"graphs": graphs, "bytes": opened.size, "cpu_mixers": mixers, "gpu_qualification": record}
+        facts |= {
+            "graphs": graphs,
+            "bytes": opened.size,
+            "cpu_mixers": mixers,
+            "verdict": verdict,
+            "gpu_qualification": record,
+        }
         print_json({"model": name, "digests": digests, **facts})
         return
     rows = {
@@ -49,6 +56,7 @@ def inspect(bundle: options.BundlePath, as_json: options.AsJson = False) -> None
         "Engines": _engines(build) if build else "none",
         "Kernels": _kernels(build.kernels) if build and build.kernels else None,
         "GPU memory": memory_summary(build) if build else None,
+        "Last verification": str(verdict or "none recorded"),
         "Run on a GPU": " ".join([f"{record.summary}.", *record.notices(manifest)]) if record else "no",
     }
     table = Table.grid(padding=(0, 2))

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from s1rt.runtime.backends.names import BackendChoice
 from s1rt.runtime.bundle.precision import Precision
+from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.files.paths import local_path
 from s1rt.runtime.plan import Mode
 
@@ -20,8 +21,23 @@ def local(output: Path | None) -> Path | None:
     return output and local_path(output)
 
 
+def _changeable(bundle: Path) -> Path:
+    from s1rt.runtime.bundle.reference import Reference
+
+    if Reference.parse(bundle):
+        raise S1rtError(
+            "This command writes to its bundle, and a reference never changes. `s1rt pull` it first."
+        )
+    return bundle
+
+
 Checkpoint = Annotated[str, Argument(help="A folder, or a Hub id such as owner/model.", show_default=False)]
-BundlePath = Annotated[Path, Argument(help="A folder that `s1rt compile` wrote.", show_default=False)]
+BundlePath = Annotated[
+    Path, Argument(callback=_changeable, help="A folder that `s1rt compile` wrote.", show_default=False)
+]
+BundleSource = Annotated[
+    str, Argument(help="A bundle's folder, or its reference from `s1rt push`.", show_default=False)
+]
 Output = Annotated[
     Path,
     Option("--output", "-o", callback=local, help="The folder to write. It replaces only an earlier output."),

@@ -13,9 +13,9 @@ from s1rt.runtime.http.settings import BODY_TIMEOUT, ServerSettings
 
 
 def serve(
-    bundle: options.BundlePath,
+    bundle: options.BundleSource,
     others: Annotated[
-        list[Path] | None,
+        list[str] | None,
         Argument(help="More bundles. A request chooses one by its model.", show_default=False),
     ] = None,
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
@@ -68,6 +68,7 @@ def serve(
 ) -> None:
     """Serve the System One API over HTTP. SIGHUP loads the bundles again."""
     require("s1rt.runtime.http.server", "serve")
+    from s1rt.runtime.bundle.reference import absolute
     from s1rt.runtime.http import server
     from s1rt.runtime.http.deployment import Deployment
 
@@ -76,7 +77,7 @@ def serve(
             logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
         )
     deployment = Deployment(
-        paths=[path.absolute() for path in (bundle, *(others or ()))],
+        paths=[absolute(path) for path in (bundle, *(others or ()))],
         names=[valid_unicode(each) for each in name or ()],
         backend=backend,
         device=device,

@@ -12,7 +12,7 @@ from s1rt.runtime.errors import S1rtError
 
 
 def slim(
-    bundle: options.BundlePath,
+    bundle: options.BundleSource,
     output: options.Output,
     backend: Annotated[
         BackendName | None, Option(help="The backend that will run it.", show_default="cpu, for int8")

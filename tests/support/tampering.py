@@ -42,6 +42,7 @@ def reseal(folder):
         with edited_json(holder / "manifest.json") as manifest:
             manifest["files"] = records_of(holder)
             del manifest["files"]["manifest.json"]
+            manifest["files"].pop("verdict.json", None)
     return Bundle.open(folder)
 
 

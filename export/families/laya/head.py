@@ -24,7 +24,7 @@ class Head(Traceable):
         logits, counted = self.scorer(hidden.index_select(0, markers)).reshape(1, -1), valid[None] > 0
         p = torch.where(counted, logits, -1e30).softmax(1)
         count = counted.float().sum(1, keepdim=True).clamp(min=2)
-        best, second = torch.cat([p, torch.zeros(1, 1)], 1).topk(2).values.split(1, 1)
+        best, second = torch.split(torch.cat([p, torch.zeros(1, 1)], 1).topk(2).values, 1, 1)
         entropy = -(p * p.clamp(min=1e-9).log()).sum(1, keepdim=True) / count.log()
         features = hidden.index_select(0, first[:1]), best, best - second, entropy, count / 255
         act = self.act_head(torch.cat(features, 1)).softmax(1)[:, :1]

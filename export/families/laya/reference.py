@@ -19,7 +19,7 @@ from s1rt.runtime.plan import Readout
 class LayaReference(EncoderReference):
     def __init__(self, stock: Any, head_layers: int, tensors: Mapping[str, Weight]) -> None:
         self._weights, width = {name: tensor.read() for name, tensor in tensors.items()}, stock.hidden_size
-        auto: Any = getattr(transformers, transformers.MODEL_MAPPING[type(stock)].__name__)
+        auto: Any = transformers.MODEL_MAPPING[type(stock)]
         with quiet_loading():
             super().__init__(
                 auto.from_pretrained(

@@ -30,7 +30,7 @@ from s1rt.runtime.families.classifier.tokens import ClassifierTokenizer
 from s1rt.runtime.families.contract import Options
 from s1rt.runtime.families.encoders import MAX_CHARACTERS, MAX_TOKENS, checked_state
 from s1rt.runtime.plan import Block, ModelCard, Readout, Tree
-from s1rt.runtime.tokenizer import open_tokenizer
+from s1rt.runtime.tokenizer import characters_of, open_tokenizer
 from s1rt.scoring.arrays import Doubles, Ints
 from s1rt.scoring.probabilities import HighestYes, sigmoid, softmax
 from s1rt.scoring.tags import Tags
@@ -70,8 +70,12 @@ class ClassifierPlanner:
         scorers = [layout.scorer(question) for question in request.questions]
         sets = (each for each in scorers if isinstance(each, OptionScorer) and each.question.kind == "set")
         refuse_taken_ids({each.question.id: each.names for each in sets}, request)
-        tokens, notes = sum(len(tree.prefix) for tree in layout.trees), {"x_windows": layout.windows}
+        tokens = sum(len(tree.prefix) for tree in layout.trees)
+        notes = {"x_windows": {id: len(own) for id, own in layout.windows.items()}}
         return SystemOnePlan(self.name, request.questions, layout.trees, scorers, tokens, layout.cuts, notes)
+
+    def characters(self, state: str, tokens: range) -> tuple[int, int]:
+        return characters_of(self.tokenizer.tokenizer, state, tokens)
 
 
 class _Layout:
@@ -83,7 +87,7 @@ class _Layout:
     def __init__(self, planner: ClassifierPlanner, state: object) -> None:
         self.trees: list[Tree] = []
         self.cuts: dict[str, int] = {}
-        self.windows: dict[str, int] = {}
+        self.windows: dict[str, list[range]] = {}
         self._state, self._tags = state, planner.tags
         self._config, self._tokenizer = planner.config, planner.tokenizer
         self._places: dict[bytes, int] = {}
@@ -135,8 +139,18 @@ class _Layout:
         link = HighestYes(yes) if kind == "noul" else sigmoid if kind == "set" else softmax
         setting = kind if self._config.task == "nli" else LABELS
         temperature = self._config.temperatures.get(setting, 1.0)
-        threshold = self._threshold(question) if kind == "set" else (None, None)
-        return OptionScorer(question, names, blocks, temperature, setting, select, link, *threshold)
+        threshold, source = self._threshold(question) if kind == "set" else (None, None)
+        return OptionScorer(
+            question,
+            names,
+            blocks,
+            temperature,
+            setting,
+            select,
+            link,
+            *threshold,
+            self.windows.get(question.id, ()),
+        )
 
     def _threshold(self, question: ParsedQuestion) -> tuple[float, str | None]:
         """Return a threshold, and its name in the calibration if that is where it comes from."""
@@ -149,7 +163,7 @@ class _Layout:
         ids = self._ids(joined_text(self._state, question))
         if question.window:
             ranges = windows(len(ids), min(room, question.window))
-            self.windows[question.id] = len(ranges)
+            self.windows[question.id] = ranges
             return [ids[each.start : each.stop] for each in ranges]
         if len(ids) > room:
             if not question.may_cut:

@@ -1,8 +1,10 @@
 """What a classifier takes of a request, and the texts that it finds in the state."""
 
 from collections.abc import Iterator
+from typing import cast
 
 from s1rt.runtime.api.json_checks import quoted
+from s1rt.runtime.api.messages import is_conversation, named_texts
 from s1rt.runtime.api.refusals import Location, invalid, too_long
 from s1rt.runtime.api.request import MAX_OPTIONS, Dialect, ParsedQuestion, is_blank, text_of
 from s1rt.runtime.api.types import Question, is_text
@@ -61,7 +63,7 @@ def texts_of(state: object, question: ParsedQuestion) -> dict[str, str]:
     """Return the texts that a question reads, by name: a string has the name "", and a value of JSON its
     path."""
     texts, size = {}, 0
-    for name, text in _leaves(keys_read(state, question), ()):
+    for name, text in _leaves(keys_read(state, question), (), for_spans=question.kind == "span"):
         if name in texts:
             raise invalid(("state",), f"two values have the path {quoted(name)}; rename one's key")
         texts[name], size = text, size + len(name) + len(text)
@@ -81,12 +83,19 @@ def joined_text(state: object, question: ParsedQuestion) -> str:
     return "\n".join(f"{name}: {text}" for name, text in texts.items())
 
 
-def _leaves(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+def _leaves(value: object, path: tuple[str, ...], for_spans: bool) -> Iterator[tuple[str, str]]:
     if len(name := ".".join(path)) > MAX_NAME:
         raise invalid(("state",), f"the path of a value may have {MAX_NAME} characters; shorten its keys")
-    if isinstance(value, dict | list | tuple) and value:
+    if (
+        for_spans
+        and is_conversation(value)
+        and (texts := named_texts(cast(list[Json], value), ("state", *path)))
+    ):
+        for name, text in texts.items():
+            yield from _leaves(text, (*path, name), for_spans)
+    elif isinstance(value, dict | list | tuple) and value:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, (*path, text_of(key)))
+            yield from _leaves(item, (*path, text_of(key)), for_spans)
     else:
         yield name, text_of(value)
 

@@ -46,7 +46,7 @@ class Template:
 class ClassifierTokenizer:
     def __init__(self, tokenizer: Tokenizer, config: ClassifierConfig) -> None:
         tokenizer.encode_special_tokens = True  # which means that their spelling is ordinary text
-        self._tokenizer, self._unknown = tokenizer, config.unknown_id
+        self.tokenizer, self._unknown = tokenizer, config.unknown_id
         self.single, self.pair = Template(tokenizer.encode("a")), Template(tokenizer.encode("a", "a"))
         self._subword_mark = getattr(tokenizer.model, "continuing_subword_prefix", None)
 
@@ -78,8 +78,8 @@ class ClassifierTokenizer:
 
     def _encode(self, text: str) -> Encoding:
         if len(text) < _LONG_TEXT:
-            return self._tokenizer.encode(text, add_special_tokens=False)
-        encodings: list[Encoding] = self._tokenizer.encode_batch([text], add_special_tokens=False)
+            return self.tokenizer.encode(text, add_special_tokens=False)
+        encodings: list[Encoding] = self.tokenizer.encode_batch([text], add_special_tokens=False)
         return encodings[0]
 
 

@@ -104,11 +104,13 @@ class DeciderPlanner:
         context, limit = self._context(request), self.options.max_state_tokens
         trees: list[Tree] = []
         places: dict[str, list[int]] = {id: [] for id in blocks}
+        ranges: dict[str, list[range]] = {id: [] for id in blocks}
         tokens = count = 0
-        for label, state, ids in self._states(request, context):
+        for label, window, state, ids in self._states(request, context):
             put = {f"{name}{label}": wording for id in ids for name, wording in blocks[id].items()}
             for index, wording in enumerate(put.values(), count):
                 places[wording.question.id].append(index)
+                ranges[wording.question.id] += [] if window is None else [window]
             trees.append(self._tree(state, put, request.independent, tokens))
             tokens += len(trees[-1].prefix) + sum(len(block.ids) for block in trees[-1].blocks)
             count += len(put)
@@ -121,9 +123,15 @@ class DeciderPlanner:
             tokens,
             {"state": len(context) - limit} if is_cut else {},
             {"x_windows": {each.id: len(places[each.id]) for each in questions if each.window}},
-            scorers=[self._scorer(wording, places[wording.question.id]) for wording in request.wordings],
+            scorers=[
+                replace(self._scorer(each, places[each.question.id]), windows=ranges[each.question.id])
+                for each in request.wordings
+            ],
             rounded=self.options.rounded,
         )
+
+    def characters(self, state: str, tokens: range) -> tuple[int, int]:
+        return self.encoder.characters(state, tokens)
 
     def _blocks(self, request: DeciderRequest) -> dict[str, dict[str, Wording]]:
         """Name and word each question's blocks: one, or one for each level that is judged apart."""
@@ -168,16 +176,25 @@ class DeciderPlanner:
             raise too_long((request.state_key,), f"{message}; shorten it{remedy}")
         return context
 
-    def _states(self, request: DeciderRequest, context: Ints) -> Iterator[tuple[str, Ints, list[str]]]:
-        """Yield each text that is read, with a label for its blocks and the ids of the questions about it."""
+    def _states(
+        self, request: DeciderRequest, context: Ints
+    ) -> Iterator[tuple[str, range | None, Ints, list[str]]]:
+        """Yield each text that is read, with a label for its blocks, its window and its questions' ids."""
         limit = self.options.max_state_tokens
         by_window: dict[int | None, list[str]] = {}
         for wording in request.wordings:
             by_window.setdefault(wording.question.window, []).append(wording.question.id)
         for size, ids in by_window.items():
-            texts = self.encoder.windows(context, min(size, limit)) if size else [context[:limit]]
-            for number, text in enumerate(texts, 1):
-                yield f" (window {number})" if size else "", np.concatenate([self.encoder.head, text]), ids
+            texts = (
+                self.encoder.windows(context, min(size, limit)).items() if size else [(None, context[:limit])]
+            )
+            for number, (window, text) in enumerate(texts, 1):
+                yield (
+                    f" (window {number})" if size else "",
+                    window,
+                    np.concatenate([self.encoder.head, text]),
+                    ids,
+                )
 
     def _tree(self, state: Ints, put: dict[str, Wording], independent: bool, spent: int) -> Tree:
         groups = [[each] for each in put.values()] if independent else [list(put.values())]

@@ -13,6 +13,7 @@ The answer is the label that would come next. A prompt is made of parts, which a
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -25,7 +26,7 @@ from tokenizers import Tokenizer
 from s1rt.runtime.api.request import NO_YES, windows
 from s1rt.runtime.families.decider.config import DeciderConfig
 from s1rt.runtime.families.decider.request import Wording
-from s1rt.runtime.tokenizer import TextEncoder, disable_control_tokens
+from s1rt.runtime.tokenizer import TextEncoder, characters_of, disable_control_tokens
 from s1rt.scoring.arrays import Ints
 
 _CONTEXT = "Context:\n"
@@ -82,13 +83,21 @@ class PromptEncoder:
         text = self._escaped(f"{_CONTEXT}{state}")
         return self._text.encode(text) if limit is None else self._text.encode_within(text, limit)
 
-    def windows(self, context: Ints, size: int) -> list[Ints]:
-        """Cut a context into overlapping ones of `size` tokens, each under its own heading."""
+    def windows(self, context: Ints, size: int) -> dict[range, Ints]:
+        """Cut a context into overlapping ones of `size` tokens, each under its own heading, by its range."""
         heading = self._text.encode(_CONTEXT)
-        state = context[len(heading) :]
-        first, *others = windows(len(state), max(1, size - len(heading)))
-        later = (np.concatenate([heading, state[each.start : each.stop]]) for each in others)
-        return [context[: len(heading) + first.stop], *later]
+        own = windows(len(context) - len(heading), max(1, size - len(heading)))
+        ranges = [range(each.start + len(heading), each.stop + len(heading)) for each in own]
+        later = {each: np.concatenate([heading, context[each.start : each.stop]]) for each in ranges[1:]}
+        return {ranges[0]: context[: ranges[0].stop], **later}
+
+    def characters(self, state: str, tokens: range) -> tuple[int, int]:
+        """Find some of the context's tokens in the state, which lacks the heading and what escaping adds."""
+        text = f"{_CONTEXT}{state}"
+        added = [found.end() + n for n, found in enumerate(_MARKER.finditer(text))]
+        ends = characters_of(self._text.tokenizer, self._escaped(text), tokens)
+        start, end = (max(0, at - bisect_left(added, at) - len(_CONTEXT)) for at in ends)
+        return start, end
 
     def prompts(self, groups: Iterable[Sequence[Wording]], limit: int) -> Iterator[Prompt | None]:
         """Yield a prompt for each group of questions, or None if it has more than `limit` tokens."""

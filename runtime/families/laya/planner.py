@@ -1,5 +1,7 @@
 """Checks a request for Laya, and makes a sequence of each question and the state."""
 
+import re
+from bisect import bisect_left
 from collections.abc import Collection
 from functools import cache
 from pathlib import Path
@@ -20,7 +22,7 @@ from s1rt.runtime.families.laya.config import KINDS, LayaConfig, temperature_nam
 from s1rt.runtime.families.laya.prompt import Prompt, normalised, prompt_of
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import Block, Mode, ModelCard, Tree
-from s1rt.runtime.tokenizer import open_tokenizer
+from s1rt.runtime.tokenizer import characters_of, open_tokenizer
 from s1rt.scoring.arrays import Ints
 from s1rt.scoring.probabilities import HighestYes
 
@@ -72,7 +74,7 @@ class LayaPlanner:
             trees += [
                 self._tree(question, prompt, ids[part.start : part.stop], n) for n, part in enumerate(parts)
             ]
-            scorers.append(self._scorer(question, prompt, blocks[-1]))
+            scorers.append(self._scorer(question, prompt, blocks[-1], parts))
             state_tokens = max(state_tokens, len(ids))
             if question.window:
                 counts[question.id] = len(parts)
@@ -82,11 +84,21 @@ class LayaPlanner:
                 cuts[question.id] = cut
             if prompt.collapsed:
                 collapsed[question.id] = prompt.collapsed
-        usage = {"state_tokens": state_tokens, "state_tokens_dropped": max(dropped.values(), default=0)}
+        usage: Json = {"state_tokens": state_tokens, "state_tokens_dropped": max(dropped.values(), default=0)}
         usage |= {"truncated": bool(dropped), "truncated_questions": [*dropped]}
         usage |= {"options": collapsed} if collapsed else {}
         return LayaPlan(
             self.name, request.questions, trees, scorers, tokens, cuts, {"x_windows": counts}, blocks, usage
+        )
+
+    def characters(self, state: str, tokens: range) -> tuple[int, int]:
+        mask = self.config.mask_text
+        masks = [
+            found.start() - n * (len(mask) - 1) for n, found in enumerate(re.finditer(re.escape(mask), state))
+        ]
+        start, end = characters_of(self._tokenizer, state.replace(mask, " "), tokens)
+        return start + (len(mask) - 1) * bisect_left(masks, start), end + (len(mask) - 1) * bisect_left(
+            masks, end
         )
 
     def _parts(self, question: ParsedQuestion, prompt: Prompt, length: int, keeps_end: bool) -> list[range]:
@@ -109,11 +121,15 @@ class LayaPlanner:
         block = Block(f"{question.id} ({window + 1})", ids[:0], MarkerReadout(prompt.markers))
         return Tree(ids, (block,), token_types=np.full_like(ids, KINDS.index(question.kind)))
 
-    def _scorer(self, question: ParsedQuestion, prompt: Prompt, blocks: range) -> OptionScorer:
+    def _scorer(
+        self, question: ParsedQuestion, prompt: Prompt, blocks: range, parts: list[range]
+    ) -> OptionScorer:
         setting = temperature_name(question.kind, len(prompt.names))
         given = question, prompt.names, blocks, self.config.temperatures[setting], setting
         if question.kind == "noul":
-            return OptionScorer(*given, lambda logits: logits[:, :-1], HighestYes(1))
+            return OptionScorer(
+                *given, lambda logits: logits[:, :-1], HighestYes(1), windows=parts if question.window else ()
+            )
         return OptionScorer(*given, lambda logits: logits[0, :-1])
 
 

@@ -1,6 +1,6 @@
 """Scores each question from the logits of its blocks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ class OptionAnswer:
     probabilities: dict[str, float]
     threshold: float | None
     """None unless the question is a set."""
+    window: range | None = None
 
     @property
     def best(self) -> str:
@@ -35,7 +36,9 @@ class OptionAnswer:
 
     def decision(self) -> OptionDecision:
         names, values = tuple(self.probabilities), np.array(list(self.probabilities.values()))
-        return OptionDecision(self.question.id, self.question.kind, names, values, self.threshold)
+        return OptionDecision(
+            self.question.id, self.question.kind, names, values, self.threshold, window=self.window
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,15 +48,17 @@ class EntryScorer:
     """One, unless a noul reads in windows. Then the window that most says yes gives the answer."""
     temperature: float
     threshold: float | None
+    windows: Sequence[range] = ()
+    """The tokens of its first target in each block, if it reads in windows."""
 
     def answer(self, blocks: Mapping[str, Floats]) -> OptionAnswer:
         names = self.question.entries
-        windows = [blocks[name].astype(np.float64) for name in self.blocks]
-        chosen = max(windows, key=lambda each: each[1] - each[0]) if self.question.window else windows[0]
-        logits = chosen / self.temperature
+        by_block = [blocks[name].astype(np.float64) for name in self.blocks]
+        best = int(np.argmax([each[1] - each[0] for each in by_block])) if self.windows else 0
+        logits, window = by_block[best] / self.temperature, self.windows[best] if self.windows else None
         values = sigmoid(logits) if self.question.task == "set" else softmax(logits[: len(names)])
         return OptionAnswer(
-            self.question, logits, dict(zip(names, values.tolist(), strict=True)), self.threshold
+            self.question, logits, dict(zip(names, values.tolist(), strict=True)), self.threshold, window
         )
 
 

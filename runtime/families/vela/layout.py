@@ -238,7 +238,9 @@ class LayoutBuilder:
         readout = OptionReadout(tokens.edges[1:] + before, before + len(ids), question.task == "set")
         return self._forest.add(prefix, name, ids, readout)
 
-    def _add_option_scorer(self, question: VelaQuestion, blocks: Sequence[str]) -> None:
+    def _add_option_scorer(
+        self, question: VelaQuestion, blocks: Sequence[str], windows: Sequence[range] = ()
+    ) -> None:
         threshold = question.threshold
         if question.task == "set" and threshold is None:
             try:
@@ -246,7 +248,7 @@ class LayoutBuilder:
             except UncalibratedError as missing:
                 raise uncalibrated(question.location, missing) from missing
         temperature = getattr(self._calibration.temperature, question.task)
-        self._scorers[question.id] = EntryScorer(question, tuple(blocks), temperature, threshold)
+        self._scorers[question.id] = EntryScorer(question, tuple(blocks), temperature, threshold, windows)
 
     def _add_noul_windows(self, question: VelaQuestion, size: int) -> None:
         tokens = self._budget.question_tokens(question, question.entries)
@@ -254,7 +256,9 @@ class LayoutBuilder:
         demand = Demand().with_options(tokens, question)
         room = self._budget.room(lengths, demand, least=SMALLEST_WINDOW)
         blocks: list[str] = []
+        ranges, target = [], question.targets[0]
         for number, window in enumerate(plan_noul_windows(lengths, question.targets, room, size), 1):
+            ranges.append(range(lengths[target])[window[target]])
             kept = {role: part.ids[window[role]] for role, part in self._parts.items()}
             seen = {role: len(ids) for role, ids in kept.items() if role not in question.targets}
             self._note_cuts([question], self._parts, seen)
@@ -263,7 +267,7 @@ class LayoutBuilder:
             # The windows of a repetitive text share a prefix, but beside a long context each fills a pass.
             self._forest.charge_repeat(prefix, len(tokens), self._budget.max_length)
             blocks.append(self._add_options(prefix, question, self._window_name(question, number), tokens))
-        self._add_option_scorer(question, blocks)
+        self._add_option_scorer(question, blocks, ranges)
 
     def _prepare_span(self, question: VelaQuestion, parts: Mapping[str, Part]) -> _SpanQuestion:
         (role,) = question.targets

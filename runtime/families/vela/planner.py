@@ -21,7 +21,7 @@ from s1rt.runtime.families.vela.routing import Routing
 from s1rt.runtime.families.vela.system_one import read_body
 from s1rt.runtime.files.text import Json
 from s1rt.runtime.plan import ModelCard, Plan
-from s1rt.runtime.tokenizer import open_tokenizer
+from s1rt.runtime.tokenizer import characters_of, open_tokenizer
 from s1rt.scoring.vela.calibration import Calibration, NoulCalibration
 
 
@@ -73,6 +73,9 @@ class VelaPlanner:
     def plan(self, body: object) -> VelaPlan:
         parsed, request = read_body(body, self.presets, self.overflow, self.legacy)
         return plan_of(parsed, self.lay_out(request), self.noul_calibration)
+
+    def characters(self, state: str, tokens: range) -> tuple[int, int]:
+        return characters_of(self.prompt.text.tokenizer, self.prompt.escaped(state), tokens)
 
     def lay_out(self, request: VelaRequest) -> RequestLayout:
         budget = ContextBudget(self.prompt, self.config.max_length)

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import TypeAlias
 
 from s1rt.runtime.api.json_checks import MAX_BODY_VALUES, MAX_DEPTH, holds_too_many_values
+from s1rt.runtime.api.messages import is_conversation, named_texts
 from s1rt.runtime.api.refusals import Location, invalid, require_json, too_long
 from s1rt.runtime.api.request import is_blank
 from s1rt.runtime.api.types import TEXT_KEY, is_text, unmarked
@@ -57,6 +58,8 @@ class State:
     """Keys that such a string gave twice in one object. Only the last value is read."""
     blank_parts: tuple[str, ...]
     """The parts that were left out, as named texts may be empty: a table has empty cells."""
+    conversations: dict[str, tuple[str, list[Json]]]
+    """For each field that holds chat messages: what the names of its texts start with, and the messages."""
 
     def role_of(self, name: str) -> str | None:
         """Return the part that a field name, a role or a known key stands for."""
@@ -65,14 +68,29 @@ class State:
 
     @cached_property
     def joined(self) -> Joined:
-        """All the fields as one user part, for a span question about fields of several parts."""
-        texts = {name: self.parts[each.role][each.start : each.end] for name, each in self.fields.items()}
-        return _join("user", texts)
+        """All the fields as one user part, for a span question about fields of several parts.
+
+        A conversation gives each of its texts as a field, so that no span lies in JSON's keys or escapes.
+        """
+        return _join(
+            "user", {name: text for field in self.fields for name, text in self.texts_of(field).items()}
+        )
+
+    def texts_of(self, name: str) -> dict[str, str]:
+        if name not in self.conversations:
+            field = self.fields[name]
+            return {name: self.parts[field.role][field.start : field.end]}
+        prefix, messages = self.conversations[name]
+        return {prefix + path: text for path, text in named_texts(messages, _LOCATION).items()} or {name: ""}
 
     @cached_property
     def names_size(self) -> int:
         """The bytes that the names of the fields take in a reply."""
-        return sum(map(json_size, (*self.fields, *self.repeated_keys)))
+        return sum(
+            map(
+                json_size, (*(self.joined.fields if self.conversations else self.fields), *self.repeated_keys)
+            )
+        )
 
 
 def read_state(state: object, legacy: bool = False) -> State:
@@ -114,6 +132,11 @@ def read_state(state: object, legacy: bool = False) -> State:
         is_parsed,
         tuple(dict.fromkeys(repeated)),
         tuple(blank),
+        {
+            canonical_text(key): (f"{canonical_text(key)}." if value is given else "", item)
+            for key, item in value.items()
+            if not legacy and is_conversation(item)
+        },
     )
 
 
@@ -214,6 +237,11 @@ def span_reading(
         fields = {name: field for name, field in state.fields.items() if field.role in roles}
 
     left = (*(name for name in state.fields if name not in fields), *state.repeated_keys)
+    if fields.keys() & state.conversations.keys():
+        names = {text for name in fields for text in state.texts_of(name)}
+        texts = {name: field for name, field in state.joined.fields.items() if name in names}
+        coverage = KeysRead(tuple(fields), left, parsed=False)
+        return ("user",), whole(texts, names_inputs=True, own_text=state.joined.text, coverage=coverage)
     if not named_texts:
         one_field = isinstance(over, str) and over in fields
         coverage = KeysRead(tuple(fields), left, state.is_parsed)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from s1rt import Redaction
 from s1rt.runtime.api.redaction import CanonicalText
 from s1rt.scoring.values import Found, whole_words
 
@@ -15,7 +16,8 @@ def redacted(text, marked, placeholder="#"):
     canonical = CanonicalText(text)
     found = [Found(*each.span(), "X", 1.0) for each in re.finditer(marked, canonical.text, re.DOTALL)]
     assert found or marked == ".+"
-    return canonical.redacted(found, lambda span: placeholder)
+    removals = canonical.removals(found)
+    return Redaction(canonical.replaced(removals, lambda _: placeholder), [each.span for each in removals])
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,7 @@ def test_json_stays_json_wherever_a_span_lies(value, ascii, start, length):
     canonical = CanonicalText(json.dumps(value, ensure_ascii=ascii))
     start %= len(canonical.text)
     span = Found(start, min(start + length, len(canonical.text)), "X", 1.0)
-    assert len(json.loads(canonical.redacted([span], lambda span: '\\"\n').text)) == len(value)
+    assert len(json.loads(canonical.replaced(canonical.removals([span]), lambda _: '\\"\n'))) == len(value)
 
 
 def test_a_responses_spans_take_whole_words_and_addresses_but_no_possessive():

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from s1rt.runtime.errors import BundleError
+from s1rt.runtime.files import staging
 from s1rt.runtime.files.paths import write_atomically
-from s1rt.store import staging
-from s1rt.store.staging import carry_over, clone_or_copy, require_disk, staged_folder
+from s1rt.runtime.files.staging import carry_over, clone_or_copy, require_disk, staged_folder
 
 
 def contents(folder):
@@ -79,7 +79,7 @@ def test_an_interrupt_between_two_renames_puts_the_old_content_back(target, monk
 
 def test_the_next_run_clears_up_after_a_killed_one(target):
     script = (
-        "import os, pathlib, sys; from s1rt.store.staging import staged_folder\n"
+        "import os, pathlib, sys; from s1rt.runtime.files.staging import staged_folder\n"
         "with staged_folder(pathlib.Path(sys.argv[1])) as folder:\n"
         "    (folder / 'part').write_text('part'); os.kill(os.getpid(), 9)"
     )
