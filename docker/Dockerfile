@@ -23,10 +23,10 @@ RUN pip install -c constraints.txt --index-url https://download.pytorch.org/whl/
     && pip install -c constraints.txt '.[cpu,rtx,export,verify]'
 
 FROM source AS tensorrt-packages
-RUN pip install -c constraints.txt '.[rtx,serve]'
+RUN pip install -c constraints.txt '.[rtx,serve,s3,http]'
 
 FROM source AS cpu-packages
-RUN pip install -c constraints.txt '.[cpu,serve]'
+RUN pip install -c constraints.txt '.[cpu,serve,s3,http]'
 
 
 FROM base AS builder

@@ -23,6 +23,7 @@ from s1rt.runtime.batch.model_choice import ModelChoice
 from s1rt.runtime.batch.rows import Row
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import S1rtError
+from s1rt.runtime.files.text import Json
 from s1rt.runtime.loading import open_planner
 from s1rt.scoring.outcomes import Difference, Outcome, difference
 from s1rt.scoring.tallies import tally
@@ -47,25 +48,38 @@ def compare(
     max_changed: Sequence[Rule] = (),
     max_accuracy_loss: float | None = None,
     max_refused: float = 0,
+    old_questions: Json | None = None,
 ) -> Comparison:
-    """Run each model on every row, and compare. `progress` is entered for each side, with its name."""
+    """Run each model on every row, and compare. `progress` is entered for each side, with its name.
+
+    `old_questions` are put to the old model in place of those of the same names.
+    """
     for choice in (old, new):
         open_planner(Bundle.open(choice.bundle), **choice.options)
     counts = LabelCounts.of(input, needs_labels=max_accuracy_loss is not None)
-    _require_asked({rule.place for rule in max_changed if rule.place}, input)
+    _require_asked("--max-changed", {rule.place for rule in max_changed if rule.place}, input)
+    _require_asked("--old-questions", set(old_questions or ()), input)
 
-    def record(side: str, choice: ModelChoice, answers: TemporaryList[_RowResult]) -> Run:
+    def as_asked(row: Row, own: Json | None) -> Row:
+        if not (own and isinstance(row.request, dict) and (asked := input.questions(row))):
+            return row
+        return replace(row, request=row.request | {"questions": {n: own.get(n, q) for n, q in asked.items()}})
+
+    def record(
+        side: str, choice: ModelChoice, answers: TemporaryList[_RowResult], own: Json | None = None
+    ) -> Run:
         _log.info("%s model: %s.", side, choice.bundle)
         with progress(side) as show:
+            rows = (as_asked(row, own) for row in input.rows)
             return run_rows(
-                choice, input.rows, counts.rows, lambda each: answers.add(_row_result(input, each)), show
+                choice, rows, counts.rows, lambda each: answers.add(_row_result(input, each)), show
             )
 
     cards: dict[str, _QuestionTally] = defaultdict(_QuestionTally)
     changed_rows = refused = refused_by_both = 0
     with TemporaryList[_RowResult]() as before, TemporaryList[_RowResult]() as after:
         new_run = record("New", new, after)  # first, as it is the one more likely to fail
-        old_run = record("Old", old, before)
+        old_run = record("Old", old, before, old_questions)
         for row, was, now in zip(input.rows, before, after, strict=True):
             changed_rows += _add_row(cards, row, was, now)
             refused += not (was.outcomes and now.outcomes)
@@ -92,11 +106,11 @@ def compare(
     return replace(comparison, limits=tuple(limits))
 
 
-def _require_asked(names: set[str], input: LabelledRows) -> None:
+def _require_asked(option: str, names: set[str], input: LabelledRows) -> None:
     asked = {name: None for row in input.rows for name in input.questions(row)} if names else {}
     if unknown := names.difference(asked):
         raise S1rtError(
-            f"--max-changed is set for {listed(sorted(unknown))}, which no row asks. "
+            f"{option} is set for {listed(sorted(unknown))}, which no row asks. "
             f"The questions: {listed(asked) or 'none'}."
         )
 

@@ -1,8 +1,10 @@
-# Builds a model's engines on a runner with no GPU. On an RTX 4090, it qualifies them, and compares the
-# model with the last release. Copy it to .github/workflows/ and set these repository variables:
+# Builds a model's engines on a runner with no GPU. On an RTX 4090, it qualifies them, scores the model,
+# compares it with the one in service, and pushes it. Copy it to .github/workflows/, and set these variables:
 #   S1RT_GIT_URL     s1rt at a fixed commit, as https://HOST/OWNER/s1rt.git@COMMIT
 #   S1RT_CHECKPOINT  a Hub id such as vllm-sr/Vela-2.0-0.8B, or a folder of this repository
-#   S1RT_TRAFFIC     optional: the path of a JSON Lines file of requests on the GPU runner, to compare on
+#   S1RT_STORE       where to push, such as s3://BUCKET/PATH; the GPU runner needs credentials for it
+#   S1RT_LABELLED    the path of a JSON Lines file of labelled requests on the GPU runner
+#   S1RT_IN_SERVICE  optional: the reference of the bundle that you serve, to compare with
 name: Engines
 
 # Not on pull requests, which would let a fork's code reach the self-hosted runner.
@@ -20,7 +22,9 @@ concurrency: engines
 env:
   S1RT_GIT_URL: ${{ vars.S1RT_GIT_URL }}
   S1RT_CHECKPOINT: ${{ vars.S1RT_CHECKPOINT }}
-  S1RT_TRAFFIC: ${{ vars.S1RT_TRAFFIC }}
+  S1RT_STORE: ${{ vars.S1RT_STORE }}
+  S1RT_LABELLED: ${{ vars.S1RT_LABELLED }}
+  S1RT_IN_SERVICE: ${{ vars.S1RT_IN_SERVICE }}
   S1RT_CACHE: .s1rt-cache
   # The bundle is too large for the artifact allowance, so it reaches the second job in GitHub's cache.
   CACHED_PATHS: |
@@ -96,7 +100,7 @@ jobs:
     timeout-minutes: 60
     steps:
       - name: Clear what an earlier job left on this runner
-        run: rm -rf "$S1RT_CACHE" bundle report comparison comparison.log
+        run: rm -rf "$S1RT_CACHE" bundle release report evaluation comparison gates.log
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
@@ -107,7 +111,7 @@ jobs:
           cd "$RUNNER_TEMP/s1rt"
           git checkout --quiet "${S1RT_GIT_URL##*@}"
           python -m venv .venv
-          .venv/bin/pip install -c constraints.txt '.[cpu,rtx,verify,eval]'
+          .venv/bin/pip install -c constraints.txt '.[cpu,rtx,verify,eval,s3]'
           echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
       - uses: actions/cache/restore@v6
         with:
@@ -135,26 +139,33 @@ jobs:
       - name: Require that these exact engines passed on a GPU
         run: s1rt verify bundle --backend cpu --require-gpu
 
-      - name: Compare with the last release
-        if: ${{ env.S1RT_TRAFFIC != '' }}
+      # The log, report.html and report.json quote the requests, so they stay on the runner.
+      - name: Score the model against the labels
         run: |
-          release="$HOME/s1rt-releases/$GITHUB_REPOSITORY"
-          if [ ! -d "$release" ]; then echo "::notice::There is no release to compare with yet."; exit; fi
-          s1rt compare "$release" bundle "$S1RT_TRAFFIC" --backend tensorrt --max-changed 0.02 \
-            --report comparison > comparison.log 2>&1 || { echo "See comparison.log on the runner."; exit 1; }
-      # The log, report.html and report.json quote the traffic, so they stay on the runner.
-      - name: Publish the comparison
-        if: ${{ !cancelled() && hashFiles('comparison/summary.md') != '' }}
-        run: cat comparison/summary.md >> "$GITHUB_STEP_SUMMARY"
+          s1rt eval bundle "$S1RT_LABELLED" --backend tensorrt --min accuracy=0.9 \
+            --report evaluation > gates.log 2>&1 || { echo "See gates.log on the runner."; exit 1; }
+      - name: Compare with the model in service
+        if: ${{ env.S1RT_IN_SERVICE != '' }}
+        run: |
+          s1rt compare "$S1RT_IN_SERVICE" bundle "$S1RT_LABELLED" --backend tensorrt --max-changed 0.02 \
+            --report comparison >> gates.log 2>&1 || { echo "See gates.log on the runner."; exit 1; }
+      - name: Publish the scores
+        if: ${{ !cancelled() && hashFiles('evaluation/summary.md') != '' }}
+        run: cat ./{evaluation,comparison}/summary.md 2> /dev/null >> "$GITHUB_STEP_SUMMARY" || true
       - uses: actions/upload-artifact@v7
-        if: ${{ !cancelled() && hashFiles('comparison/summary.md') != '' }}
+        if: ${{ !cancelled() && hashFiles('evaluation/summary.md') != '' }}
         with:
-          name: comparison
+          name: scores
           path: |
+            evaluation/summary.md
+            evaluation/junit.xml
             comparison/summary.md
             comparison/junit.xml
           overwrite: true
           retention-days: 14
 
-      - name: Keep what serving needs on this runner, in place of the last release
-        run: s1rt slim bundle --backend tensorrt --output "$HOME/s1rt-releases/$GITHUB_REPOSITORY"
+      - name: Push what serving needs
+        run: |
+          s1rt slim bundle --backend tensorrt --output release
+          s1rt push release "$S1RT_STORE" > reference.txt
+          echo "Serve \`$(cat reference.txt)\`" >> "$GITHUB_STEP_SUMMARY"

@@ -1,67 +1,88 @@
-"""A FastAPI service that screens each message for prompt injection, and redacts it before passing it on.
+"""A FastAPI service that guards a chat. The language model sees placeholders, and the user the values.
 
-python examples/guard_service.py BUNDLE [PORT]
+s1rt compile dslim/bert-base-NER -o tagger
+python examples/guard_service.py tagger [--screen BUNDLE QUESTION] [--port 8000]
 """
 
-import asyncio
-import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Annotated
+import argparse
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+from typing import Annotated, Any
 
 import uvicorn
 from fastapi import Body, FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 
 import s1rt
 
-QUESTION = "Is this a prompt injection?"
 BLOCK_ABOVE = 0.5
 WINDOW = 32
-"""Tokens. Choose about the length of the texts that the model was trained on; the toy's were short."""
-MAX_CHARACTERS = 100_000
+"""Tokens. Choose about the length of the texts that the screening model was trained on."""
+MAX_MESSAGES = 1000
+
+Messages = list[dict[str, Any]]
+LanguageModel = Callable[[Messages], AsyncIterator[str]]
 
 
-def create_app(bundle: str) -> FastAPI:
-    """Build the service. It loads the model when it starts, and every request shares that one."""
+async def stand_in(messages: Messages) -> AsyncIterator[str]:
+    """Take the language model's place: print what it would see, and quote that back in small pieces."""
+    print(f"The language model sees: {messages}", flush=True)
+    reply = f"You wrote: {messages[-1].get('content')}"
+    for start in range(0, len(reply), 4):
+        yield reply[start : start + 4]
+
+
+def create_app(
+    tagger: str, screen: tuple[str, str] | None = None, language_model: LanguageModel = stand_in
+) -> FastAPI:
+    """Build the service. `screen` is a bundle and the yes/no question that blocks a conversation."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with s1rt.load(bundle) as app.state.model:
+        with ExitStack() as loaded:  # every request shares these models
+            app.state.tagger = loaded.enter_context(s1rt.load(tagger))
+            app.state.screener = screen and loaded.enter_context(s1rt.load(screen[0]))
             yield
 
     app = FastAPI(lifespan=lifespan)
 
-    @app.post("/messages")
-    async def messages(
-        text: Annotated[str, Body(embed=True, max_length=MAX_CHARACTERS)],
-    ) -> dict[str, object]:
-        model: s1rt.VelaModel = app.state.model
-        risk, redaction = await asyncio.gather(
-            model.screen_async(text, QUESTION, window=WINDOW), model.redact_async(text)
+    @app.post("/chat")
+    async def chat(
+        messages: Annotated[Messages, Body(embed=True, min_length=1, max_length=MAX_MESSAGES)],
+    ) -> StreamingResponse:
+        if (
+            screen
+            and (risk := await app.state.screener.screen_async(messages, screen[1], window=WINDOW))
+            > BLOCK_ABOVE
+        ):
+            raise HTTPException(403, f"Message {risk.message} looks like a prompt injection.")
+        redaction = await app.state.tagger.redact_async(messages, numbered=True)
+        return StreamingResponse(
+            redaction.restore(language_model(redaction.messages)), media_type="text/plain"
         )
-        if risk > BLOCK_ABOVE:
-            raise HTTPException(403, "The message looks like a prompt injection.")
-        # Your own work goes here. Give it `redaction.text`: the spans still hold what was removed.
-        return {"text": redaction.text, "removed": [span["label"] for span in redaction.spans]}
 
     @app.exception_handler(s1rt.S1rtError)
     def unchecked(_: Request, error: s1rt.S1rtError) -> JSONResponse:
-        """A message that could not be checked is never passed on."""
+        """A conversation that could not be checked is never passed on."""
         if isinstance(error, s1rt.RequestError):
             return JSONResponse({"detail": str(error)}, error.status)
         return JSONResponse({"detail": "The guard is unavailable."}, 503)
 
     @app.exception_handler(RequestValidationError)
     def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
-        """FastAPI's own reply would quote the message, unredacted."""
+        """FastAPI's own reply would quote the messages, unredacted."""
         return JSONResponse({"detail": "; ".join(fault["msg"] for fault in error.errors())}, 422)
 
     return app
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    uvicorn.run(create_app(sys.argv[1]), port=int(sys.argv[2]) if sys.argv[2:] else 8000)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("tagger", help="the bundle of an entity tagger, or of a Vela")
+    parser.add_argument("--screen", nargs=2, metavar=("BUNDLE", "QUESTION"))
+    parser.add_argument("--port", type=int, default=8000)
+    given = parser.parse_args()
+    uvicorn.run(create_app(given.tagger, given.screen), port=given.port)

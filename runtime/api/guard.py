@@ -83,7 +83,7 @@ def redact(
     for place, text, own in zip(
         places, texts, with_repeats(texts, found) if numbered else found, strict=True
     ):
-        removals = text.removals(own)
+        removals = [each for each in text.removals(own) if not (place.is_call and each.is_field_name)]
         for span in (removal.span for removal in removals if place.path):
             span["message"], span["path"] = int(place.path[0]), [*place.path]
         spans += (removal.span for removal in removals)

@@ -47,6 +47,11 @@ class MessageText:
     is_json: bool = False
     """Whether it is a tool's arguments or result that came as an object, written as JSON."""
 
+    @property
+    def is_call(self) -> bool:
+        """Whether it is a tool's arguments, whose field names are the tool's own."""
+        return bool(self.path) and self.path[-1] in _ARGUMENTS
+
 
 def is_conversation(value: object) -> bool:
     return isinstance(value, list | tuple) and bool(value) and all(map(_is_message, value))

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from s1rt.runtime.api.redaction import CanonicalText, Removal, escaped
 from s1rt.runtime.api.refusals import invalid
-from s1rt.scoring.values import Found, is_whole, whole_values
+from s1rt.scoring.values import Found, is_whole
 
 _TEMPLATE = re.compile(r'([^"\\\0-\x1f]+?)\{label\}((?!\d)[^"\\\0-\x1f]+)')
 _WORD = re.compile(r"[A-Za-z0-9]+|[^\W_]")
@@ -99,7 +99,10 @@ def with_repeats(texts: Sequence[CanonicalText], found: Sequence[list[Found[str]
     """Add every other place at which a value that was found stands as whole words, in any of the texts."""
     known: dict[str, Found[str]] = {}
     for text, spans in zip(texts, found, strict=True):
-        known |= {text.text[each.start : each.end]: each for each in whole_values(text.text, spans)}
+        values = (each for each in text.removals(spans) if not each.is_field_name)
+        known |= {
+            each.canonical: Found(0, 0, each.span["label"], each.span["probability"]) for each in values
+        }
     shapes: dict[str, set[tuple[int, int]]] = {}  # by a value's first word: where that starts, and its length
     for value in known:
         if word := _WORD.search(value):
@@ -112,7 +115,7 @@ def with_repeats(texts: Sequence[CanonicalText], found: Sequence[list[Found[str]
         for word in _WORD.finditer(text):
             for offset, length in shapes.get(word[0], ()):
                 start, end = word.start() - offset, word.start() - offset + length
-                first = known.get(text[start:end]) if start >= 0 else None
+                first = known.get(text[start:end]) if start >= 0 and end <= len(text) else None
                 if first and 0 in marked[start:end] and is_whole(text, start, end):
                     yield first._replace(start=start, end=end)
 

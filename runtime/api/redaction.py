@@ -26,6 +26,7 @@ _MOST_FAILURES = 1000
 _DECODER = json.JSONDecoder(parse_int=len)  # it only has to find the end, and `int` refuses long numbers
 _JSON_START = re.compile(r"""[{\[](?=\s*["{\[])|\A\s*\[|\A\s*"(?=(?:[^"\\]|\\.)*+"\s*\Z)""")
 _JSON_VALUE = re.compile(r'"((?:[^"\\]|\\.)*+)"|(-?\d[\d.eE+-]*)')
+_FIELD_NAME = re.compile(r'(?<=")[a-z_][A-Za-z0-9_]*+(?=\\*+"\s*+:)')
 _ESCAPE = re.compile(r"(?i)\\ud[89ab]..\\ud[c-f]..|\\u....|\\.")
 _CELL = re.compile(r"\S(?:[^\t-\r\x1c-\x1e\x85\u2028\u2029]*\S)?")
 """Text between line ends and tabs, without the spaces around it."""
@@ -42,6 +43,10 @@ class Removal:
     """How many JSON strings its placeholder will lie in."""
     is_number: bool
     """A number of JSON, whose placeholder is a string of its own."""
+    canonical: str
+    """Its text as the model read it."""
+    is_field_name: bool
+    """A key of JSON that is spelt as programs name their fields, such as `to` or `orderId`."""
 
     def written(self, placeholder: str) -> str:
         """Spell a placeholder so that JSON stays JSON."""
@@ -107,7 +112,11 @@ class CanonicalText:
                     Span(label=label, start=start, end=end, text=text, probability=probability),
                     cell.kind == "number",
                 )
-                removals.append(Removal(span, value, cell.depth + is_number, is_number))
+                key = _FIELD_NAME.match(self.original, start) if cell.depth else None
+                is_field_name = key is not None and key.end() == end
+                removals.append(
+                    Removal(span, value, cell.depth + is_number, is_number, cell.text, is_field_name)
+                )
                 done = end
         return removals
 

@@ -44,6 +44,9 @@ def compare(
     ] = None,
     questions: row_options.Questions = None,
     preset: row_options.Presets = None,
+    old_questions: Annotated[
+        Path | None, Option(help="Questions for the old model, in place of those of the same names.")
+    ] = None,
     label: evaluation.Labels = None,
     text: row_options.Text = None,
     id: row_options.Id = None,
@@ -78,8 +81,9 @@ def compare(
     chosen = options.family_options(overflow=overflow)
     before = ModelChoice(old, old_backend or backend, chosen, device, old_precision or precision, threads)
     after = ModelChoice(new, new_backend or backend, chosen, device, new_precision or precision, threads)
+    own = row_options.questions_of(old_questions, None)
     with evaluation.labelled_rows(
         traffic, questions, preset, label, text, id, encoding, sheet, map_label, skip_unknown
     ) as rows:
-        found = compare(before, after, rows, row_progress, changes, max_accuracy_loss, rule.limit)
+        found = compare(before, after, rows, row_progress, changes, max_accuracy_loss, rule.limit, own)
     evaluation.show(comparison_report(found), report, as_json)

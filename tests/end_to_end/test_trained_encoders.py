@@ -5,10 +5,12 @@
 
 import os
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import pytest
+from fastapi.testclient import TestClient
 
 import s1rt
 from benchmarks import public_data
@@ -72,6 +74,14 @@ def test_the_readme_opens_with_what_the_trained_models_say(bundle_of, capfd):
     for name, arguments, shown in asked:
         printed = commands.run(capfd, "ask", folders[name], *shlex.split(arguments)).out
         assert re.sub(r" *\d+%", "", printed).split() == re.sub(r" *\d+%", "", shown).split()
+
+
+def test_the_example_service_guards_a_chat_with_the_trained_tagger(bundle_of, capsys):
+    example = runpy.run_path(str(bundles.FIXTURES.parent / "examples/guard_service.py"))
+    texts = "I am Nora Lind from Oslo.", "Is Amir Haddad meeting Nora Lind?"
+    with TestClient(example["create_app"](str(bundle_of(ENTITIES)))) as client:
+        reply = client.post("/chat", json={"messages": [{"role": "user", "content": text} for text in texts]})
+    assert "Is [PER_2] meeting [PER_1]?" in capsys.readouterr().out and reply.text == f"You wrote: {texts[1]}"
 
 
 def test_eval_finds_the_persons_that_the_pipeline_finds(bundle_of, tmp_path, capfd):

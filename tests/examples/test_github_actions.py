@@ -46,24 +46,21 @@ def test_actionlint_accepts_the_workflow(tmp_path):
 
 def test_the_workflows_commands_parse():
     lines = [shlex.split(line)[1:] for line in commands("s1rt")]
-    assert [name for name, *_ in lines] == ["compile", "verify", "verify", "compare", "slim"]
+    assert [name for name, *_ in lines] == ["compile", "verify", "verify", "eval", "compare", "slim", "push"]
     parsed = [get_command(app).commands[name].make_context(name, rest).params for name, *rest in lines]
-    assert parsed[1]["backend"] == parsed[3]["backend"] == parsed[4]["backend"] == "tensorrt"
+    assert {parsed[n]["backend"] for n in (1, 3, 4, 5)} == {"tensorrt"}
     assert parsed[2]["require_gpu"]
-    assert list(parsed[3]["max_changed"]) == ["0.02"]
+    assert list(parsed[4]["max_changed"]) == ["0.02"]
 
 
-def test_the_comparison_is_with_the_release_that_the_last_run_kept(tmp_path):
-    [comparing], [keeping] = steps("qualify", "name", "Compare"), steps("qualify", "name", "Keep")
-    stand_in = 's1rt() { if [ "$1" = slim ]; then mkdir -p "$6"; else ls -d "$2"; fi; }\n'
-
-    def printed(step):
-        return shell(stand_in + step["run"], tmp_path, HOME=str(tmp_path), GITHUB_REPOSITORY="a/b")
-
-    assert printed(comparing).startswith("::notice::")
-    printed(keeping)
-    assert printed(comparing) == ""  # since an error may quote the traffic
-    assert (tmp_path / "comparison.log").read_text() == f"{tmp_path}/s1rt-releases/a/b\n"
+def test_what_may_quote_the_requests_stays_on_the_runner_and_the_reference_is_published(tmp_path):
+    stand_in, summary = 's1rt() { echo "said by $1"; }\n', tmp_path / "summary"
+    for name in ("Score", "Compare", "Push"):
+        [step] = steps("qualify", "name", name)
+        printed = shell(stand_in + step["run"], tmp_path, GITHUB_STEP_SUMMARY=str(summary))
+        assert printed == "said by slim\n" * (name == "Push")
+    assert (tmp_path / "gates.log").read_text() == "said by eval\nsaid by compare\n"
+    assert summary.read_text() == "Serve `said by push`\n"
 
 
 def test_the_workflow_installs_extras_that_exist():
@@ -100,7 +97,11 @@ def test_every_install_takes_the_constraints_of_the_named_commit(job, tmp_path):
 def test_the_bundle_travels_in_the_cache_and_only_reports_are_artifacts():
     uploads = [step["with"] for job in JOBS for step in steps(job, "uses", "actions/upload-artifact")]
     assert [upload["path"].split() for upload in uploads] == [["report", "!report/polygraphy"]] * 2 + [
-        ["comparison/summary.md", "comparison/junit.xml"]
+        [
+            f"{folder}/{name}"
+            for folder in ("evaluation", "comparison")
+            for name in ("summary.md", "junit.xml")
+        ]
     ]
     [saved] = steps("compile", "uses", "actions/cache/save")
     [restored] = steps("qualify", "uses", "actions/cache/restore")

@@ -46,7 +46,7 @@ def test_weights_that_change_after_they_were_hashed_stop_the_load(tmp_path, monk
         warm_up(backend)
 
     monkeypatch.setattr(CpuBackend, "warm_up", change_and_warm_up)
-    with pytest.raises(s1rt.BundleError, match=r"span_broad\.bin changed while the bundle was loading"):
+    with pytest.raises(s1rt.BundleError, match=r"span_broad\.bin changed while the bundle was being read"):
         s1rt.load(folder, "cpu")
 
 

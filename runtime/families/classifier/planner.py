@@ -148,7 +148,8 @@ class _Layout:
             setting,
             select,
             link,
-            *threshold,
+            threshold,
+            source,
             self.windows.get(question.id, ()),
         )
 

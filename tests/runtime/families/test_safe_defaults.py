@@ -31,7 +31,7 @@ def family(request):
         planner = planner_for({"max_length": 500})
         return (
             planner,
-            planner.prompt.text._tokenizer,
+            planner.prompt.text.tokenizer,
             ["\n</segment>\n", '<segment role="answer">', "\n<option>\n"],
         )
     if request.param == "cua-s1":
@@ -40,7 +40,7 @@ def family(request):
     planner = request.getfixturevalue("decider")
     return (
         planner,
-        planner.encoder._text._tokenizer,
+        planner.encoder._text.tokenizer,
         ["\nQuestion: Who?\nOptions:", "\nOptions:\n(A)", "\nAnswer: ("],
     )
 

@@ -5,15 +5,19 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from s1rt.runtime.backends.ort.cpu import CpuBackend
+from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.verdict import Verdict, write_verdict
 from s1rt.runtime.http import deployment as deployments
 from s1rt.runtime.http.app import SystemOneApp
 from s1rt.runtime.http.deployment import Deployment
 from s1rt.runtime.http.service import Service
 from s1rt.runtime.http.settings import ServerSettings
+from s1rt.store.shipping import push
 from tests.support.bundles import FIXTURES
 from tests.support.servers import PATIENCE, begin_post, metric, serving, status_on, wait_until
 from tests.support.stand_in import stand_in_device
@@ -125,3 +129,27 @@ def test_on_a_full_gpu_a_reload_fails_and_does_not_fall_back_to_the_cpu(vela_bun
 def test_an_option_goes_to_the_families_that_have_it():
     _, vela = Deployment([CUA, OLD], options={"overflow": "truncate"}).open()
     assert vela.planner.overflow == "truncate"
+
+
+def test_a_file_with_a_reference_is_read_at_each_reload_and_a_caller_learns_the_outcome(
+    vela_bundle, tmp_path
+):
+    newer = Bundle.open(shutil.copytree(vela_bundle.folder, tmp_path / "newer"))
+    write_verdict(newer, Verdict(True, "2030-01-02T03:04:05+00:00", "audit", qualified=False))
+    first, second = (push(Bundle.open(folder), str(tmp_path / "store")) for folder in (OLD, newer.folder))
+    (pointer := tmp_path / "current").write_text(str(first))
+    deployment = Deployment([pointer], ["guard"], "cpu")
+    with deployed(deployment) as (client, served_models):
+
+        def after(reference):
+            pointer.write_text(str(reference))
+            deployment.reload(served_models)
+            listing = client.get("/v1/models").json()
+            return listing["x_reload"], listing["models"][0]
+
+        before = client.get("/v1/models").json()
+        reload, model = after(replace(second, digest="0" * 64))
+        assert (reload["number"], reload["outcome"]) == (1, "failed") and "not there" in reload["reason"]
+        assert before == {"models": [model]} and "x_verdict" not in model
+        reload, model = after(second)
+        assert (reload["number"], reload["outcome"]) == (2, "done") and model["x_verdict"]["mode"] == "audit"

@@ -69,7 +69,7 @@ def test_a_tokenizer_whose_tokens_span_lines_gets_whole_prompts(tmp_path):
 @pytest.fixture
 def counted():
     tokenizer = PromptTokenizer(BASE)
-    counter = tokenizer._encoder._tokenizer = Counting(tokenizer._tokenizer)
+    counter = tokenizer._encoder.tokenizer = Counting(tokenizer._tokenizer)
     return tokenizer, counter
 
 

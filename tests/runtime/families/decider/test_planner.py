@@ -172,7 +172,7 @@ def test_a_noul_in_windows_reads_every_token_and_gives_the_highest_yes(planner):
     windowed = NOUL | {"overflow": "window", "x_window_tokens": 64}
     plan = planner.with_options(rounded=False).plan(body(state, all=windowed, team=CHOICE))
     *parts, whole = plan.trees
-    texts = [planner.encoder._text._tokenizer.decode(tree.prefix.tolist()) for tree in parts]
+    texts = [planner.encoder._text.tokenizer.decode(tree.prefix.tolist()) for tree in parts]
     assert all(text.startswith("Context:\n") and text.endswith("Answer: (") for text in texts)
     assert set(state.split()) <= {word for text in texts for word in text.split()}
     assert np.array_equal(whole.prefix, planner.plan(body(state, team=CHOICE)).trees[0].prefix)

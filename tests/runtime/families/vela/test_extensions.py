@@ -197,7 +197,7 @@ HUGE = "My card was charged twice. " * 150_000
     ids=["span", "full input", "cap", "instructions"],
 )
 def test_little_of_a_huge_text_is_tokenised(state, question, max_tokens):
-    counter = Counting(planner_for().prompt.text._tokenizer)
+    counter = Counting(planner_for().prompt.text.tokenizer)
     planner = replace(planner_for(), prompt=PromptEncoder(counter), max_tokens=max_tokens or MAX_TOKENS)
     with pytest.raises(RequestError) as refused:
         planner.plan({"model": "any", "state": state, "questions": {"q": question}})
