@@ -20,6 +20,7 @@ from s1rt.runtime.batch.whole_files import LIBRARIES, MAX_SHEET_ROWS, write_whol
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.errors import RequestError, S1rtError, StorageError, require
 from s1rt.runtime.families.contract import Family
+from s1rt.runtime.families.laya.planner import LayaPlanner
 from s1rt.runtime.families.registry import family_named
 from s1rt.runtime.files.digests import digest_of
 from s1rt.runtime.files.text import Json
@@ -75,7 +76,7 @@ def run_batch(
         _try_questions(family_named(bundle.manifest.family), planner, rows)
     if (total := sum(1 for _ in rows)) > MAX_SHEET_ROWS and format == "xlsx":
         raise S1rtError(f"A workbook holds {MAX_SHEET_ROWS:,} rows, not {total:,}. Write .csv or .parquet.")
-    layout = Layout(rows.kept, {} if format == "jsonl" else _questions_of(rows, choice.legacy))
+    layout = Layout(rows.kept, {} if format == "jsonl" else _questions_of(rows, planner, choice.legacy))
     is_csv = format in ("csv", "tsv")
     written: OutputFormat = (
         CsvFormat(layout, _separator(rows, format, choice.legacy)) if is_csv else JsonLinesFormat()
@@ -128,13 +129,17 @@ def _separator(rows: InputRows, format: Format, legacy: bool) -> str:
     return "\t" if format == "tsv" else own
 
 
-def _questions_of(rows: InputRows, legacy: bool = False) -> dict[str, list[str]]:
+def _questions_of(rows: InputRows, planner: Planner, legacy: bool) -> dict[str, list[str]]:
     """Name every question that a row asks, with the details that its answer has."""
     found: dict[str, list[str]] = {}
+    trained = (
+        planner.presets if isinstance(planner, LayaPlanner) else {}
+    )  # whose names say nothing of their kind
     own = (row.request.get("questions") for row in rows if isinstance(row.request, dict))
     for questions in own if rows.questions is None else [rows.questions]:
         for name, question in questions.items() if isinstance(questions, dict) else ():
-            details = _details(question if isinstance(question, dict) else {"type": "span"}, legacy)
+            fields = question if isinstance(question, dict) else {"type": "span"}
+            details = _details({**trained.get(str(fields.get("preset")), {}), **fields}, legacy)
             found[name] = list(dict.fromkeys([*found.get(name, ()), *details]))
         if len(found) > _MAX_CSV_QUESTIONS:
             raise S1rtError(

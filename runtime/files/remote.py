@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from s1rt.runtime.errors import BundleError, S1rtError, require
 from s1rt.runtime.files.digests import FileRecord, record_of
 from s1rt.runtime.files.staging import clone_or_copy
+from s1rt.runtime.files.text import Json
 
 _LIBRARIES = {
     "s3": ("s3fs", "s3"),
@@ -20,6 +21,11 @@ _LIBRARIES = {
     **dict.fromkeys(("http", "https"), ("aiohttp", "http")),
 }
 """By a URL's scheme: what fsspec needs for it, and the extra that brings that."""
+_OPTIONS: dict[str, Json] = {
+    "http": {"client_kwargs": {"trust_env": True}},  # for the proxy and ~/.netrc
+    # Some S3 servers give a wrong checksum for a file that was sent in parts, and we check our own.
+    "s3": {"config_kwargs": {"response_checksum_validation": "when_required"}},
+}
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")
 _LOG_SECONDS = 5
 _log = logging.getLogger("s1rt")
@@ -57,8 +63,7 @@ class RemoteStore:
         self._is_http, self._is_local = scheme.startswith("http"), scheme not in _LIBRARIES
         if not self._is_local:
             require(*_LIBRARIES[scheme])
-        # With trust_env, HTTP takes its proxy and its credentials from the environment.
-        options = {"client_kwargs": {"trust_env": True}} if self._is_http else {}
+        options = _OPTIONS.get("http" if self._is_http else scheme, {})
         with self._explaining("reach"):
             self._files, self._root = url_to_fs(url, use_listings_cache=False, **options)
 

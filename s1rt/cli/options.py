@@ -32,9 +32,7 @@ def _changeable(bundle: Path) -> Path:
 
 
 Checkpoint = Annotated[str, Argument(help="A folder, or a Hub id such as owner/model.", show_default=False)]
-BundlePath = Annotated[
-    Path, Argument(callback=_changeable, help="A folder that `s1rt compile` wrote.", show_default=False)
-]
+BundlePath = Annotated[Path, Argument(callback=_changeable, help="A bundle's folder.", show_default=False)]
 BundleSource = Annotated[
     str, Argument(help="A bundle's folder, or its reference from `s1rt push`.", show_default=False)
 ]

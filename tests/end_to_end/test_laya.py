@@ -130,16 +130,60 @@ def test_engines_build_and_qualify_on_the_stand_in_device(made, tmp_path):
 def test_saved_questions_are_presets_in_every_command(made, tmp_path, capfd):
     folder = made("english")[1].folder
     assert commands.run(capfd, "ask", folder, "--text", "my card").out.startswith("team: ")
-    with s1rt.load(folder, "cpu") as model:  # it is never wrong on these, so a lower temperature fits them
+    with s1rt.load(folder, "cpu") as model:  # it is seldom wrong on these, so a lower temperature fits them
         said = {f"parcel {n}": model.system_one(f"parcel {n}", {"q": TEAM}) for n in range(100)}
     rows = [{"text": text, "team": response["answers"]["q"]["choice"]} for text, response in said.items()]
+    for row in rows[::10]:
+        row["team"] = min({*TEAM["criteria"]} - {row["team"]})
     file = write_lines(tmp_path / "rows.jsonl", rows)
+    assert (
+        commands.run(capfd, "batch", folder, file, "--preset", "team", "-o", tmp_path / "out.csv").status == 0
+    )
+    assert "team.probability" in (tmp_path / "out.csv").read_text()
     before = found(capfd, "eval", folder, file, "--preset", "team")["questions"]["team"]
     assert (
         commands.run(capfd, "calibrate", folder, file, "--preset", "team", "-o", tmp_path / "new").status == 0
     )
     after = found(capfd, "eval", tmp_path / "new", file, "--preset", "team")["questions"]["team"]
     assert after["accuracy"] == before["accuracy"] and after["log_loss"] < before["log_loss"]
+
+
+def test_what_laya_train_saves_is_compiled_and_answers_as_the_package(made, tmp_path):
+    from laya import train_cli
+
+    rows = (
+        f"{words} {n},{label}"
+        for label, words in (("billing", "my card"), ("shipping", "the parcel"))
+        for n in range(12)
+    )
+    (tmp_path / "t.csv").write_text("\n".join(["text,label", *rows]))
+    base, tuned = shutil.copytree(made("multilingual")[0], tmp_path / "base"), tmp_path / "tuned"
+    with warnings.catch_warnings(action="ignore"):
+        train_cli.main(
+            [
+                *map(
+                    str,
+                    (
+                        "--data",
+                        tmp_path / "t.csv",
+                        "--base",
+                        base,
+                        "--out",
+                        tuned,
+                        "--epochs",
+                        1,
+                        "--device",
+                        "cpu",
+                    ),
+                )
+            ]
+        )
+        expected = package_on(tuned, tmp_path / "copy").predict(
+            "my card", json.loads((tuned / "questions.json").read_text())
+        )
+    with s1rt.load(bundles.exported(tuned, tmp_path / "bundle").folder, "cpu") as model:
+        ours = model.system_one("my card", {"label": {"preset": "label"}})
+    assert_same(*(json.loads(json.dumps(each["answers"], sort_keys=True)) for each in (ours, expected)), 1e-4)
 
 
 def test_screen_reads_every_window_of_a_long_text(made):

@@ -100,7 +100,7 @@ def test_text_that_parsing_a_string_hid_counts_as_truncated(parsed, shown):
 def test_choices_and_scores_have_a_confidence_even_without_a_type():
     questions = {"a": {"preset": "relevance"}, "b": {"criteria": ["x", "y"]}, "c": {"preset": "pii"}}
     rows = MagicMock(questions=questions)
-    assert _questions_of(rows) == {
+    assert _questions_of(rows, planner=None, legacy=False) == {
         "a": ["probability", "confidence"],
         "b": ["probability", "confidence"],
         "c": [],
