@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from s1rt.runtime.bundle import verdict
 from tests.support import parse_once
 from tests.support.shared_bundles import SharedBundles
 
@@ -50,7 +51,15 @@ def cache(run_folder):
 
 @pytest.fixture(scope="session")
 def shared(request, cache, run_folder):
-    return SharedBundles(run_folder, {name for item in request.session.items for name in item.fixturenames})
+    """Verifying a shared bundle records no verdict, which would change it under the other tests."""
+    write = verdict.write_atomically
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            verdict, "write_atomically", lambda path, data: path.parents[1] == run_folder or write(path, data)
+        )
+        yield SharedBundles(
+            run_folder, {name for item in request.session.items for name in item.fixturenames}
+        )
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,8 @@ from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import VERDICT
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.files.digests import digest_of
-from s1rt.runtime.files.text import read_json, write_json
+from s1rt.runtime.files.paths import write_atomically
+from s1rt.runtime.files.text import encode_json, read_json
 from s1rt.runtime.plan import Mode
 
 
@@ -43,4 +44,7 @@ def read_verdict(bundle: Bundle) -> Verdict | None:
 
 def write_verdict(bundle: Bundle, verdict: Verdict) -> None:
     if VERDICT not in bundle.manifest.files:  # or writing it would damage the bundle
-        write_json(bundle.folder / VERDICT, _Record(verdict, digest_of(bundle.manifest.files)))
+        record = _Record(verdict, digest_of(bundle.manifest.files))
+        write_atomically(
+            bundle.folder / VERDICT, encode_json(record)
+        )  # the old one may be a link into a cache

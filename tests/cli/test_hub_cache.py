@@ -11,6 +11,7 @@ import pytest
 
 from s1rt import create_app, load
 from s1rt.runtime.bundle.bundle import Bundle
+from s1rt.runtime.bundle.verdict import Verdict, write_verdict
 from s1rt.runtime.files.digests import records_of
 from tests.support import bundles, commands
 from tests.support.hub_cache import snapshot_of
@@ -32,6 +33,7 @@ def s1rt(capfd):
 def snapshot(vela_bundle, tmp_path):
     """It has a file of the Hub's own, as every repository does. No test may touch its blobs."""
     source = shutil.copytree(vela_bundle.folder, tmp_path / "source")
+    write_verdict(Bundle.open(source), Verdict(True, "2026-01-01", "fast", False))
     (source / ".gitattributes").write_text("*.bin filter=lfs\n")
     yield snapshot_of(source, tmp_path / "hub")
     blobs = records_of(tmp_path / "hub/blobs")
@@ -49,7 +51,7 @@ def answer(s1rt, vela_bundle):
 def test_it_answers_as_the_plain_bundle_does(s1rt, vela_bundle, snapshot, answer, tmp_path):
     body = json.loads(REQUEST.read_bytes())
     assert json.loads(s1rt("ask", snapshot, REQUEST).out) == answer
-    assert s1rt("inspect", snapshot, "--json").out == s1rt("inspect", vela_bundle.folder, "--json").out
+    assert s1rt("inspect", snapshot, "--json").out == s1rt("inspect", tmp_path / "source", "--json").out
 
     (tmp_path / "in.jsonl").write_text(json.dumps(body))
     for bundle, output in ((snapshot, "linked.jsonl"), (vela_bundle.folder, "plain.jsonl")):
@@ -96,7 +98,8 @@ def test_a_build_changes_only_the_manifest_and_the_engines(s1rt, snapshot):
     kept = {
         p: to
         for p, to in links().items()
-        if p.suffix not in (".engine", ".cubin") and p != snapshot / "manifest.json"
+        if p.suffix not in (".engine", ".cubin")
+        and p not in (snapshot / "manifest.json", snapshot / "verdict.json")
     }
     assert s1rt("build", snapshot, "--max-tokens", "448").status == 0
     assert links() == kept and snapshot / ".gitattributes" in kept
