@@ -13,6 +13,7 @@ from polygraphy.comparator import Comparator, RunResults, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
 from s1rt.engines.verify.results import Check, ComparedArrays, Finding, Measure, Subject
+from s1rt.engines.verify.targets import INT8
 from s1rt.scoring.arrays import Array
 from s1rt.store.frozen.gates import NEARLY_ALL, Gate, bulk_of, error_scale
 
@@ -69,15 +70,18 @@ def compare(
     for case, pair in pairs.items():
         own, (expected, actual) = pair.gate or gate, _scaled(pair, subject)
         limit = own.largest(len(expected))
-        if subject == "states" and own.has_bulk(len(expected)):
-            limit *= 2  # a single value varies more than a logit does, and its token's mean is gated too
+        has_bulk, errors = own.has_bulk(len(expected)), _errors(expected, actual)
+        # INT8 rounds every value alike, so the mean error of its states is steady even in a few rows.
+        on_mean = own.mean if has_bulk or (target, subject) == (INT8.name, "states") else None
+        if subject == "states" and on_mean is not None:
+            limit *= 2  # a single value varies more than a logit does, and the mean is gated too
         largest.append(_Limited.of(case, expected, actual, limit, own.reference_drift))
-        if own.mean is not None and own.has_bulk(len(expected)):
-            errors = _errors(expected, actual)
+        if on_mean is not None:
+            means.append(_Limited.of(case, np.zeros(1), errors.mean(dtype=float).reshape(1), on_mean))
+        if has_bulk:
             most, bulk = bulk_of(errors, NEARLY_ALL), bulk_of(errors)
             nearly_all.append(_Limited.of(case, expected[most], actual[most], own.worst))
             bulks.append(_Limited.of(case, expected[bulk], actual[bulk], own.bulk or own.worst))
-            means.append(_Limited.of(case, np.zeros(1), errors.mean(dtype=float).reshape(1), own.mean))
             if subject == "states":
                 by_token = errors.mean(axis=1)
                 tokens.append(

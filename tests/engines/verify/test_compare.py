@@ -164,3 +164,15 @@ def test_polygraphy_gets_the_one_wrong_value_of_an_output_too_large_to_keep(inde
     assert not result.passed
     assert len(output.actual) == 131_072
     assert np.abs(output.actual - output.expected).max() == pytest.approx(1)
+
+
+def test_a_few_rows_of_int8_states_are_judged_by_their_mean_error():
+    rows = np.ones((2, 96), np.float32)
+    one_value = rows.copy()
+    one_value[0, 0] = 2  # an error of 0.5, since their scale is 2
+
+    def passes(actual, target="int8"):
+        return compare(target, "states", "stage0", {"case": Pair(rows, actual)}, Gate(0.4, 0.1))[0].passed
+
+    assert passes(one_value) and not passes(one_value, "bf16")
+    assert not passes(rows + np.float32(0.3)) and not passes(one_value * one_value)
