@@ -82,8 +82,8 @@ class CpuLowering(PlainLowering, LayerLowering):
         return self.call(self.op, "DeltaRule", body, inputs, epsilon=epsilon, **sizes)[0]
 
     def tree_attention(self, query: Value, key: Value, value: Value, **sizes: int) -> Value:
-        def body(plain: PlainLowering, *inputs: Value) -> Value:
-            return plain.tree_attention(*inputs, **sizes)
+        def body(plain: PlainLowering, query: Value, key: Value, value: Value) -> Value:
+            return plain.tree_attention(query, key, value, **sizes)
 
         return self.call(self.op, "TreeAttention", body, [query, key, value], **sizes)[0]
 
@@ -93,8 +93,8 @@ class CpuLowering(PlainLowering, LayerLowering):
         if table is not None:  # the kernel has no relative bias
             return super().segment_attention(query, key, value, table, **sizes)
 
-        def body(plain: PlainLowering, *inputs: Value) -> Value:
-            return plain.segment_attention(*inputs, **sizes)
+        def body(plain: PlainLowering, query: Value, key: Value, value: Value) -> Value:
+            return plain.segment_attention(query, key, value, None, **sizes)
 
         return self.call(self.op, "SegmentAttention", body, [query, key, value], **sizes)[0]
 

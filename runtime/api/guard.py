@@ -90,7 +90,7 @@ def redact(
         redacted.append(text.replaced(removals, numbers or plain))
         if messages and removals:
             put_text(messages, place, redacted[-1])
-    return Redaction("\n".join(redacted), spans, messages, numbers)
+    return Redaction("\n".join(redacted), spans, messages or [], numbers)
 
 
 def screen(planner: Planner, given: TextOrMessages, question: Json) -> Steps[Screening]:

@@ -18,8 +18,8 @@ class Redaction:
     """The text, with a placeholder for each span. For a conversation, all its texts, a line each."""
     spans: list[Span] = field(repr=False)
     """What was replaced, in order and apart. Their offsets count in the original text."""
-    messages: list[Json] | None = None
-    """The conversation in its own shape, if one was given."""
+    messages: list[Json] = field(default_factory=list)
+    """The conversation in its own shape. Empty if a text was given."""
     _numbered: NumberedPlaceholders | None = field(default=None, repr=False, compare=False)
 
     @property

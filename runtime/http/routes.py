@@ -86,7 +86,7 @@ def _redact(served: Served, body: Json, record: RequestRecord) -> Steps[Json]:
     result: Redaction = yield from unwrap(Model.redact)(served.model, given, *options)
     record.outcome = OUTCOMES[REDACT][bool(result.spans)]
     spans = [{key: value for key, value in span.items() if key != "text"} for span in result.spans]
-    response: Json = {"text": result.text} if result.messages is None else {"messages": result.messages}
+    response: Json = {"text": result.text} if isinstance(given, str) else {"messages": result.messages}
     return response | {"spans": spans} | ({"values": result.values} if request.numbered else {})
 
 

@@ -175,8 +175,21 @@ def change_one_code(bundle):
 def share_one_scale_among_tokens(bundle):
     def change(graph):
         index, node = next((i, node) for i, node in enumerate(graph.node) if node.op_type == "Quantise")
-        shared, node.output[1] = node.output[1], "own_scales"
-        graph.node.insert(index + 1, onnx.helper.make_node("ReduceMax", ["own_scales"], [shared]))
+        codes, shared = node.output
+        node.output[:] = "own_codes", "own_scales"
+        recoding = [
+            onnx.helper.make_node(
+                "Constant", [], ["zero"], value=onnx.numpy_helper.from_array(np.uint8(128))
+            ),
+            onnx.helper.make_node("Constant", [], ["one"], value_float=1.0),
+            onnx.helper.make_node("DequantizeLinear", ["own_codes", "one", "zero"], ["signed"]),
+            onnx.helper.make_node("Mul", ["signed", "own_scales"], ["values"]),
+            onnx.helper.make_node("ReduceMax", ["own_scales"], [shared]),
+            onnx.helper.make_node("Div", ["values", shared], ["rescaled"]),
+            onnx.helper.make_node("QuantizeLinear", ["rescaled", "one", "zero"], [codes]),
+        ]
+        for added in reversed(recoding):
+            graph.node.insert(index + 1, added)
 
     edit_graph(bundle, "stage0", change, ["int8"])
 

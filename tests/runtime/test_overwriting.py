@@ -38,14 +38,15 @@ def test_zeroing_and_then_emptying_every_file_changes_no_answer(tmp_path, name):
 
 def test_weights_that_change_after_they_were_hashed_stop_the_load(tmp_path, monkeypatch):
     folder = shutil.copytree(FIXTURES / "format-1", tmp_path / "bundle")
-    warm_up = CpuBackend.warm_up
+    open_graph = CpuBackend._open
 
-    def change_and_warm_up(backend):
-        with (folder / "graphs/span_broad.bin").open("r+b") as file:  # which the known answer does not reach
-            file.write(bytes(4))
-        warm_up(backend)
+    def change_and_open(backend, graph):
+        if graph == "span_broad":  # which the known answer does not reach
+            with (folder / "graphs/span_broad.bin").open("r+b") as file:
+                file.write(bytes(4))
+        return open_graph(backend, graph)
 
-    monkeypatch.setattr(CpuBackend, "warm_up", change_and_warm_up)
+    monkeypatch.setattr(CpuBackend, "_open", change_and_open)
     with pytest.raises(s1rt.BundleError, match=r"span_broad\.bin changed while the bundle was being read"):
         s1rt.load(folder, "cpu")
 

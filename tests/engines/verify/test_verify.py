@@ -57,6 +57,7 @@ def test_standard_checks_every_kind_and_streams_the_cheapest_first(vela_bundle):
         "heads",
         "kernels",
         "cpu",
+        "plain",
         "fp32",
         "bf16",
         "stages",
@@ -82,7 +83,7 @@ def test_an_audit_has_the_long_cases_and_both_kernel_strategies(small_window, tm
     assert verification.passed and verification.notes == ()
     assert {"chunk_edge_64", "windows", "full_window"} <= set(verification.cases)
     packed = {check.target for check in verification.checks if "packed against alone" in check.place}
-    assert packed == {"cpu", "fp32", "bf16", "stages", "tensorrt", "tensorrt-none", "tensorrt-eager"}
+    assert packed == {"cpu", "plain", "fp32", "bf16", "stages", "tensorrt", "tensorrt-none", "tensorrt-eager"}
 
 
 def test_an_audit_of_cases_that_are_not_frozen_says_so_and_still_finds_faults(small_window, tmp_path):

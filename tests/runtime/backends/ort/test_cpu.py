@@ -12,6 +12,7 @@ from s1rt.runtime.backends.ort.cpu import CpuBackend
 from s1rt.runtime.backends.ort.session import onnx_runtime
 from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.execution.passes import Pass
+from tests.support.tampering import reseal
 from tests.support.trees import pieces_of, tree_of
 
 
@@ -67,7 +68,7 @@ def test_one_changed_byte_in_the_weights_stops_the_load(copy):
 def test_a_graph_that_onnx_runtime_rejects_is_named(copy):
     (copy.folder / copy.graphs("cpu")["stage0"].path).write_text("no graph")
     with pytest.raises(s1rt.BackendError, match=r"could not load .*stage0"):
-        CpuBackend(copy).warm_up()
+        CpuBackend(reseal(copy.folder)).warm_up()
 
 
 def test_without_onnx_runtime_the_extra_is_named(vela_bundle):
