@@ -42,6 +42,14 @@ def test_the_target_changes_only_at_the_end_and_as_a_whole(target, can_exchange,
     assert contents(target.parent) == {"out/new": "new"}
 
 
+def test_of_two_writers_that_do_not_replace_the_first_to_finish_stays(tmp_path):
+    with staged_folder(tmp_path / "entry", replace=False) as slow:
+        (slow / "slow").touch()
+        with staged_folder(tmp_path / "entry", replace=False) as quick:
+            (quick / "quick").touch()
+    assert [path.name for path in tmp_path.rglob("*")] == ["entry", "quick"]
+
+
 def test_a_new_target_gets_its_parents_and_ordinary_permissions(tmp_path):
     with staged_folder(tmp_path / "a/b"):
         assert not (tmp_path / "a/b").exists()

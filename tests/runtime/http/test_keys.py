@@ -51,3 +51,14 @@ def test_only_loopback_is_served_without_a_key(host):
         ApiKeys((), None, ()).require_beyond_loopback(host)
     ApiKeys(["key"], None, ()).require_beyond_loopback(host)
     ApiKeys((), None, ()).require_beyond_loopback("::1")
+
+
+def test_only_the_whole_key_opens():
+    keys = ApiKeys(["secret"], None, ())
+    assert [place_of(key, keys) for key in ("secret", "secrets", "secre", "xsecret", "SECRET")] == [
+        1,
+        0,
+        0,
+        0,
+        0,
+    ]
