@@ -12,6 +12,7 @@ from s1rt.runtime.bundle.precision import Precision
 from s1rt.runtime.bundle.reference import Reference
 from s1rt.runtime.errors import BackendError, BundleError
 from s1rt.runtime.files.digests import damaged_files, digest_of, refuse_escaping_paths
+from s1rt.runtime.files.paths import cache_folder
 
 MODEL = "model"
 """The folder with the family's own files, such as the tokenizer, and the known answer."""
@@ -29,6 +30,11 @@ class Bundle:
         """Read the manifest of a folder, or pull a reference and read its. `check` tests the other files."""
         folder = reference.cached() if (reference := Reference.parse(path)) else Path(path)
         if not (folder / MANIFEST).is_file():
+            if folder.is_file():
+                raise BundleError(
+                    f"{folder} is not a bundle, and holds no reference. "
+                    "Give a bundle's folder, or a file with what `s1rt push` printed."
+                )
             reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
             raise BundleError(
                 f"{folder} is not a bundle: {reason}. Make one with `s1rt compile CHECKPOINT -o BUNDLE`."
@@ -46,7 +52,9 @@ class Bundle:
                 "If it was slimmed for another backend or precision, use the full bundle."
             )
         if damage := damaged_files(self.folder, {name: self.manifest.files[name] for name in sorted(wanted)}):
-            raise BundleError(f"{self.folder} is damaged: {'; '.join(damage)}. Copy or compile it again.")
+            is_pulled = self.folder.parent.parent == cache_folder() / "bundles"
+            remedy = "Delete that folder, and it is pulled again" if is_pulled else "Copy or compile it again"
+            raise BundleError(f"{self.folder} is damaged: {'; '.join(damage)}. {remedy}.")
 
     @property
     def is_slim(self) -> bool:

@@ -51,6 +51,8 @@ class Reference:
                 return None
             if _MARK not in (text := read_text(path, BundleError).strip()):
                 return None
+        if text.count(_MARK) > 1 or len(text.splitlines()) > 1:
+            raise BundleError("A reference, or the file that holds it, must be one line with one reference.")
         url, mark, digest = text.rpartition(_MARK)
         url = checked_url(url if mark else text)
         if not (mark and _DIGEST.fullmatch(digest := digest.lower())):

@@ -37,6 +37,10 @@ def is_url(name: object) -> bool:
 
 def checked_url(given: str) -> str:
     """Make a store's address absolute. Refuse one that holds a secret, which a reference would spread."""
+    if not given.strip():
+        raise S1rtError(
+            "The store's address is blank, as it is when a variable is not set. Give a folder or a URL."
+        )
     if "::" in given.rpartition("]")[2]:
         raise S1rtError("s1rt takes no chain of URLs. Give the store's own.")
     if not (found := _SCHEME.match(given)):
@@ -51,7 +55,11 @@ def checked_url(given: str) -> str:
             "A URL must hold no user, password or query, since references are printed and logged. "
             "Give credentials as the storage's own tools take them, or for HTTP in ~/.netrc."
         )
-    return f"{scheme}://{rest}"
+    try:
+        urlsplit(url := f"{scheme}://{rest}")
+    except ValueError as error:
+        raise S1rtError(f"{url} is not a valid URL. Check its host.") from error
+    return url
 
 
 class RemoteStore:

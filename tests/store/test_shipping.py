@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -136,6 +137,37 @@ def test_an_index_with_a_name_of_its_own_is_refused(pushed, tmp_path, name):
     with pytest.raises(s1rt.BundleError, match=r"outside the folder|not those of its manifest"):
         pull(Reference(pushed.url, digest), tmp_path / "out/b")
     assert not any((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("{0}\n# before: {0}\n", "one line"),
+        ("", "holds no reference"),
+        ("http://[x@sha256:" + "0" * 64, "valid URL"),
+    ],
+)
+def test_a_file_must_hold_exactly_one_reference(pushed, tmp_path, content, cause):
+    (tmp_path / "current").write_text(content.format(pushed))
+    with pytest.raises(s1rt.S1rtError, match=cause):
+        Bundle.open(tmp_path / "current")
+
+
+def test_a_blank_store_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(s1rt.S1rtError, match="blank"):
+        push(Bundle.open(OLD), "")
+
+
+def test_a_cached_bundle_that_has_rotted_names_the_remedy(pushed):
+    weights = pushed.cached() / WEIGHTS
+    before = weights.stat()
+    weights.write_bytes(bytes(before.st_size))
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(s1rt.BundleError, match="Delete that folder"):
+        s1rt.load(str(pushed), "cpu")
+    shutil.rmtree(pushed.cached())
+    s1rt.load(str(pushed), "cpu").close()
 
 
 def test_a_damaged_bundle_is_not_pushed(tmp_path):
