@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from s1rt.runtime.api.messages import MessageText, checked_messages, put_text, texts_in
 from s1rt.runtime.api.placeholders import NumberedPlaceholders, with_repeats
-from s1rt.runtime.api.redaction import CanonicalText, Removal
+from s1rt.runtime.api.redaction import CanonicalText, Removal, legible
 from s1rt.runtime.api.refusals import invalid
 from s1rt.runtime.api.request import text_of
 from s1rt.runtime.api.results import Redaction, Screening
@@ -102,16 +102,19 @@ def screen(planner: Planner, given: TextOrMessages, question: Json) -> Steps[Scr
         assert isinstance(decision, OptionDecision)
         answers.append((float(decision.probabilities[1]), piece, decision.window))
 
-    pieces = [_Piece(owner, 0, len(place.text)) for owner, place in enumerate(places)]
-    yield from _ask_of_all(planner, [place.text for place in places], pieces, {"screen": question}, collect)
+    texts = [legible(place.text)[0] for place in places]
+    pieces = [_Piece(owner, 0, len(text)) for owner, text in enumerate(texts)]
+    yield from _ask_of_all(planner, texts, pieces, {"screen": question}, collect)
     if not answers:
         return Screening(0)
     probability, piece, window = max(answers, key=lambda answer: answer[0])
     place, start, end = places[piece.owner], 0, piece.end - piece.start
     if window and isinstance(planner, WindowPlanner):
-        start, end = planner.characters(place.text[piece.start : piece.end], window)
+        start, end = planner.characters(texts[piece.owner][piece.start : piece.end], window)
     result = Screening(probability)
-    result.start, result.end, result.path = piece.start + start, piece.start + end, place.path
+    if len(origins := legible(place.text)[1][piece.start + start : piece.start + end]):
+        result.start, result.end = int(origins[0, 0]), int(origins[-1, 1])
+    result.path = place.path
     return result
 
 

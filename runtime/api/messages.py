@@ -1,9 +1,10 @@
 """Finds the texts in a list of chat messages, as the OpenAI and Anthropic APIs spell them.
 
-Every string is a text, unless its key is one that gives the structure. So a field that is new is still read.
+Every value is read, unless it gives a message or a part its structure. So a field that is new is still read.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,17 +25,24 @@ _STRUCTURE = {
     "call_id",
     "status",
     "signature",
-    "cache_control",
     "media_type",
 }
+_TOKEN = re.compile(r"[\w+/=.:|-]*", re.ASCII)
+"""How structure is spelt. Under the same keys, a sentence or an address is read."""
 _TEXT_PARTS = {
     *("text", "input_text", "output_text", "summary_text", "refusal", "thinking", "reasoning", "message"),
     *("tool_use", "tool_result", "function", "function_call", "function_call_output", "custom"),
     *("document", "search_result", "content"),
 }
 """The types of the parts that hold only text. A document is one if its source is."""
-_HOLD_PARTS = {"content", "tool_calls", "source", "output", "summary"}
-_OPAQUE = {"audio", "images", "image_url", "input_audio", "file", "file_id", "encrypted_content"}
+_TOP = ""
+_HOLD_PARTS = {_TOP, "content", "tool_calls", "source", "output", "summary"}
+_HOLD_TOOLS = {"function", "custom", "function_call"}
+_HOLD_CITATIONS = {"citations", "annotations", "url_citation"}
+_OPAQUE = {
+    *("audio", "input_audio", "image", "images", "image_url", "video", "inline_data"),
+    *("file", "file_id", "encrypted_content"),
+}
 _BODIES = {"content", "tool_calls", "function_call", "refusal", "audio"}
 _ARGUMENTS = {"input", "arguments"}
 
@@ -45,7 +53,7 @@ class MessageText:
     """From the list to the text, starting with its message's index."""
     text: str
     is_json: bool = False
-    """Whether it is a tool's arguments or result that came as an object, written as JSON."""
+    """Whether it came as an object or a list, such as a tool's arguments, and is written as JSON."""
 
     @property
     def is_call(self) -> bool:
@@ -60,7 +68,7 @@ def is_conversation(value: object) -> bool:
 def checked_messages(given: object) -> list[Json]:
     """Copy a conversation as plain lists and dicts. Messages and parts may be objects of either SDK."""
     try:
-        plain = msgspec.to_builtins(given, builtin_types=(bytes, bytearray, memoryview), enc_hook=_dumped)
+        plain = without_sdk_objects(given)
     except (TypeError, UnicodeError) as error:
         raise invalid(("messages",), "messages must hold only JSON, with valid Unicode") from error
     except RecursionError as error:
@@ -82,30 +90,41 @@ def texts_in(messages: list[Json], location: Location) -> Iterator[MessageText]:
         )
         return invalid((*location, *path), message)
 
-    def walk(value: object, path: Location, is_part: bool) -> Iterator[MessageText]:
-        if isinstance(value, str):
-            yield MessageText(path, text_of(value))
+    def walk(value: object, path: Location, under: str) -> Iterator[MessageText]:
+        """`under` is the nearest key above the value."""
+        if is_data(value, under):
+            for key, item in value.items() if isinstance(value, dict) and under not in _ARGUMENTS else ():
+                if key in _OPAQUE and isinstance(item, dict):  # a string there may well be a file's name
+                    raise unreadable((*path, key), key)
+            yield MessageText(path, text_of(value), is_json=True)
         elif isinstance(value, list | tuple):
             for index, item in enumerate(value):
-                yield from walk(item, (*path, index), is_part)
+                yield from walk(item, (*path, index), under)
         elif isinstance(value, dict):
-            if is_part and "type" not in value and len(path) > 1:
-                yield MessageText(path, text_of(value), is_json=True)
-                return
-            if is_part and (kind := text_of(value.get("type", "message"))) not in _TEXT_PARTS:
+            if under in _HOLD_PARTS and (kind := text_of(value.get("type", "message"))) not in _TEXT_PARTS:
                 raise unreadable(path, kind)
-            names_a_tool = value.get("role") in (None, "tool", "function")
             for key, item in value.items():
                 if key in _OPAQUE and item:
                     raise unreadable((*path, key), key)
-                if key in _ARGUMENTS and not isinstance(item, str | None):
-                    yield MessageText((*path, key), text_of(item), is_json=True)
-                elif key not in _STRUCTURE and not (key == "name" and names_a_tool):
-                    yield from walk(item, (*path, key), key in _HOLD_PARTS)
-        elif is_part and isinstance(value, int | float):
-            yield MessageText(path, text_of(value), is_json=True)
+                if not _is_structure(value, key, under):
+                    yield from walk(item, (*path, key), key)
+        elif isinstance(value, str | int | float) and not isinstance(value, bool):
+            yield MessageText(path, text_of(value))
 
-    return walk(messages, (), is_part=True)
+    return walk(messages, (), _TOP)
+
+
+def is_data(value: object, under: str) -> bool:
+    """Tell a tool's arguments, or another object that is no message or part, by the nearest key above it."""
+    if under in _ARGUMENTS:
+        return isinstance(value, dict | list)
+    if not isinstance(value, dict) or under in {_TOP, *_HOLD_TOOLS, *_HOLD_CITATIONS}:
+        return False
+    return under not in _HOLD_PARTS or "type" not in value
+
+
+def without_sdk_objects(given: object) -> Any:
+    return msgspec.to_builtins(given, builtin_types=(bytes, bytearray, memoryview), enc_hook=_dumped)
 
 
 def named_texts(messages: list[Json], location: Location) -> dict[str, str]:
@@ -133,6 +152,15 @@ def put_text(messages: list[Json], place: MessageText, text: str) -> None:
     for step in place.path[:-1]:
         holder = holder[step]
     holder[place.path[-1]] = json.loads(text, object_pairs_hook=_keeping_all) if place.is_json else text
+
+
+def _is_structure(holder: Json, key: str, under: str) -> bool:
+    if not isinstance(value := holder[key], str):
+        return key == "cache_control" or (isinstance(value, int) and key.endswith(("index", "page_number")))
+    is_tool = under in _HOLD_TOOLS or any(
+        holder.get(field) in ("tool", "function", "tool_use", "function_call") for field in ("role", "type")
+    )
+    return (key in _STRUCTURE or (key == "name" and is_tool)) and bool(_TOKEN.fullmatch(value))
 
 
 def _is_message(value: object) -> bool:

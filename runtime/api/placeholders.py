@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 
 from s1rt.runtime.api.redaction import CanonicalText, Removal, escaped
 from s1rt.runtime.api.refusals import invalid
@@ -11,6 +12,7 @@ from s1rt.scoring.values import Found, is_whole
 
 _TEMPLATE = re.compile(r'([^"\\\0-\x1f]+?)\{label\}((?!\d)[^"\\\0-\x1f]+)')
 _WORD = re.compile(r"[A-Za-z0-9]+|[^\W_]")
+_AFTER_ESCAPE = re.compile(r"(?<=\\[nrt])[A-Za-z0-9]+")
 
 
 class NumberedPlaceholders:
@@ -112,11 +114,15 @@ def with_repeats(texts: Sequence[CanonicalText], found: Sequence[list[Found[str]
         marked = bytearray(len(text))
         for span in own:
             marked[span.start : span.end] = b"\1" * (span.end - span.start)
-        for word in _WORD.finditer(text):
+        for word in chain(_WORD.finditer(text), _AFTER_ESCAPE.finditer(text)):
             for offset, length in shapes.get(word[0], ()):
                 start, end = word.start() - offset, word.start() - offset + length
                 first = known.get(text[start:end]) if start >= 0 and end <= len(text) else None
-                if first and 0 in marked[start:end] and is_whole(text, start, end):
+                if (
+                    first
+                    and 0 in marked[start:end]
+                    and (word.re is _AFTER_ESCAPE or is_whole(text, start, end))
+                ):
                     yield first._replace(start=start, end=end)
 
     return [[*own, *repeats(text.text, own)] for text, own in zip(texts, found, strict=True)]

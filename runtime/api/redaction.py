@@ -1,6 +1,6 @@
 """Shows a model a text in one canonical form, and puts placeholders for what it finds into the original.
 
-In that form accents are composed, invisible characters are gone, and JSON's escapes are decoded.
+In that form accents are composed, invisible characters are gone, and escapes are decoded.
 """
 
 import json
@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
 from typing import Literal
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -28,6 +29,16 @@ _JSON_START = re.compile(r"""[{\[](?=\s*["{\[])|\A\s*\[|\A\s*"(?=(?:[^"\\]|\\.)*
 _JSON_VALUE = re.compile(r'"((?:[^"\\]|\\.)*+)"|(-?\d[\d.eE+-]*)')
 _FIELD_NAME = re.compile(r'(?<=")[a-z_][A-Za-z0-9_]*+(?=\\*+"\s*+:)')
 _ESCAPE = re.compile(r"(?i)\\ud[89ab]..\\ud[c-f]..|\\u....|\\.")
+_SPELT = (
+    r"(?<!\\)\\++(?:u[dD][89abAB]{0}{{2}}\\++u[dD][c-fC-F]{0}{{2}}|u{0}{{4}})"
+    r"|%(?:2{0}|40|0[9aAdD]|[c-fC-F]{0}(?:%[89abAB]{0}){{1,3}})"
+).format("[0-9a-fA-F]")
+"""A character spelt by its number, as in JSON that was cut off, or in a URL."""
+_LOOSE_ESCAPE = re.compile(rf"{_SPELT}|\\[nrt](?![a-z\xdf-\xff])")
+"""Outside valid JSON, a backslash before a word may be a path's, and a value must keep its first letter."""
+_ANY_ESCAPE = re.compile(rf'{_SPELT}|(?<!\\)\\++[nrt"/]')
+_TAG = re.compile("[\U000e0020-\U000e007e]")
+"""Unicode's tags are an invisible copy of ASCII, which language models can read."""
 _CELL = re.compile(r"\S(?:[^\t-\r\x1c-\x1e\x85\u2028\u2029]*\S)?")
 """Text between line ends and tabs, without the spaces around it."""
 
@@ -63,6 +74,10 @@ class _Piece:
     """How many JSON strings it lies in."""
     kind: Literal["text", "number", "syntax"] = "text"
 
+    @classmethod
+    def of(cls, text: str) -> "_Piece":
+        return cls(text, np.arange(len(text), dtype=np.int32)[:, None] + np.array([0, 1], np.int32))
+
     @property
     def is_prose(self) -> bool:
         return self.kind == "text" and len(self.text.split(maxsplit=1)) > 1
@@ -90,8 +105,8 @@ class CanonicalText:
     """
 
     def __init__(self, original: str) -> None:
-        origins = np.arange(len(original), dtype=np.int32)[:, None] + np.array([0, 1], np.int32)
-        pieces, gap = list(_pieces(_Piece(original, origins))), _Piece("\n\n", origins[:0], kind="syntax")
+        whole = _Piece.of(original)
+        pieces, gap = list(_pieces(whole)), _Piece("\n\n", whole.origins[:0], kind="syntax")
         prose = [each for piece in pieces if piece.is_prose for each in (piece, gap)]
         self.original, self._pieces = original, prose + [piece for piece in pieces if not piece.is_prose]
         self._starts = [0, *accumulate(len(piece.text) for piece in self._pieces)]
@@ -147,11 +162,22 @@ class CanonicalText:
                 yield from (piece[slice(*cell.span())] for cell in cells)
 
 
+def legible(text: str) -> tuple[str, Ints]:
+    """Spell out what a language model would read in a text, and give each character's range in it."""
+    piece = _Piece.of(text).rewritten(_ANY_ESCAPE, _spelt_out)
+    piece = piece.rewritten(_TAG, lambda tag: chr(ord(tag) & 0x7F)).rewritten(_clusters(), _composed)
+    return piece.text, piece.origins
+
+
+def _canonical(piece: _Piece) -> _Piece:
+    return piece.rewritten(_LOOSE_ESCAPE, _spelt_out).rewritten(_clusters(), _composed)
+
+
 def _pieces(whole: _Piece) -> Iterator[_Piece]:
     """Cut a text at the strings and numbers of the JSON in it, and put each piece in the canonical form."""
     done = 0
     for start, end in _json_ranges(whole.text) if whole.depth < _DEEPEST else ():
-        yield whole[done:start].rewritten(_clusters(), _composed)
+        yield _canonical(whole[done:start])
         done = start
         for value in _JSON_VALUE.finditer(whole.text, start, end):
             first, last = value.span(value.lastindex or 0)
@@ -165,7 +191,7 @@ def _pieces(whole: _Piece) -> Iterator[_Piece]:
             done = last
         yield replace(whole[done:end], kind="syntax")
         done = end
-    yield whole[done:].rewritten(_clusters(), _composed)
+    yield _canonical(whole[done:])
 
 
 def _json_ranges(text: str) -> Iterator[tuple[int, int]]:
@@ -195,6 +221,10 @@ def _composed(cluster: str) -> str:
 def _decoded(escape: str) -> str:
     character: str = json.loads(f'"{escape}"')
     return character.encode(errors="replace").decode()  # JSON allows half of a surrogate pair
+
+
+def _spelt_out(escape: str) -> str:
+    return unquote(escape) if escape[0] == "%" else _decoded(re.sub(r"\\+", r"\\", escape))
 
 
 def escaped(text: str, depth: int) -> str:

@@ -1,9 +1,11 @@
 """What `redact` and `screen` return."""
 
+import json
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, overload
 
+from s1rt.runtime.api.messages import is_data, without_sdk_objects
 from s1rt.runtime.api.placeholders import NumberedPlaceholders
 from s1rt.runtime.api.types import Span
 from s1rt.runtime.errors import S1rtError
@@ -37,20 +39,25 @@ class Redaction:
     def restore(self, reply: Iterable[str | None]) -> Iterator[str]: ...
     @overload
     def restore(self, reply: AsyncIterable[str | None]) -> AsyncIterator[str]: ...
+    @overload
+    def restore(self, reply: object) -> Any: ...
     def restore(self, reply: Any) -> object:
         """Put the values back in place of their numbered placeholders.
 
-        `reply` is a text, a message or a list of messages, and comes back in the same shape. Or it is a
-        stream of texts, plain or async, which comes back as one that waits for the rest of a placeholder.
+        `reply` is a text, a message or a list of messages, and comes back in the same shape, with SDK
+        objects as dicts. Or it is a stream of texts, plain or async, which comes back as one that waits for
+        the rest of a placeholder.
         """
         placeholders = self._placeholders()
         if isinstance(reply, AsyncIterable):
             return _restored_async(placeholders, reply)
-        if isinstance(reply, str | dict) or (
-            isinstance(reply, list) and all(isinstance(m, dict) for m in reply)
-        ):
-            return _restored_json(placeholders, reply)
-        return _restored_stream(placeholders, reply)
+        if isinstance(reply, list | tuple):
+            is_stream = any(isinstance(item, str | None) for item in reply)
+        else:
+            is_stream = not (isinstance(reply, str | dict | None) or hasattr(reply, "model_dump"))
+        if is_stream:
+            return _restored_stream(placeholders, reply)
+        return _restored_json(placeholders, without_sdk_objects(reply))
 
     def _placeholders(self) -> NumberedPlaceholders:
         if self._numbered is None:
@@ -77,11 +84,13 @@ class Screening(float):
         return int(self.path[0]) if self.path else None
 
 
-def _restored_json(placeholders: NumberedPlaceholders, value: object) -> object:
+def _restored_json(placeholders: NumberedPlaceholders, value: object, under: str = "") -> object:
+    if is_data(value, under):  # as JSON, which is how it was redacted
+        return json.loads(placeholders.restore(json.dumps(value, ensure_ascii=False)))
     if isinstance(value, dict):
-        return {placeholders.restore(key): _restored_json(placeholders, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_restored_json(placeholders, item) for item in value]
+        return {placeholders.restore(k): _restored_json(placeholders, item, k) for k, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_restored_json(placeholders, item, under) for item in value]
     return placeholders.restore(value) if isinstance(value, str) else value
 
 

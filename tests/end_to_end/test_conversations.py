@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from functools import reduce
 
 import pytest
@@ -46,6 +47,8 @@ UNREADABLE = [
     {"content": [{"type": "tool_result", "tool_use_id": "t1", "content": [IMAGE]}]},
     {"content": [{"type": "document", "source": {"type": "url", "url": "https://example.com/a.pdf"}}]},
     {"content": [{"type": "not invented yet"}]},
+    {"content": [{"image_url": {"url": "data:image/png;base64,AAAA"}}]},
+    {"content": [{"image": {"format": "png", "source": {"bytes": "AAAA"}}}]},
     {"content": "Listen.", "audio": {"id": "a1"}},
 ]
 
@@ -86,12 +89,70 @@ def test_all_but_the_structure_is_read_and_sdk_objects_are_taken(model):
         "role": "user",
         "name": "#",
         "content": [{"type": "text", "text": "#"}],
-        "x_note": {"by": "#"},
+        "x_note": {"#": "#"},
     }
     call = {"type": "tool_use", "name": "mail", "input": {"orderId": "a", "Nora": "b", "Amir": 7}}
     (redacted,) = model.redact([{"role": "assistant", "content": [call]}], 0, placeholder="#").messages
     assert redacted["content"] == [call | {"input": {"orderId": "#", "#": "#", "# (3)": "#"}}]
     assert model.redact([]).messages == [] and model.screen([], QUESTION) == 0
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": {"type": "message", "name": "Nora", "id": ADDRESS, "status": "Nora left"}},
+        {"content": "", "metadata": {"name": "Nora", "id": "Nora", "phone": 5550132, ADDRESS: True}},
+        {"content": 5550132, "phone_number": 5550132},
+        {"content": [5550132, {"file": "Nora.txt"}]},
+    ],
+    ids=range(4),
+)
+def test_no_value_passes_for_structure(model, fields):
+    message = {"role": "tool", "tool_call_id": "call_1", "name": "look_up"}
+    (redacted,) = model.redact([message | fields], threshold=0).messages
+    assert redacted.items() > message.items() and not re.search("(?i)nora|555", json.dumps(redacted))
+
+
+def test_a_result_that_is_an_object_is_restored_as_it_was(model):
+    messages = [{"role": "tool", "content": {"phone": 5550132, "raw": json.dumps({"by": "Zoë"})}}]
+    result = model.redact(messages, threshold=0, numbered=True)
+    assert result.messages != messages == result.restore(result.messages)
+
+
+def test_a_known_value_goes_wherever_an_escape_touches_it(model):
+    note = {"note": f"Regards,\nNora Lind\n{ADDRESS}"}
+    spelt = [str(note), json.dumps(note)[:-2] + "...", "Open x.org/?q=Nora%20Lind"]
+    messages = [{"role": "tool", "content": each} for each in (f"I am Nora Lind. {ASKS}", *spelt)]
+    result = model.redact(messages, numbered=True)
+    assert not re.search("(?i)nora|lind", result.text) and result.restore(result.messages) == messages
+
+
+def test_restore_takes_sdk_objects_and_gives_a_calls_number_back(model):
+    class Block(BaseModel):
+        type: str = "tool_use"
+        input: dict
+
+    message = {"role": "assistant", "content": [Block(input={"phone": 4155550132}).model_dump()]}
+    result = model.redact([message], threshold=0, numbered=True)
+    block = Block(**result.messages[0]["content"][0])
+    assert isinstance(block.input["phone"], str) and result.restore(block) == message["content"][0]
+    assert result.restore(({"role": "assistant", "content": [block]},)) == [message]
+    assert result.restore(None) is None
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda c: f"\\u{ord(c):04x}",
+        lambda c: f"\\\\u{ord(c):04X}",
+        lambda c: f"\u200b{c}",
+        lambda c: chr(0xE0000 + ord(c)),
+    ],
+    ids=["json", "json in json", "zero width", "tags"],
+)
+def test_screen_reads_a_text_however_it_is_spelt(model, spell):
+    result = model.screen(text := "".join(map(spell, INJECTION)), QUESTION)
+    assert result == model.screen(INJECTION, QUESTION) > 0.5 and result.end == len(text)
 
 
 @pytest.mark.parametrize("fields", UNREADABLE, ids=range(len(UNREADABLE)))

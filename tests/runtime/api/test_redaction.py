@@ -44,6 +44,19 @@ def test_a_value_goes_whole(value, marked):
     assert value not in repr(result)
 
 
+@pytest.mark.parametrize(
+    ("text", "marked", "expected"),
+    [
+        (r"{'by': 'Regards,\nNora\nOslo'}", r"\bNora", r"{'by': 'Regards,\n#\nOslo'}"),
+        (r'{"by": "Jos\u00e9 M\u00fcller wrote', "José Müller", '{"by": "# wrote'),
+        ("q=Jos%C3%A9%20Lind and", "José Lind", "q=# and"),
+        (r"C:\nora\x", "ora", r"C:\#\x"),
+    ],
+)
+def test_escapes_outside_valid_json_hide_nothing(text, marked, expected):
+    assert redacted(text, marked).text == expected
+
+
 def test_text_without_spaces_keeps_its_other_words():
     assert redacted("我是张伟的朋友。", "张伟").text == "我是#的朋友。"
     assert redacted("请写信到nora@example.com谢谢", "nora").text == "请写信到#谢谢"
