@@ -8,7 +8,7 @@ from s1rt.runtime.bundle.bundle import Bundle
 from s1rt.runtime.bundle.formats import MANIFEST, RECORDS
 from s1rt.runtime.bundle.manifest import FORMAT
 from s1rt.runtime.bundle.manifest_file import read_manifest
-from s1rt.runtime.bundle.reference import Index, Reference
+from s1rt.runtime.bundle.reference import MARK, Index, Reference
 from s1rt.runtime.errors import BundleError
 from s1rt.runtime.files.digests import FileRecord, damaged_files, record_of, records_of, refusing_changes
 from s1rt.runtime.files.remote import RemoteStore, TransferLog, checked_url
@@ -21,7 +21,7 @@ _log = logging.getLogger("s1rt")
 def push(bundle: Bundle, url: str) -> Reference:
     """Send the files that the store lacks, and last the index, without which no reference leads to them."""
     url, folder = checked_url(url), bundle.folder
-    if "@sha256:" in url or Path(url.removeprefix("file://")).is_relative_to(folder.absolute()):
+    if MARK in url or Path(url.removeprefix("file://")).is_relative_to(folder.absolute()):
         raise BundleError(f"{url} is a reference, or lies inside the bundle. Give the store's own URL.")
     store = RemoteStore(url)
     bundle.refuse_if_failed()

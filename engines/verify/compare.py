@@ -70,14 +70,16 @@ def compare(
     for case, pair in pairs.items():
         own, (expected, actual) = pair.gate or gate, _scaled(pair, subject)
         limit = own.largest(len(expected))
-        has_bulk, errors = own.has_bulk(len(expected)), _errors(expected, actual)
+        has_bulk = own.has_bulk(len(expected))
         # INT8 rounds every value alike, so the mean error of its states is steady even in a few rows.
         on_mean = own.mean if has_bulk or (target, subject) == (INT8.name, "states") else None
         if subject == "states" and on_mean is not None:
             limit *= 2  # a single value varies more than a logit does, and the mean is gated too
         largest.append(_Limited.of(case, expected, actual, limit, own.reference_drift))
-        if on_mean is not None:
-            means.append(_Limited.of(case, np.zeros(1), errors.mean(dtype=float).reshape(1), on_mean))
+        if on_mean is None:
+            continue
+        errors = _errors(expected, actual)
+        means.append(_Limited.of(case, np.zeros(1), errors.mean(dtype=float).reshape(1), on_mean))
         if has_bulk:
             most, bulk = bulk_of(errors, NEARLY_ALL), bulk_of(errors)
             nearly_all.append(_Limited.of(case, expected[most], actual[most], own.worst))

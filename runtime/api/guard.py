@@ -78,7 +78,7 @@ def redact(
         )
 
     pieces = [_Piece(owner, *part) for owner, text in enumerate(texts) for part in text.parts]
-    yield from _ask_of_all(planner, [text.text for text in texts], pieces, {name: question}, collect)
+    yield from _ask_of_all(planner, [text.text for text in texts], pieces, name, question, collect)
     redacted, spans = [], list[Span]()
     for place, text, own in zip(
         places, texts, with_repeats(texts, found) if numbered else found, strict=True
@@ -90,7 +90,7 @@ def redact(
         redacted.append(text.replaced(removals, numbers or plain))
         if messages and removals:
             put_text(messages, place, redacted[-1])
-    return Redaction("\n".join(redacted), spans, messages or [], numbers)
+    return Redaction("\n".join(redacted), spans, messages, numbers)
 
 
 def screen(planner: Planner, given: TextOrMessages, question: Json) -> Steps[Screening]:
@@ -102,26 +102,27 @@ def screen(planner: Planner, given: TextOrMessages, question: Json) -> Steps[Scr
         assert isinstance(decision, OptionDecision)
         answers.append((float(decision.probabilities[1]), piece, decision.window))
 
-    texts = [legible(place.text)[0] for place in places]
+    readings = [legible(place.text) for place in places]
+    texts = [text for text, _ in readings]
     pieces = [_Piece(owner, 0, len(text)) for owner, text in enumerate(texts)]
-    yield from _ask_of_all(planner, texts, pieces, {"screen": question}, collect)
+    yield from _ask_of_all(planner, texts, pieces, "screen", question, collect)
     if not answers:
         return Screening(0)
     probability, piece, window = max(answers, key=lambda answer: answer[0])
-    place, start, end = places[piece.owner], 0, piece.end - piece.start
+    start, end = 0, piece.end - piece.start
     if window and isinstance(planner, WindowPlanner):
         start, end = planner.characters(texts[piece.owner][piece.start : piece.end], window)
     result = Screening(probability)
-    if len(origins := legible(place.text)[1][piece.start + start : piece.start + end]):
+    if len(origins := readings[piece.owner][1][piece.start + start : piece.start + end]):
         result.start, result.end = int(origins[0, 0]), int(origins[-1, 1])
-    result.path = place.path
+    result.path = places[piece.owner].path
     return result
 
 
-def _read(given: object) -> tuple[list[Json] | None, list[MessageText]]:
-    """Return a copy of the conversation, if it is one, and the texts."""
+def _read(given: object) -> tuple[list[Json], list[MessageText]]:
+    """Return a copy of the conversation, which for a string is empty, and the texts."""
     if isinstance(given, str):
-        return None, [MessageText((), text_of(given))]
+        return [], [MessageText((), text_of(given))]
     if not isinstance(given, list | tuple):
         raise invalid(("text",), "text must be a string, or a list of chat messages")
     messages = checked_messages(given)
@@ -132,14 +133,12 @@ def _ask_of_all(
     planner: Planner,
     texts: Sequence[str],
     pieces: list[_Piece],
-    asked: Json,
+    name: str,
+    question: Json,
     collect: Callable[[_Piece, Decision], None],
 ) -> Steps[None]:
     """Put one question to all of these ranges of the texts, and hand over each decision."""
-    body = {
-        "model": planner.name,
-        "questions": {n: each | {"require_full_input": True} for n, each in asked.items()},
-    }
+    body = {"model": planner.name, "questions": {name: question | {"require_full_input": True}}}
     if not any(map(str.strip, texts)):
         planner.plan(body | {"state": "a"})  # so that a bad question fails on every text
     for group in _grouped(_planned(planner, texts, pieces, body)):

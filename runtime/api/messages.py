@@ -93,7 +93,8 @@ def texts_in(messages: list[Json], location: Location) -> Iterator[MessageText]:
     def walk(value: object, path: Location, under: str) -> Iterator[MessageText]:
         """`under` is the nearest key above the value."""
         if is_data(value, under):
-            for key, item in value.items() if isinstance(value, dict) and under not in _ARGUMENTS else ():
+            fields = value if isinstance(value, dict) and under not in _ARGUMENTS else {}
+            for key, item in fields.items():
                 if key in _OPAQUE and isinstance(item, dict):  # a string there may well be a file's name
                     raise unreadable((*path, key), key)
             yield MessageText(path, text_of(value), is_json=True)

@@ -51,8 +51,10 @@ class NumberedPlaceholders:
 
     def restore(self, text: str) -> str:
         """Put the values back. Inside JSON they are escaped, and what was a number is one again."""
+        if not (placeholders := [*self._found(text)]):
+            return text
         depths, pieces, done = CanonicalText(text).depths(), list[str](), 0
-        for found in self._found(text):
+        for found in placeholders:
             (start, end), depth = found.span(), int(depths[found.start()])
             value = escaped(self.values[found[0]], depth)
             if removal := self._spellings.get((found[0], depth)):

@@ -7,6 +7,7 @@ from typing import Any, overload
 
 from s1rt.runtime.api.messages import is_data, without_sdk_objects
 from s1rt.runtime.api.placeholders import NumberedPlaceholders
+from s1rt.runtime.api.request import text_of
 from s1rt.runtime.api.types import Span
 from s1rt.runtime.errors import S1rtError
 from s1rt.runtime.files.text import Json
@@ -86,7 +87,7 @@ class Screening(float):
 
 def _restored_json(placeholders: NumberedPlaceholders, value: object, under: str = "") -> object:
     if is_data(value, under):  # as JSON, which is how it was redacted
-        return json.loads(placeholders.restore(json.dumps(value, ensure_ascii=False)))
+        return json.loads(placeholders.restore(text_of(value)))
     if isinstance(value, dict):
         return {placeholders.restore(k): _restored_json(placeholders, item, k) for k, item in value.items()}
     if isinstance(value, list | tuple):

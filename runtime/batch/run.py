@@ -132,9 +132,8 @@ def _separator(rows: InputRows, format: Format, legacy: bool) -> str:
 def _questions_of(rows: InputRows, planner: Planner, legacy: bool) -> dict[str, list[str]]:
     """Name every question that a row asks, with the details that its answer has."""
     found: dict[str, list[str]] = {}
-    trained = (
-        planner.presets if isinstance(planner, LayaPlanner) else {}
-    )  # whose names say nothing of their kind
+    # The name of a preset that Laya was trained on says nothing of its kind.
+    trained = planner.presets if isinstance(planner, LayaPlanner) else {}
     own = (row.request.get("questions") for row in rows if isinstance(row.request, dict))
     for questions in own if rows.questions is None else [rows.questions]:
         for name, question in questions.items() if isinstance(questions, dict) else ():

@@ -9,10 +9,9 @@ from s1rt.runtime.bundle.formats import FAILED, MANIFEST
 from s1rt.runtime.bundle.manifest import EngineKind, GraphFile, Manifest, Variant
 from s1rt.runtime.bundle.manifest_file import read_manifest
 from s1rt.runtime.bundle.precision import Precision
-from s1rt.runtime.bundle.reference import Reference
+from s1rt.runtime.bundle.reference import Reference, pulled_folder
 from s1rt.runtime.errors import BackendError, BundleError
 from s1rt.runtime.files.digests import damaged_files, digest_of, refuse_escaping_paths
-from s1rt.runtime.files.paths import cache_folder
 
 MODEL = "model"
 """The folder with the family's own files, such as the tokenizer, and the known answer."""
@@ -52,7 +51,7 @@ class Bundle:
                 "If it was slimmed for another backend or precision, use the full bundle."
             )
         if damage := damaged_files(self.folder, {name: self.manifest.files[name] for name in sorted(wanted)}):
-            is_pulled = self.folder.parent.parent == cache_folder() / "bundles"
+            is_pulled = self.folder.parent.parent == pulled_folder()
             remedy = "Delete that folder, and it is pulled again" if is_pulled else "Copy or compile it again"
             raise BundleError(f"{self.folder} is damaged: {'; '.join(damage)}. {remedy}.")
 

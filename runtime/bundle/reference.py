@@ -21,7 +21,7 @@ from s1rt.runtime.files.remote import RemoteStore, TransferLog, checked_url, is_
 from s1rt.runtime.files.staging import clone_or_copy, require_disk, staged_folder
 from s1rt.runtime.files.text import read_json, read_text
 
-_MARK = "@sha256:"
+MARK = "@sha256:"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _INDEX, _BUNDLE = "index.json", "bundle"
 _LARGEST_INDEX, _LARGEST_POINTER = 2**24, 2**12
@@ -40,30 +40,30 @@ class Reference:
     digest: str
 
     def __str__(self) -> str:
-        return f"{self.url}{_MARK}{self.digest}"
+        return f"{self.url}{MARK}{self.digest}"
 
     @classmethod
     def parse(cls, given: str | os.PathLike[str]) -> "Reference | None":
         """Read a reference, or a small file that holds one. Return None for any other path."""
         text, path = os.fspath(given).strip(), Path(given)
-        if _MARK not in text and not is_url(text):
+        if MARK not in text and not is_url(text):
             if not path.is_file() or path.stat().st_size > _LARGEST_POINTER:
                 return None
-            if _MARK not in (text := read_text(path, BundleError).strip()):
+            if MARK not in (text := read_text(path, BundleError).strip()):
                 return None
-        if text.count(_MARK) > 1 or len(text.splitlines()) > 1:
+        if text.count(MARK) > 1 or len(text.splitlines()) > 1:
             raise BundleError("A reference, or the file that holds it, must be one line with one reference.")
-        url, mark, digest = text.rpartition(_MARK)
+        url, mark, digest = text.rpartition(MARK)
         url = checked_url(url if mark else text)
         if not (mark and _DIGEST.fullmatch(digest := digest.lower())):
             raise BundleError(
-                f"{url} lacks a whole digest. Give all of the URL{_MARK}HEX that `s1rt push` printed."
+                f"{url} lacks a whole digest. Give all of the URL{MARK}HEX that `s1rt push` printed."
             )
         return cls(url, digest)
 
     def cached(self) -> Path:
         """Return the bundle's folder in the cache. It is pulled unless it lies there untouched."""
-        entry = cache_folder() / "bundles" / self.digest
+        entry = pulled_folder() / self.digest
         if not self._is_intact(entry):
             _log.info("Pulling %s.", self)
             # Of two pulls at once the first stays, since its files may be in use.
@@ -89,7 +89,7 @@ class Reference:
         total, downloaded = sum(record.size for record in files.values()), 0
         require_disk(folder, total, "Pulling the bundle")
         at_hand, log = (
-            _by_digest([*(cache_folder() / "bundles").glob(f"[!.]*/{_BUNDLE}"), *beside]),
+            _by_digest([*pulled_folder().glob(f"[!.]*/{_BUNDLE}"), *beside]),
             TransferLog("Pulled", total),
         )
         with tempfile.TemporaryDirectory(dir=folder.parent) as waiting:
@@ -129,10 +129,14 @@ class Reference:
             return False
 
 
+def pulled_folder() -> Path:
+    return cache_folder() / "bundles"
+
+
 def absolute(bundle: str | os.PathLike[str]) -> str:
     """Name a folder or a reference so that it means the same in another working folder."""
     text = os.fspath(bundle)
-    return str(Reference.parse(text)) if _MARK in text or is_url(text) else str(Path(text).absolute())
+    return str(Reference.parse(text)) if MARK in text or is_url(text) else str(Path(text).absolute())
 
 
 def _by_digest(bundles: Iterable[Path]) -> dict[str, Path]:

@@ -45,6 +45,5 @@ def read_verdict(bundle: Bundle) -> Verdict | None:
 def write_verdict(bundle: Bundle, verdict: Verdict) -> None:
     if VERDICT not in bundle.manifest.files:  # or writing it would damage the bundle
         record = _Record(verdict, digest_of(bundle.manifest.files))
-        write_atomically(
-            bundle.folder / VERDICT, encode_json(record)
-        )  # the old one may be a link into a cache
+        # The old one may be a link into a cache.
+        write_atomically(bundle.folder / VERDICT, encode_json(record))

@@ -159,25 +159,8 @@ def test_what_laya_train_saves_is_compiled_and_answers_as_the_package(made, tmp_
     (tmp_path / "t.csv").write_text("\n".join(["text,label", *rows]))
     base, tuned = shutil.copytree(made("multilingual")[0], tmp_path / "base"), tmp_path / "tuned"
     with warnings.catch_warnings(action="ignore"):
-        train_cli.main(
-            [
-                *map(
-                    str,
-                    (
-                        "--data",
-                        tmp_path / "t.csv",
-                        "--base",
-                        base,
-                        "--out",
-                        tuned,
-                        "--epochs",
-                        1,
-                        "--device",
-                        "cpu",
-                    ),
-                )
-            ]
-        )
+        options = {"data": tmp_path / "t.csv", "base": base, "out": tuned, "epochs": 1, "device": "cpu"}
+        train_cli.main([f"--{name}={value}" for name, value in options.items()])
         expected = package_on(tuned, tmp_path / "copy").predict(
             "my card", json.loads((tuned / "questions.json").read_text())
         )

@@ -154,9 +154,8 @@ class SavedEncoder:
         if name == "tables.positions.weight":
             return SelectedRows(first, tuple(range(_first_position(self.stock), first.shape[0]))[: shape[0]])
         if name == "tables.token_types.weight" and any(layer.added_types for layer in self.config.layers):
-            return SelectedRows(
-                first, (0,) * shape[0]
-            )  # the types are for that layer, and not for this table
+            # The types are for that layer, and not for this table.
+            return SelectedRows(first, (0,) * shape[0])
         if name.endswith("position_table"):
             settings = _relative_span(self.stock), self.stock.pos_att_type, self.stock.layer_norm_eps
             return Computed(parts, shape, partial(self._position_table, name.split(".")[1]), settings)

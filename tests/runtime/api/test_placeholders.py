@@ -53,7 +53,7 @@ def numbered(text, marked, template="[{label}]"):
     canonical, numbers = CanonicalText(text), NumberedPlaceholders(template, [text])
     found = [Found(*each.span(), "X", 1.0) for each in re.finditer(marked, canonical.text)]
     removals = canonical.removals(*with_repeats([canonical], [found]))
-    return s1rt.Redaction(canonical.replaced(removals, numbers), [], None, numbers)
+    return s1rt.Redaction(canonical.replaced(removals, numbers), [], [], numbers)
 
 
 @EXAMPLES
