@@ -103,6 +103,7 @@ def test_a_build_changes_only_the_manifest_and_the_engines(s1rt, snapshot):
     }
     assert s1rt("build", snapshot, "--max-tokens", "448").status == 0
     assert links() == kept and snapshot / ".gitattributes" in kept
+    assert not (snapshot / "verdict.json").exists()  # it was about other engines
     built = Bundle.open(snapshot)
     built.check(built.manifest.files)
     assert built.manifest.build.profiles[-1].limits["tokens"] == 448

@@ -162,6 +162,12 @@ def test_a_bad_limit_on_changes_stops_before_a_model_runs(capfd, few, limit, cau
     assert cause in result.err and "Rows" not in result.err
 
 
+def test_an_old_question_that_no_row_asks_is_refused(capfd, few, tmp_path):
+    (tmp_path / "old.json").write_text('{"taem": {"type": "noul", "instructions": "Is it?"}}')
+    result = run(capfd, "compare", VELA, VELA, few, "--old-questions", tmp_path / "old.json")
+    assert result.status == 2 and "--old-questions is set for 'taem'" in result.err
+
+
 def test_the_log_says_which_model_is_running(capfd, few, no_spans):
     lines = run(capfd, "compare", VELA, no_spans, few, "--backend", "cpu").err.splitlines()
     assert [line for line in lines if "model:" in line or line.startswith("Rows")] == [

@@ -92,6 +92,10 @@ def test_a_value_keeps_its_number_also_where_the_model_missed_it_but_not_inside_
     assert result.values == {"[X_1]": "Nora", "[X_3]": "Amir"} and "Amir" not in repr(result)
 
 
+def test_a_value_that_the_model_missed_goes_also_right_after_an_escape():
+    assert numbered(r"nora wrote\nnora", "^nora").text == "[X_1] wrote\\[X_2]"
+
+
 def test_a_value_is_restored_as_its_place_in_the_reply_needs():
     result = numbered(json.dumps({"name": 'Zoë "Z" Li', "phone": 2025550143}), "Zoë.*Li|202")
     assert result.text == '{"name": "[X_1]", "phone": "[X_2]"}'

@@ -15,6 +15,7 @@ from s1rt.runtime.batch.run import run_batch
 from s1rt.runtime.cluster import data
 from s1rt.runtime.cluster.actors import Node
 from s1rt.runtime.cluster.data import Answerer, RayCluster, _Parcel
+from s1rt.store.shipping import push
 from tests.support import batches
 
 pytestmark = pytest.mark.slow
@@ -55,12 +56,13 @@ def test_a_batch_resumes_on_two_actors_and_outlives_the_node_of_one(
         batches.assert_complete(output, model, count, bad)
 
 
-def test_a_classifier_answers_on_an_actor_as_it_does_here(cluster, tiny_encoder, tmp_path):
+def test_a_classifier_answers_on_an_actor_from_its_reference_as_it_does_here(cluster, tiny_encoder, tmp_path):
     (tmp_path / "rows.csv").write_text(f"id,text\n1,the card\n2,{'card ' * 400}\n")
     rows = InputRows.open(tmp_path / "rows.csv", {"q": {"preset": "labels"}})
-    choice = ModelChoice(tiny_encoder("distilbert")[1].folder, "cpu")
-    run_batch(choice, rows, tmp_path / "here.jsonl")
-    run_batch(choice, rows, tmp_path / "there.jsonl", RayCluster(cluster.address, actors=1))
+    bundle = tiny_encoder("distilbert")[1]
+    run_batch(ModelChoice(bundle.folder, "cpu"), rows, tmp_path / "here.jsonl")
+    pushed = ModelChoice(str(push(bundle, str(tmp_path / "store"))), "cpu")
+    run_batch(pushed, rows, tmp_path / "there.jsonl", RayCluster(cluster.address, actors=1))
     here, there = ((tmp_path / f"{name}.jsonl").read_text() for name in ("here", "there"))
     assert here == there and "probabilities" in here and "413" in here
 

@@ -87,16 +87,21 @@ def changed(table, row, column, value):
         (tree_attention, "segments", lambda table: table[1:]),
         (tree_attention, "value", lambda values: values[:, :, 1:]),
         (tree_attention, "key", lambda values: values[1:]),
+        (CASES["whole texts"], "query_tiles", lambda table: table[1:]),
+        (CASES["quantise 64"], "factors", lambda values: values[1:]),
+        (CASES["swiglu 100"], "up", lambda values: values[1:]),
     ],
 )
 def test_an_argument_that_would_lead_out_of_bounds_is_refused(case, name, spoil):
+    """Only a kernel words it so, which also shows that each one takes its function's place."""
     model, feed = case()
     with pytest.raises(Exception, match="Its inputs must meet"):
         session_for(model, kernels.library_path()).run(None, feed | {name: spoil(feed[name])})
 
 
-def test_inspect_says_what_computes_the_mixers(vela_bundle, monkeypatch, capfd):
+def test_inspect_and_bench_say_what_computes_the_mixers(vela_bundle, monkeypatch, capfd):
     assert "C kernels (" in commands.run(capfd, "inspect", vela_bundle.folder).out
+    assert "C kernels (" in commands.run(capfd, "bench", vela_bundle.folder, "--runs=1", "--clients=1").out
     assert "export the bundle again" in kernels.kernels_in_use(Bundle.open(bundles.FIXTURES / "format-1"))
     monkeypatch.setenv("S1RT_KERNELS", "off")
     assert kernels.kernels_in_use(vela_bundle).endswith("is off")
